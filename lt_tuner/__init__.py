@@ -1,0 +1,52 @@
+"""Search, verify, cache and replay the fastest correct way to run a product on an NVIDIA GPU.
+
+The names in `__all__` and `dispatcher.__all__` are the public interface.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lt_tuner.errors import (
+    CacheError,
+    InputError,
+    LtTunerError,
+    LtTunerWarning,
+    MissError,
+    NoGpuError,
+    SearchError,
+    UnsupportedError,
+)
+from lt_tuner.problems import Problem
+
+if TYPE_CHECKING:
+    from lt_tuner import dispatcher
+    from lt_tuner.api import search
+    from lt_tuner.store.record import Record
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CacheError",
+    "InputError",
+    "LtTunerError",
+    "LtTunerWarning",
+    "MissError",
+    "NoGpuError",
+    "Problem",
+    "Record",
+    "SearchError",
+    "UnsupportedError",
+    "dispatcher",
+    "search",
+]
+
+# Loaded on first use, so that importing the package waits for neither torch nor pydantic.
+_LAZY = {"search": "lt_tuner.api", "Record": "lt_tuner.store.record"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "dispatcher":
+        return import_module("lt_tuner.dispatcher")
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'lt_tuner' has no attribute {name!r}")

@@ -1,0 +1,85 @@
+"""`lt-tuner doctor`."""
+
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import lt_tuner
+from lt_tuner.commands import options
+from lt_tuner.errors import CacheError, NoGpuError
+
+
+def doctor(cache: options.Cache = None, device: options.Device = "0", as_json: options.Json = False) -> None:
+    """Say which library, card and cache are in use."""
+    from lt_tuner.commands.tables import print_json
+
+    facts = _gather(cache, device)
+    if as_json:
+        print_json(facts)
+        return
+    library, gpu = facts["cublaslt"], facts["gpu"]
+    lines = [
+        ("lt-tuner", f"{facts['lt_tuner']} on Python {facts['python']}"),
+        ("torch", f"{facts['torch']}, CUDA {facts['cuda'] or 'not built in'}"),
+        ("cuBLASLt", library.get("error") or "{version} at {path} ({chosen_by})".format(**library)),
+        ("GPU", gpu.get("error") or "{name}, compute capability {capability}, {sm_count} SMs".format(**gpu)),
+        *((label, _cache_line(facts[label])) for label in ("cache", "shipped")),
+        *(("warning", warning) for warning in facts["warnings"]),
+    ]
+    for label, text in lines:
+        print(f"{label:<9} {text}")
+
+
+def _gather(cache: Path | None, device: str) -> dict[str, Any]:
+    import torch
+
+    from lt_tuner.api import device_index
+    from lt_tuner.cuda import library
+    from lt_tuner.cuda.device import card, require_gpu
+    from lt_tuner.solvers.target import target_of
+    from lt_tuner.store.catalog import list_records
+    from lt_tuner.store.locations import shipped_cache, user_cache
+    from lt_tuner.store.record import version_text
+
+    facts: dict[str, Any] = {
+        "lt_tuner": lt_tuner.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+    }
+    try:
+        loaded = library.cublaslt()
+        default = "torch's own" if torch.version.cuda else "from its wheel"
+        chosen_by = library.OVERRIDE_VARIABLE if os.environ.get(library.OVERRIDE_VARIABLE) else default
+        path = os.path.normpath(loaded.path)
+        facts["cublaslt"] = {"version": version_text(loaded.version), "path": path, "chosen_by": chosen_by}
+    except NoGpuError as error:
+        facts["cublaslt"] = {"error": str(error)}
+    target = None
+    try:
+        gpu = require_gpu(device_index(device))
+        found = card(gpu.index)
+        facts["gpu"] = {
+            "name": found.name,
+            "capability": "{}.{}".format(*found.capability),
+            "sm_count": found.sm_count,
+        }
+        target = None if "error" in facts["cublaslt"] else target_of(gpu)
+    except NoGpuError as error:
+        facts["gpu"] = {"error": str(error)}
+    faults: list[CacheError] = []
+    for label, directory in (("cache", user_cache(cache)), ("shipped", shipped_cache())):
+        targets = [each.target for each in list_records(directory, faults.append)]
+        facts[label] = {
+            "path": str(directory),
+            "records": len(targets),
+            "usable": target and targets.count(target),
+        }
+    facts["warnings"] = list(map(str, faults))
+    return facts
+
+
+def _cache_line(cache: dict[str, Any]) -> str:
+    usable = "" if cache["usable"] is None else f", {cache['usable']} of them for this card and library"
+    return f"{cache['path']}: {cache['records']} records{usable}"

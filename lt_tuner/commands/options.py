@@ -1,0 +1,62 @@
+"""The options that commands share."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lt_tuner.problems import ProblemOptions
+
+
+def _problem(*names: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Problems", show_default=False)
+
+
+Shapes = Annotated[
+    list[str] | None, _problem("--shape", metavar="MxNxK", help="(M, K) @ (K, N). May be repeated.")
+]
+Files = Annotated[
+    list[Path] | None,
+    _problem(
+        "--from", metavar="FILE", help="A CSV with columns m, n, k and any option below, or a list of shapes."
+    ),
+]
+Op = Annotated[
+    str | None, _problem(help="matmul (default), linear (matmul with layout nt) or scaled_matmul.")
+]
+Dtype = Annotated[
+    str | None, _problem(help="fp16 (default), bf16, fp32, tf32, int8, fp8_e4m3, fp8_e5m2 or fp4_e2m1.")
+]
+DtypeB = Annotated[str | None, _problem(help="The type of b, for FP8 only: fp8_e4m3 (default) or fp8_e5m2.")]
+Layout = Annotated[
+    str | None,
+    _problem(
+        help="How a and b are stored: nn (default), nt (F.linear's; default for FP8 and int8), tn or tt."
+    ),
+]
+OutDtype = Annotated[
+    str | None, _problem(help="By default the operands' type; bf16 for FP8; int32 for int8.")
+]
+ScaleMode = Annotated[
+    str | None, _problem(help="tensor (default for FP8), row, 1x128, 128x128, mxfp8 or nvfp4.")
+]
+FastAccum = Annotated[bool | None, _problem("--fast-accum", help="FP8's faster, less precise accumulation.")]
+Epilogue = Annotated[
+    str | None, _problem(help="none (default), bias, relu, gelu_tanh, bias_relu or bias_gelu_tanh.")
+]
+Batch = Annotated[str | None, _problem(metavar="COUNT", help="Products in one strided batch (default 1).")]
+
+Cache = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR", help="Default: LT_TUNER_CACHE, else your cache directory.", show_default=False
+    ),
+]
+Device = Annotated[str, typer.Option(metavar="INDEX", help="Which GPU.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def problem_options(context: typer.Context) -> ProblemOptions:
+    """Gathers a command's parameters that are named after the fields of ProblemOptions."""
+    return ProblemOptions(**{field.name: context.params[field.name] for field in fields(ProblemOptions)})

@@ -1,0 +1,99 @@
+"""`lt-tuner show`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
+from typing import Annotated
+
+import typer
+
+from lt_tuner.commands import options
+from lt_tuner.commands.exits import say
+from lt_tuner.errors import InputError
+from lt_tuner.problems import Problem, ProblemOptions, make_problem, spelling
+
+
+def show(
+    context: typer.Context,
+    shape: options.Shapes = None,
+    files: options.Files = None,
+    op: options.Op = None,
+    dtype: options.Dtype = None,
+    dtype_b: options.DtypeB = None,
+    layout: options.Layout = None,
+    out_dtype: options.OutDtype = None,
+    scale_mode: options.ScaleMode = None,
+    fast_accum: options.FastAccum = None,
+    epilogue: options.Epilogue = None,
+    batch: options.Batch = None,
+    cache: options.Cache = None,
+    shipped: Annotated[bool, typer.Option(help="Also list the records that come with lt-tuner.")] = True,
+    as_json: options.Json = False,
+) -> None:
+    """List stored records. Problem options narrow the list; one that is left out matches anything."""
+    from lt_tuner.commands.tables import print_json, print_records
+    from lt_tuner.store.catalog import list_records
+    from lt_tuner.store.locations import shipped_cache, user_cache
+    from lt_tuner.workloads import collect_problems
+
+    if cache is not None and not user_cache(cache).is_dir():
+        raise InputError(f"the cache {cache} is not a directory")
+    given = options.problem_options(context)
+    wanted = _selector(shape or [], collect_problems([], files or [], given), given)
+    directories = dict.fromkeys([user_cache(cache), *([shipped_cache()] if shipped else [])])
+    listed = [
+        each
+        for directory in directories
+        for each in list_records(directory, lambda error: say(f"warning: {error}"))
+        if wanted(each.record.problem)
+    ]
+    if as_json:
+        print_json(
+            [
+                {
+                    "key": each.record.problem.key,
+                    "file": str(each.path),
+                    "target": each.target.model_dump(),
+                    "record": each.record.model_dump(mode="json"),
+                }
+                for each in listed
+            ]
+        )
+        return
+    for (path, target), group in groupby(listed, lambda each: (each.path, each.target)):
+        records = sorted((each.record for each in group), key=lambda record: _natural(record.problem))
+        print(f"{path}{' (shipped)' if path.parent == shipped_cache() else ''}")
+        print_records(str(target), records)
+        print()
+    if not listed:
+        print(f"No matching records in {' or '.join(map(str, directories))}. `lt-tuner search` makes them.")
+
+
+def _selector(
+    shapes: list[str], from_files: list[Problem], given: ProblemOptions
+) -> Callable[[Problem], bool]:
+    sizes = {make_problem(shape, ProblemOptions(op=given.op)).shape for shape in shapes}
+    parsers: dict[str, Callable[[object], object]] = {
+        "op": lambda op: make_problem("2x2x256", replace(given, op=op)).op,
+        "dtype": spelling.parse_dtype,
+        "dtype_b": spelling.parse_dtype,
+        "out_dtype": spelling.parse_dtype,
+        "layout": spelling.parse_layout,
+        "scale_mode": spelling.parse_scale_mode,
+        "epilogue": spelling.parse_epilogue,
+        "fast_accum": bool,
+        "batch": lambda batch: spelling.parse_size("batch", batch),
+    }
+    required = {name: parse(value) for name, parse in parsers.items() if (value := getattr(given, name))}
+
+    def wanted(problem: Problem) -> bool:
+        if problem in from_files:
+            return True
+        in_shapes = problem.shape in sizes or not (sizes or from_files)
+        return in_shapes and all(getattr(problem, name) == value for name, value in required.items())
+
+    return wanted
+
+
+def _natural(problem: Problem) -> tuple[object, ...]:
+    return (problem.op, problem.dtype, problem.m, problem.n, problem.k, problem.key)

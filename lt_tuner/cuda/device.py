@@ -1,0 +1,45 @@
+"""Facts about a GPU."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from lt_tuner.errors import InputError, NoGpuError, first_line
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: tuple[int, int]
+    sm_count: int
+    l2_bytes: int
+    memory_bytes: int
+
+
+@cache
+def card(index: int) -> Card:
+    found = torch.cuda.get_device_properties(index)
+    return Card(
+        found.name,
+        (found.major, found.minor),
+        found.multi_processor_count,
+        found.L2_cache_size,
+        found.total_memory,
+    )
+
+
+def require_gpu(index: int = 0) -> torch.device:
+    if torch.version.cuda is None:
+        raise NoGpuError(f"no NVIDIA GPU can be used: torch {torch.__version__} is built without CUDA")
+    # torch reports a driver that is too old as a warning.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+    if not available:
+        cause = first_line(Exception(caught[0].message)) if caught else "torch sees no CUDA device"
+        raise NoGpuError(f"no NVIDIA GPU found: {cause}")
+    if not 0 <= index < torch.cuda.device_count():
+        raise InputError(f"there is no GPU {index}: torch sees {torch.cuda.device_count()}, counted from 0")
+    return torch.device("cuda", index)

@@ -1,0 +1,54 @@
+"""The CUDA driver, through cuda-bindings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from lt_tuner.errors import CudaError, NoGpuError
+
+
+@cache
+def api() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise NoGpuError(f"the cuda-bindings package cannot be imported: {error}") from None
+    return driver
+
+
+def call(name: str, *arguments: object) -> Any:
+    """Calls a driver function, checks its status and returns its result, if it has one."""
+    status, *results = getattr(api(), name)(*arguments)
+    if status:
+        raise CudaError(f"{name}: {status.name}")
+    return results[0] if results else None
+
+
+@contextmanager
+def setting_up(device: torch.device) -> Iterator[None]:
+    """Makes `device` current, and lets one-time set-up allocate and load even inside a graph capture."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device):
+        bind_context(device.index)
+        relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        before = call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
+            yield
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", before)
+
+
+def bind_context(index: int) -> None:
+    """A new thread has no context until something makes one current, and the driver will not."""
+    if not int(call("cuCtxGetCurrent")):
+        call("cuCtxSetCurrent", _primary_context(index))
+
+
+@cache
+def _primary_context(index: int) -> Any:
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index))

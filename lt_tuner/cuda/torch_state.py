@@ -1,0 +1,92 @@
+"""torch's private fast paths, in one place, each with a public fallback.
+
+A launch has about a microsecond for each of these, and the public forms take several.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _private(path: str, fallback: Callable[..., Any]) -> Any:
+    try:
+        return reduce(getattr, path.split("."), torch._C)
+    except AttributeError:
+        return fallback
+
+
+def _never() -> bool:
+    return False
+
+
+current_stream: Callable[[int], int] = _private(
+    "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+current_device: Callable[[], int] = _private("_cuda_getDevice", torch.cuda.current_device)
+is_capturing: Callable[[], bool] = _private(
+    "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
+)
+
+# (bytes, stream) -> address on the current device. Inside a capture it comes from that graph's own pool.
+allocate: Callable[[int, int], int] = _private(
+    "_cuda_cudaCachingAllocator_raw_alloc",
+    lambda size, stream: torch.cuda.caching_allocator_alloc(size, stream=stream),
+)
+release: Callable[[int], None] = _private(
+    "_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete
+)
+
+# (shape, strides, dtype) -> tensor on the current device.
+empty_cuda: Callable[..., torch.Tensor] = _private(
+    "_dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+fp32_precision: Callable[[], str] = partial(
+    _private("_get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision),
+    "cuda",
+    "matmul",
+)
+
+_dispatch_modes: Callable[[], int] = _private("_len_torch_dispatch_stack", _never)
+_jit_tracing: Callable[[], bool] = _private("_is_tracing", _never)
+_func_transforms: Callable[[], bool] = _private("_are_functorch_transforms_active", _never)
+
+
+def is_observed() -> bool:
+    """Whether a tracer, vmap or forward-mode autograd is watching, which a raw launch would escape."""
+    return bool(_dispatch_modes() or _jit_tracing() or _func_transforms() or forward_ad._current_level >= 0)
+
+
+def needs_grad(tensors: Iterable[torch.Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """What autocast is converting operands to, if it is on."""
+    if device_type in ("cuda", "cpu") and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def autocast_off(device_type: str) -> AbstractContextManager[object]:
+    return torch.autocast(device_type, enabled=False) if autocast_dtype(device_type) else nullcontext()
+
+
+def spin(cycles: int) -> None:
+    """Holds the current stream for a number of clock cycles."""
+    torch.cuda._sleep(cycles)
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    before = fp32_precision()
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before

@@ -1,0 +1,85 @@
+"""Replays tuned plans.
+
+Every function returns what torch would, on the current stream, and takes `out=`. A call with no tuned plan
+is a miss: it goes to torch and is counted. Nothing here tunes, and nothing happens before the first call.
+"""
+
+import torch
+
+from lt_tuner.dispatcher.matmul_calls import describe_linear, describe_matmul
+from lt_tuner.dispatcher.router import Router
+from lt_tuner.dispatcher.scaled_calls import describe_scaled_matmul
+from lt_tuner.dispatcher.tallies import Stats
+from lt_tuner.store.locations import PathLike
+
+__all__ = ["Stats", "configure", "linear", "matmul", "reload", "scaled_matmul", "stats"]
+
+_router = Router()
+
+
+def matmul(
+    a: torch.Tensor, b: torch.Tensor, *, out_dtype: torch.dtype | None = None, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`torch.matmul(a, b)`. 16-bit operands may give `out_dtype=torch.float32`, and int8 gives int32."""
+    return _router.dispatch(describe_matmul, (out_dtype,), (a, b), out)
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`activation(F.linear(x, weight, bias))`, where the activation is None, "relu" or "gelu_tanh".
+
+    x is (..., K), weight (N, K) and bias (N,). A weight of (batch, N, K) multiplies x of (batch, M, K).
+    """
+    return _router.dispatch(describe_linear, (activation, out_dtype), (x, weight, bias), out)
+
+
+def scaled_matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    scale_mode: str | None = None,
+    fast_accum: bool = False,
+    activation: str | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`(a * scale_a) @ (b * scale_b) + bias`, for FP8 a (..., M, K) and b (K, N), best stored as (N, K).
+
+    With L = ceil(K / 128), the scales of a and of b are, for each `scale_mode`:
+
+        tensor    one fp32 each
+        row       fp32 (M, 1) and (1, N)
+        1x128     fp32 (M, L) and (L, N)
+        128x128   fp32 (M, L) and (L, ceil(N / 128))
+        mxfp8     e8m0 in 128x4 tiles
+        nvfp4     e4m3 in 128x4 tiles, with a (M, K / 2) and b (K / 2, N) packed FP4
+
+    None infers the mode from the scales, and refuses where two modes would give different results.
+    """
+    options = (activation, out_dtype, scale_mode, fast_accum)
+    return _router.dispatch(describe_scaled_matmul, options, (a, b, bias, scale_a, scale_b), out)
+
+
+def stats(*, reset: bool = False) -> Stats:
+    """This process's hits and misses. A call inside a CUDA graph counts once, when it is captured."""
+    return _router.tallies.stats(reset)
+
+
+def configure(*, cache: PathLike | None = None, strict: bool | None = None) -> None:
+    """Sets the cache directory, or whether a miss raises `MissError`. None leaves a setting as it is."""
+    _router.configure(cache, strict)
+
+
+def reload() -> None:
+    """Reads the cache again, to pick up what another process has tuned."""
+    _router.configure(None, None)

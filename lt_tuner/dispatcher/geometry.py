@@ -1,0 +1,73 @@
+"""Reads M, N, K, the batch and the layout off the operands of `torch.matmul`."""
+
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from lt_tuner.problems.problem import canonical_layout
+
+
+class Geometry(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+    layout: str
+    dense: bool  # both operands lie in memory exactly as the layout says
+    batch_shape: tuple[int, ...]  # empty where a's leading dimensions fold into M
+    shape: tuple[int, ...]  # of the result
+
+    def arrange(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """As (batch, M, K) and (batch, K, N): views if dense, and perhaps copies if not."""
+        if self.batch_shape:
+            a, b = a.expand(*self.batch_shape, self.m, self.k), b.expand(*self.batch_shape, self.k, self.n)
+        return a.reshape(self.batch, self.m, self.k), b.reshape(self.batch, self.k, self.n)
+
+
+def geometry_of(a: torch.Tensor, b: torch.Tensor) -> Geometry | None:
+    """None if the two cannot be multiplied."""
+    if not a.dim() or not b.dim():
+        return None
+    k, n = b.shape[-2:] if b.dim() > 1 else (b.shape[0], 1)
+    if a.shape[-1] != k:
+        return None
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.dim() > 1 else ()
+    a_batch, b_batch = a.shape[:-2], b.shape[:-2]
+    leading = _broadcast(a_batch, b_batch)
+    if leading is None:
+        return None
+    folds = prod(b_batch) == 1
+    batch, m = (1, prod(a.shape[:-1])) if folds else (prod(leading), prod(rows))
+    (a_letter, a_dense), (b_letter, b_dense) = _storage(a), _storage(b)
+    # Transposed matrices do not stack into one, and a broadcast batch repeats its memory.
+    stacked = (a_letter == "n" or prod(a_batch) == 1) if folds else prod(a_batch) == prod(b_batch) == batch
+    return Geometry(
+        batch=batch,
+        m=m,
+        n=n,
+        k=k,
+        layout=canonical_layout(a_letter + b_letter, m, n, k),
+        dense=a_dense and b_dense and stacked,
+        batch_shape=() if folds else leading,
+        shape=(*leading, *rows, *columns),
+    )
+
+
+def _storage(matrix: torch.Tensor) -> tuple[str, bool]:
+    """The layout letter that is nearest to the strides, and whether it is exact."""
+    if matrix.is_contiguous():
+        return "n", True
+    if matrix.dim() > 1 and matrix.stride(-2) == 1:
+        return "t", matrix.mT.is_contiguous()
+    return "n", False
+
+
+def _broadcast(first: torch.Size, second: torch.Size) -> tuple[int, ...] | None:
+    length = max(len(first), len(second))
+    pairs = list(
+        zip(*((1,) * (length - len(sizes)) + tuple(sizes) for sizes in (first, second)), strict=True)
+    )
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        return None
+    return tuple(y if x == 1 else x for x, y in pairs)

@@ -1,0 +1,172 @@
+"""Understands calls to `matmul` and `linear`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from lt_tuner.cuda import torch_state
+from lt_tuner.dispatcher.call import Call, Tensors, check_product_options, check_tensors, is_ordinary
+from lt_tuner.dispatcher.geometry import Geometry, geometry_of
+from lt_tuner.dispatcher.tallies import Miss
+from lt_tuner.errors import InputError
+from lt_tuner.formats.dtypes import DTYPE_NAMES
+from lt_tuner.formats.spec import Spec
+from lt_tuner.ops.matmul import float_product, int_mm_takes
+from lt_tuner.ops.product import activate
+from lt_tuner.problems.problem import EPILOGUE_NAMES, FP8, Problem
+from lt_tuner.problems.rules import MATMUL_OUTPUTS
+
+
+def describe_matmul(tensors: Tensors, out_dtype: torch.dtype | None) -> Call:
+    check_tensors(a=tensors[0], b=tensors[1])
+    return _describe(_Product(False, None, out_dtype), *tensors)
+
+
+def describe_linear(tensors: Tensors, activation: str | None, out_dtype: torch.dtype | None) -> Call:
+    x, weight, bias = tensors
+    check_tensors(x=x, weight=weight, bias=x if bias is None else bias)
+    return _describe(_Product(True, activation, out_dtype), x, weight, bias)
+
+
+@dataclass(frozen=True)
+class _Product:
+    """One function with its options, in plain torch."""
+
+    transposes: bool
+    activation: str | None
+    out_dtype: torch.dtype | None
+
+    def right(self, b: torch.Tensor) -> torch.Tensor:
+        return b.mT if self.transposes and b.dim() > 1 else b
+
+    def same_type(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if self.transposes and b.dim() <= 2:
+            result = F.linear(a, b, bias)
+        elif bias is not None and a.dim() == b.dim() == 3 and len(a) == len(b):
+            result = torch.baddbmm(bias, a, b.mT)
+        else:
+            result = torch.matmul(a, self.right(b))
+            result = result if bias is None else result + bias
+        return activate(result, self.activation)
+
+    def in_type(
+        self, dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Computes in `dtype`, whatever autocast says, and rounds to the output's type."""
+        out_dtype = self.out_dtype or _default_output(a)
+        arguments = (a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype))
+        with torch_state.autocast_off(a.device.type):
+            result = self.same_type(*arguments)
+        # By way of int64, a sum beyond int32 wraps as the hardware's does.
+        return (result.long() if out_dtype == torch.int32 else result).to(out_dtype)
+
+    def in_float64(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return self.in_type(torch.float64, a, b, bias)
+
+    def retyped(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        assert self.out_dtype is not None
+        if self.out_dtype == a.dtype:
+            return self.in_type(a.dtype, a, b, bias)
+        widest = torch.promote_types(torch.promote_types(a.dtype, self.out_dtype), torch.float32)
+        return self.in_type(widest, a, b, bias)
+
+    def integers(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        right = self.right(b)
+        if bias is not None or not int_mm_takes(a, right):
+            return self.in_float64(a, b, bias)
+        a = Spec.dense(a.shape, a.dtype).conform(a)
+        right = Spec.dense(right.mT.shape, right.dtype).conform(right.mT).mT
+        return activate(torch._int_mm(a, right), self.activation).to(self.out_dtype or torch.int32)
+
+
+def _describe(product: _Product, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> Call:
+    check_product_options(product.activation, product.out_dtype)
+    through_torch = _torch_way(product, a, b)
+    geometry = geometry_of(a, product.right(b)) if is_ordinary((a, b, bias)) else None
+    dtype = DTYPE_NAMES.get(a.dtype)
+    if geometry is None or dtype not in MATMUL_OUTPUTS:
+        return Call(through_torch=through_torch, untunable=Miss.UNSUPPORTED)
+    if dtype == "fp32" and torch_state.fp32_precision() == "tf32":
+        dtype = "tf32"
+    out_dtype = product.out_dtype or _default_output(a)
+    problem = Problem(
+        op="matmul",
+        m=geometry.m,
+        n=geometry.n,
+        k=geometry.k,
+        batch=geometry.batch,
+        dtype=dtype,
+        dtype_b=dtype,
+        out_dtype=DTYPE_NAMES.get(out_dtype, str(out_dtype)),
+        layout=geometry.layout,
+        epilogue=EPILOGUE_NAMES[bias is not None, product.activation],
+    )
+    bias_fits = bias is None or (bias.shape == (geometry.n,) and bias.dtype in (a.dtype, out_dtype))
+    tunable = b.dtype == a.dtype and problem.out_dtype in MATMUL_OUTPUTS[dtype] and bias_fits
+    empty = not (a.numel() and b.numel())
+    into = None
+    if tunable and dtype != "int8" and not empty:
+        into = _torch_into(product, geometry)
+        if out_dtype != a.dtype:
+            through_torch = _widening(product, geometry, into)
+    return Call(
+        through_torch=through_torch,
+        problem=problem,
+        untunable=Miss.EMPTY if empty else None if tunable else Miss.UNSUPPORTED,
+        shape=geometry.shape,
+        dtype=out_dtype,
+        arrange=lambda a, b, bias=None: (*geometry.arrange(a, product.right(b)), bias),
+        ready=geometry.dense and (bias is None or (bias.is_contiguous() and bias.dtype == out_dtype)),
+        worth_copying=geometry.dense and bias is not None and bias.dtype != out_dtype,
+        through_torch_into=into,
+        in_float64=product.in_float64 if b.dtype == a.dtype else None,
+        follows_autocast=product.out_dtype is None and a.is_floating_point(),
+    )
+
+
+def _torch_way(product: _Product, a: torch.Tensor, b: torch.Tensor) -> Callable[..., torch.Tensor]:
+    if DTYPE_NAMES.get(a.dtype) in FP8 and a.dtype.itemsize == b.dtype.itemsize:
+        raise InputError("FP8 operands need their scales: call scaled_matmul")
+    if a.dtype != b.dtype and (product.out_dtype is not None or torch.int8 in (a.dtype, b.dtype)):
+        raise InputError(f"the operands must have one dtype, not {a.dtype} and {b.dtype}")
+    if a.dtype == torch.int8:
+        return product.integers
+    if product.out_dtype is not None:
+        return product.retyped
+    if not product.transposes:
+        return torch.matmul
+    return F.linear if product.activation is None and b.dim() <= 2 else product.same_type
+
+
+def _torch_into(product: _Product, geometry: Geometry) -> Callable[..., object]:
+    def into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> object:
+        b = product.right(b)
+        if not a.dim() == b.dim() == 2:
+            a, b = geometry.arrange(a, b)
+            out = out.view(geometry.batch, geometry.m, geometry.n)
+            if geometry.batch == 1:
+                a, b, out = a[0], b[0], out[0]
+        return float_product(a, b, bias, product.activation, out)
+
+    return into
+
+
+def _widening(
+    product: _Product, geometry: Geometry, into: Callable[..., object]
+) -> Callable[..., torch.Tensor]:
+    """16-bit operands to fp32. torch's direct way has no gradient, so autograd gets converted operands."""
+
+    def widen(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if torch_state.is_observed() or torch_state.needs_grad((a, b, bias)):
+            return product.retyped(a, b, bias)
+        out = a.new_empty(geometry.shape, dtype=torch.float32)
+        into(out, a, b, bias)
+        return out
+
+    return widen
+
+
+def _default_output(a: torch.Tensor) -> torch.dtype:
+    return torch.int32 if a.dtype == torch.int8 else a.dtype

@@ -1,0 +1,130 @@
+"""Remembers the route for each combination of shapes, strides, types and options."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from lt_tuner.cuda.torch_state import fp32_precision
+from lt_tuner.dispatcher.call import Call, Tensors
+from lt_tuner.dispatcher.plans import Choice, Plans, warn_once
+from lt_tuner.dispatcher.routes import CastingRoute, Misses, PlanRoute, Route, TorchRoute
+from lt_tuner.dispatcher.tallies import Miss, Tallies
+from lt_tuner.errors import NoGpuError
+from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.base import Operation
+from lt_tuner.problems.spelling import parse_switch
+from lt_tuner.solvers.target import target_of
+from lt_tuner.store import locations
+from lt_tuner.store.record import Target
+
+STRICT_VARIABLE = "LT_TUNER_STRICT"
+_MOST_ROUTES = 4096
+
+Describe = Callable[..., Call]
+
+
+class Router:
+    def __init__(
+        self,
+        operations: Mapping[str, Operation] = OPERATIONS,
+        identify: Callable[[torch.device], Target | None] = target_of,
+    ) -> None:
+        self.tallies = Tallies()
+        self._operations, self._identify = operations, identify
+        self._cache: Path | None = None
+        self._strict: bool | None = None
+        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._plans: dict[torch.device, Plans | None] = {}
+        self._lock = threading.RLock()
+
+    def dispatch(
+        self, describe: Describe, options: tuple[Any, ...], tensors: Tensors, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        if is_dynamo_compiling():
+            # A graph break: the compiler's own product would not know where torch is wrong.
+            eagerly: Callable[..., torch.Tensor] = torch.compiler.disable(self.dispatch)
+            return eagerly(describe, options, tensors, out)
+        try:
+            first = tensors[0]
+            key: tuple[Any, ...] = (
+                describe,
+                options,
+                first.device,
+                first.dtype is torch.float32 and fp32_precision(),
+            )
+            for tensor in tensors:
+                if tensor is not None:
+                    key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
+            route = self._routes.get(key)
+        except (AttributeError, RuntimeError, TypeError):
+            # Not tensors, or tensors with no strides or no fixed sizes.
+            key, route = (), None
+        return (route or self._learn(key, describe, options, tensors)).run(tensors, out)
+
+    def configure(self, cache: locations.PathLike | None, strict: bool | None) -> None:
+        with self._lock:
+            if cache is not None:
+                self._cache = locations.user_cache(cache)
+                locations.forget_searches()
+            self._strict = self._strict if strict is None else strict
+            self._plans.clear()
+            self._routes.clear()
+
+    def _learn(
+        self, key: tuple[Any, ...], describe: Describe, options: tuple[Any, ...], tensors: Tensors
+    ) -> Route:
+        call = describe(tensors, *options)
+        with self._lock:
+            if self._strict is None:
+                self._strict = parse_switch(STRICT_VARIABLE, os.environ.get(STRICT_VARIABLE) or "0")
+            plans = self._plans_for(tensors[0].device)
+            wrong = plans.catalog.dtypes_torch_gets_wrong(call.problem) if plans and call.problem else set()
+            misses = Misses(
+                call, self.tallies, self._strict, bool(call.problem and call.problem.dtype in wrong)
+            )
+            route = _route(misses, plans, tensors[0].device)
+            if wrong and call.follows_autocast:
+                route = CastingRoute(
+                    route, lambda converted: self.dispatch(describe, options, converted, None)
+                )
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            if key:
+                self._routes[key] = route
+        return route
+
+    def _plans_for(self, device: torch.device) -> Plans | None:
+        if device not in self._plans:
+            try:
+                target = self._identify(device)
+            except NoGpuError as error:
+                warn_once(error)
+                target = None
+            locations.on_search(self._forget)
+            directories = locations.lookup_order(self._cache)
+            self._plans[device] = Plans(device, target, directories, self._operations) if target else None
+        return self._plans[device]
+
+    def _forget(self) -> None:
+        self.configure(None, None)
+
+
+def _route(misses: Misses, plans: Plans | None, device: torch.device) -> Route:
+    call = misses.call
+    if plans is None:
+        return misses.route(Miss.NOT_GPU)
+    if call.untunable or call.problem is None:
+        return misses.route(call.untunable or Miss.UNSUPPORTED)
+    choice = plans.find(call.problem)
+    if misses.torch_is_wrong and not isinstance(choice, Choice):
+        choice = plans.find_in_any_layout(call.problem) or choice
+    if not isinstance(choice, Choice):
+        return misses.route(choice)
+    if choice.is_torch and not misses.torch_is_wrong:
+        return TorchRoute(call, misses.tallies.hits)
+    return PlanRoute(misses, choice, device)

@@ -1,0 +1,68 @@
+"""Counts of hits and misses."""
+
+from collections import Counter
+from typing import TypedDict
+
+_MOST_NAMED_PROBLEMS = 4096
+
+
+class Miss:
+    """The reasons that `stats` reports."""
+
+    NO_RECORD = "no record"
+    STALE = "stale record"
+    REFUSED = "refused record"
+    NOT_GPU = "not on a GPU"
+    UNSUPPORTED = "unsupported arguments"
+    EMPTY = "empty"
+    VIEW = "strided view"
+    MISALIGNED = "misaligned"
+    GRAD = "requires grad"
+    AUTOCAST = "autocast"
+    OBSERVED = "traced or subclassed"
+    FLOAT64 = "torch is wrong here: computed in float64"
+
+
+class Stats(TypedDict):
+    hits: int
+    misses: int
+    reasons: dict[str, int]  # reason -> misses
+    problems: dict[str, int]  # problem key -> misses, for the first few thousand problems
+
+
+class Tally:
+    """`tally.count += 1` is safe among threads, since CPython switches only at calls and jumps."""
+
+    __slots__ = ("count",)
+
+    def __init__(self) -> None:
+        self.count = 0
+
+
+class Tallies:
+    def __init__(self) -> None:
+        self.hits = Tally()
+        self._misses: dict[tuple[str, str | None], Tally] = {}
+
+    def miss(self, reason: str, key: str | None) -> Tally:
+        if (reason, key) not in self._misses and len(self._misses) >= _MOST_NAMED_PROBLEMS:
+            key = None
+        return self._misses.setdefault((reason, key), Tally())
+
+    def stats(self, reset: bool) -> Stats:
+        reasons: Counter[str] = Counter()
+        problems: Counter[str] = Counter()
+        for (reason, key), tally in self._misses.copy().items():
+            if count := tally.count:
+                reasons[reason] += count
+                if key is not None:
+                    problems[key] += count
+                tally.count -= count if reset else 0
+        hits = self.hits.count
+        self.hits.count -= hits if reset else 0
+        return Stats(
+            hits=hits,
+            misses=reasons.total(),
+            reasons=dict(reasons.most_common()),
+            problems=dict(problems.most_common()),
+        )

@@ -1,0 +1,54 @@
+"""How one operand lies in memory."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+# The widest access that any plan makes.
+ALIGNMENT = 16
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> "Spec":
+        return cls(tuple(shape), tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+
+    @classmethod
+    def matrices(cls, batch: int, rows: int, columns: int, letter: str, dtype: torch.dtype) -> "Spec":
+        """A dense batch of row-major (`n`) or column-major (`t`) matrices."""
+        inner = (columns, 1) if letter == "n" else (1, rows)
+        return cls((batch, rows, columns), (rows * columns, *inner), dtype)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the end of the last row's padding."""
+        return max((size * stride for size, stride in zip(self.shape, self.strides, strict=True)), default=1)
+
+    @property
+    def nbytes(self) -> int:
+        return self.span * self.dtype.itemsize
+
+    def zeros(self, device: torch.device) -> torch.Tensor:
+        raw = torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
+        return raw.view(self.dtype).as_strided(self.shape, self.strides)
+
+    def describes(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor`, of this shape, has this type and these strides."""
+        steps = zip(self.shape, self.strides, tensor.stride(), strict=True)
+        return tensor.dtype == self.dtype and all(size == 1 or want == have for size, want, have in steps)
+
+    def conform(self, tensor: torch.Tensor, alignment: int = ALIGNMENT) -> torch.Tensor:
+        """`tensor`, of this shape, or a copy of it where its type, strides or address would not do."""
+        if self.describes(tensor) and tensor.data_ptr() % alignment == 0 and not tensor.is_neg():
+            return tensor
+        if self.span != prod(self.shape):
+            return self.zeros(tensor.device).copy_(tensor)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=tensor.device).copy_(
+            tensor
+        )

@@ -1,0 +1,62 @@
+"""What search and replay need from an operation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lt_tuner.formats.spec import Spec
+from lt_tuner.problems import Problem
+from lt_tuner.solvers.base import Operands, Solver
+from lt_tuner.solvers.torch_solver import TorchSolver
+
+Fill = Callable[[Operands, torch.Generator], None]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Test data, and how far from the float64 result a plan may be on it. No tolerance means equal."""
+
+    name: str
+    fill: Fill
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    @property
+    def exact(self) -> bool:
+        return self.rtol == self.atol == 0
+
+
+class Operation(ABC):
+    name: str
+
+    # The operand that real use finds cold in L2, and that timing therefore rotates.
+    rotated: int
+
+    def __init__(self, solvers: Sequence[Solver]) -> None:
+        self.solvers = {solver.name: solver for solver in (TorchSolver(self.through_torch), *solvers)}
+
+    @abstractmethod
+    def operand_specs(self, problem: Problem) -> Sequence[Spec | None]: ...
+
+    @abstractmethod
+    def output_spec(self, problem: Problem) -> Spec: ...
+
+    @abstractmethod
+    def flop(self, problem: Problem) -> int: ...
+
+    @abstractmethod
+    def gates(self, problem: Problem) -> list[Gate]:
+        """First the exact gate, which every candidate takes; last the random data, which is also timed."""
+
+    @abstractmethod
+    def reference(self, problem: Problem, operands: Operands, out: torch.Tensor) -> None:
+        """Computes in float64, in little memory, and rounds once into `out`, whatever its type."""
+
+    @abstractmethod
+    def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
+        """torch's own operation. Raises UnsupportedError where it has none."""
+
+    def bytes_moved(self, problem: Problem) -> int:
+        return sum(spec.nbytes for spec in (*self.operand_specs(problem), self.output_spec(problem)) if spec)

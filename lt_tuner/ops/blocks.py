@@ -1,0 +1,20 @@
+"""Cuts large tensors into blocks, so that test data and references need little memory."""
+
+from collections.abc import Iterator
+from itertools import product
+
+BLOCK_ELEMENTS = 2**20
+BLOCK_SIDE = 2**10
+
+
+def slices(length: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def blocks(batch: int, rows: int, columns: int) -> Iterator[tuple[slice, slice, slice]]:
+    """Blocks of a (batch, rows, columns) tensor, as wide as will fit."""
+    across = min(columns, BLOCK_ELEMENTS)
+    down = min(rows, BLOCK_ELEMENTS // across)
+    return product(
+        slices(batch, BLOCK_ELEMENTS // (down * across)), slices(rows, down), slices(columns, across)
+    )

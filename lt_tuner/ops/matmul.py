@@ -1,0 +1,62 @@
+"""activation(a @ b + bias), for floating-point and int8 operands."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lt_tuner.cuda import torch_state
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.ops.product import ProductOperation, activate
+from lt_tuner.ops.product_data import Data
+from lt_tuner.problems import Problem
+from lt_tuner.solvers.base import Operands, Solver
+from lt_tuner.solvers.cublaslt import CublasLtSolver
+
+
+class Matmul(ProductOperation):
+    name = "matmul"
+
+    def __init__(self, solvers: Sequence[Solver] = (CublasLtSolver(),)) -> None:
+        super().__init__(solvers)
+
+    def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
+        self.fill_matrices(problem, data, operands, generator, data.unit)
+
+    def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
+        a, b, bias = operands
+        if problem.batch == 1:
+            a, b, out = a[0], b[0], out[0]
+        if problem.dtype == "int8":
+            if not int_mm_takes(a, b):
+                raise UnsupportedError("torch has no int8 product of this shape")
+            return torch._int_mm(a, b, out=out)
+        if problem.dtype not in ("fp32", "tf32"):
+            return float_product(a, b, bias, problem.activation, out)
+        with torch_state.tf32(problem.dtype == "tf32"):
+            return float_product(a, b, bias, problem.activation, out)
+
+
+def int_mm_takes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether `torch._int_mm` accepts these shapes."""
+    if not (a.is_cuda and a.dim() == b.dim() == 2 and b.numel()):
+        return False
+    return a.shape[0] > 16 and b.shape[0] % 8 == b.shape[1] % 8 == 0
+
+
+def float_product(
+    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str | None, out: torch.Tensor
+) -> torch.Tensor:
+    """Two matrices, or two equal batches of them, into `out`, which is of their type or fp32."""
+    single = a.dim() == 2
+    if out.dtype != a.dtype:
+        if a.is_cuda:
+            (torch.mm if single else torch.bmm)(a, b, out_dtype=out.dtype, out=out)
+        else:
+            torch.matmul(a.to(out.dtype), b.to(out.dtype), out=out)
+        if bias is not None:
+            out += bias
+    elif bias is None:
+        torch.matmul(a, b, out=out)
+    else:
+        (torch.addmm if single else torch.baddbmm)(bias, a, b, out=out)
+    return activate(out, activation)

@@ -1,0 +1,122 @@
+"""What all matrix products share: specs, gates and the float64 reference."""
+
+from abc import abstractmethod
+from functools import partial
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+
+from lt_tuner.formats import e2m1
+from lt_tuner.formats.dtypes import TORCH_DTYPES
+from lt_tuner.formats.spec import Spec
+from lt_tuner.ops import product_data
+from lt_tuner.ops.base import Gate, Operation
+from lt_tuner.ops.blocks import BLOCK_ELEMENTS, BLOCK_SIDE, blocks, slices
+from lt_tuner.problems.problem import Problem, bias_dtype
+from lt_tuner.solvers.base import Operands
+
+A, B, BIAS = range(3)
+
+
+def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
+    """May overwrite `values`."""
+    if activation is None:
+        return values
+    if values.requires_grad:
+        return F.relu(values) if activation == "relu" else F.gelu(values, approximate="tanh")
+    result: torch.Tensor = (
+        values.relu_() if activation == "relu" else torch.ops.aten.gelu_(values, approximate="tanh")
+    )
+    return result
+
+
+class ProductOperation(Operation):
+    """Operands are a (batch, M, K), b (batch, K, N), a bias (N,) or None, and then any scales."""
+
+    rotated = B
+
+    def operand_specs(self, problem: Problem) -> list[Spec | None]:
+        k = problem.k // 2 if problem.dtype == "fp4_e2m1" else problem.k
+        return [
+            Spec.matrices(problem.batch, problem.m, k, problem.layout[0], TORCH_DTYPES[problem.dtype]),
+            Spec.matrices(problem.batch, k, problem.n, problem.layout[1], TORCH_DTYPES[problem.dtype_b]),
+            Spec.dense((problem.n,), TORCH_DTYPES[bias_dtype(problem)]) if problem.has_bias else None,
+        ]
+
+    def output_spec(self, problem: Problem) -> Spec:
+        return Spec.dense((problem.batch, problem.m, problem.n), TORCH_DTYPES[problem.out_dtype])
+
+    def flop(self, problem: Problem) -> int:
+        return 2 * problem.batch * problem.m * problem.n * problem.k
+
+    def gates(self, problem: Problem) -> list[Gate]:
+        return [
+            Gate(data.name, partial(self.fill, problem, data), data.rtol, data.atol)
+            for data in product_data.gate_data(problem)
+        ]
+
+    @abstractmethod
+    def fill(
+        self, problem: Problem, data: product_data.Data, operands: Operands, generator: torch.Generator
+    ) -> None: ...
+
+    def fill_matrices(
+        self,
+        problem: Problem,
+        data: product_data.Data,
+        operands: Operands,
+        generator: torch.Generator,
+        unit: float,
+    ) -> None:
+        """Draws a, times `unit`, then b and the bias."""
+        for side, draw, factor in ((A, data.draw_a, unit), (B, data.draw_b, 1.0)):
+            matrix = _along_k(operands, side)
+            for batches, rows, ks in blocks(problem.batch, matrix.shape[1], problem.k):
+                values = draw(product_data.Block(batches, rows, ks, generator))
+                if problem.dtype == "fp4_e2m1":
+                    matrix[batches, rows, _packed(ks)] = e2m1.pack(values)
+                else:
+                    matrix[batches, rows, ks] = values if factor == 1 else values.mul_(factor)
+        if (bias := operands[BIAS]) is not None:
+            bias.copy_(
+                data.draw_bias(product_data.Block(slice(0, 1), slice(0, 1), slice(0, problem.n), generator))[
+                    0, 0
+                ]
+            )
+
+    def factor(
+        self, problem: Problem, operands: Operands, side: int, at: tuple[slice, slice, slice]
+    ) -> torch.Tensor:
+        """A (batch, rows, K) block of a or of b.T, in float64."""
+        batches, rows, ks = at
+        matrix = _along_k(operands, side)
+        if problem.dtype == "fp4_e2m1":
+            return e2m1.unpack(matrix[batches, rows, _packed(ks)]).double()
+        return matrix[at].double()
+
+    def reference(self, problem: Problem, operands: Operands, out: torch.Tensor) -> None:
+        down, across = min(problem.m, BLOCK_SIDE), min(problem.n, BLOCK_SIDE)
+        depth = min(problem.k, BLOCK_ELEMENTS // max(down, across) // 2 * 2)  # even, for packed operands
+        matrices = BLOCK_ELEMENTS // max(down * across, max(down, across) * depth)
+        for batches, rows, columns in product(
+            slices(problem.batch, matrices), slices(problem.m, down), slices(problem.n, across)
+        ):
+            total = torch.zeros_like(out[batches, rows, columns], dtype=torch.float64)
+            for ks in slices(problem.k, depth):
+                a = self.factor(problem, operands, A, (batches, rows, ks))
+                total.baddbmm_(a, self.factor(problem, operands, B, (batches, columns, ks)).mT)
+            if operands[BIAS] is not None:
+                total += operands[BIAS][columns]
+            total = activate(total, problem.activation)
+            # By way of int64, a sum beyond int32 wraps as the hardware's does.
+            out[batches, rows, columns] = total if out.is_floating_point() else total.long()
+
+
+def _along_k(operands: Operands, side: int) -> torch.Tensor:
+    matrix: torch.Tensor = operands[A] if side == A else operands[B].mT
+    return matrix
+
+
+def _packed(ks: slice) -> slice:
+    return slice(ks.start // 2, ks.stop // 2)

@@ -1,0 +1,147 @@
+"""The data on which products are verified. docs/verification.md gives the reasoning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from math import sqrt
+from typing import NamedTuple
+
+import torch
+
+from lt_tuner.formats.dtypes import TORCH_DTYPES
+from lt_tuner.problems.problem import FP8, Problem
+
+# Hopper's FP8 tensor cores keep this many bits of a sum. tests/gpu measures it.
+FP8_ACCUMULATOR_BITS = 14
+
+# A sum this many standard deviations out turns up once in billions.
+_SIGMAS = 6.4
+
+
+class Block(NamedTuple):
+    """Part of a or of b.T, both of which are (batch, rows, K)."""
+
+    batches: slice
+    rows: slice
+    ks: slice
+    generator: torch.Generator
+
+    def empty(self) -> torch.Tensor:
+        shape = [part.stop - part.start for part in (self.batches, self.rows, self.ks)]
+        return torch.empty(shape, dtype=torch.float32, device=self.generator.device)
+
+    def integers(self, low: int, high: int) -> torch.Tensor:
+        return self.empty().random_(low, high + 1, generator=self.generator)
+
+    def chance(self, probability: float) -> torch.Tensor:
+        return self.empty().bernoulli_(min(probability, 1.0), generator=self.generator)
+
+    def signs(self) -> torch.Tensor:
+        return self.chance(0.5).mul_(2).sub_(1)
+
+    def normal(self) -> torch.Tensor:
+        return self.empty().normal_(generator=self.generator)
+
+    def indices(self, part: slice) -> torch.Tensor:
+        return torch.arange(part.start, part.stop, device=self.generator.device)
+
+
+Draw = Callable[[Block], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Data:
+    name: str
+    draw_a: Draw
+    draw_b: Draw
+    draw_bias: Draw
+    unit: float  # multiplies the product, by way of a or of its scales
+    whole: bool = True  # integers, which call for power-of-two scales
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+def gate_data(problem: Problem) -> list[Data]:
+    return [_signed(problem), _large(problem, cancel=False), _large(problem, cancel=True), _random(problem)]
+
+
+def _signed(problem: Problem) -> Data:
+    """Sums stay among the integers that the output type holds exactly, so that one lost term shows."""
+    gelu = problem.activation == "gelu_tanh"
+    largest = 256 if gelu or problem.out_dtype == "bf16" else 2048
+    mean_square = 2.5 * (2.5**2 if problem.scale_mode not in ("none", "tensor", "row") else 1)
+    density = (largest / _SIGMAS) ** 2 / mean_square / problem.k
+
+    def dense(block: Block) -> torch.Tensor:
+        return block.signs().mul_(block.integers(1, 2))
+
+    def sparse(block: Block) -> torch.Tensor:
+        # However sparse, every position along K counts in at least one row.
+        owner = block.indices(block.ks) % max(problem.m, problem.n) == block.indices(block.rows)[:, None]
+        return block.chance(density).masked_fill_(owner, 1).mul_(block.signs())
+
+    # On multiples of 16, GELU is exactly ReLU.
+    unit = 32.0 if gelu else 1.0
+    a, b = (dense, sparse) if problem.n >= problem.m else (sparse, dense)
+    return Data("exact", a, b, partial(_whole_bias, unit), unit)
+
+
+def _large(problem: Problem, cancel: bool) -> Data:
+    """Partial sums that are exact in fp32, and far beyond what 16 bits hold."""
+    total = 2 ** (FP8_ACCUMULATOR_BITS - 2) if problem.fast_accum else 2**20
+    top = max(1, min(127 if problem.scale_mode == "none" else 3, int(2 * sqrt(total / problem.k))))
+    density = total / (problem.k * (top / 2) ** 2)
+
+    def a(block: Block) -> torch.Tensor:
+        return block.integers(0, top)
+
+    def b(block: Block) -> torch.Tensor:
+        values = a(block) if density >= 1 else a(block).mul_(block.chance(density))
+        return values.mul_(torch.where(block.indices(block.ks) < problem.k // 2, 1, -1)) if cancel else values
+
+    unit = 2.0**-8 if problem.out_dtype == "fp16" else 1.0
+    slack = _gelu_slack(problem)
+    rtol = slack and slack + 2 * _epsilon(problem)
+    name = "cancelling" if cancel else "non_negative"
+    return Data(name, a, b, partial(_whole_bias, unit), unit, rtol=rtol, atol=4 * slack)
+
+
+def _random(problem: Problem) -> Data:
+    """Gaussian operands, scaled so that outputs are about 1."""
+    if problem.dtype == "int8":
+        draw = partial(Block.integers, low=-128, high=127)
+        return Data("random", draw, draw, draw, 1.0)
+    slack = _gelu_slack(problem)
+    rtol = _epsilon(problem) * (2 if slack else 1) + slack
+    atol = _summation_error(problem) + 4 * slack
+    return Data("random", Block.normal, Block.normal, Block.normal, 1 / sqrt(problem.k), False, rtol, atol)
+
+
+def _summation_error(problem: Problem) -> float:
+    """The most that a sound accumulator loses on the random data."""
+    k = problem.k
+    if problem.dtype == "fp32":
+        return 2.0**-24 * (12 * sqrt(k) + 32)
+    # Tensor cores truncate, so their errors add up where rounding errors would cancel.
+    truncation = 2.0**-23 * (k / 2 + 32)
+    if problem.dtype == "tf32":
+        return truncation + 10 * 2.0**-10
+    if problem.dtype in FP8:
+        return truncation + 2.0 ** (1 - FP8_ACCUMULATOR_BITS) * (64 + (k / 4 if problem.fast_accum else 0))
+    return truncation
+
+
+def _gelu_slack(problem: Problem) -> float:
+    """The hardware's tanh is good to 11 bits, which suits every type but true fp32."""
+    if problem.activation != "gelu_tanh":
+        return 0.0
+    return 2.0**-19 if problem.dtype == "fp32" else 2.0**-10
+
+
+def _epsilon(problem: Problem) -> float:
+    dtype = TORCH_DTYPES[problem.out_dtype]
+    return torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
+
+
+def _whole_bias(unit: float, block: Block) -> torch.Tensor:
+    return block.integers(-4, 4).mul_(2 * unit)

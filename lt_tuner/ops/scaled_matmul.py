@@ -1,0 +1,83 @@
+"""activation((a * scale_a) @ (b * scale_b) + bias), for FP8 and FP4 operands."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lt_tuner.errors import UnsupportedError, first_line
+from lt_tuner.formats import scale_modes
+from lt_tuner.formats.spec import Spec
+from lt_tuner.ops.product import ProductOperation, activate
+from lt_tuner.ops.product_data import Data
+from lt_tuner.problems.problem import Problem, ceil_div
+from lt_tuner.solvers.base import Operands, Solver
+from lt_tuner.solvers.cublaslt import CublasLtSolver
+
+SCALE_A, SCALE_B = 3, 4
+
+
+class ScaledMatmul(ProductOperation):
+    name = "scaled_matmul"
+
+    def __init__(self, solvers: Sequence[Solver] = (CublasLtSolver(),)) -> None:
+        super().__init__(solvers)
+
+    def operand_specs(self, problem: Problem) -> list[Spec | None]:
+        scales = scale_modes.scale_specs(problem.scale_mode, problem.m, problem.n, problem.k)
+        return [*super().operand_specs(problem), *scales]
+
+    def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
+        self.fill_matrices(problem, data, operands, generator, 1.0)
+        for scale, size in ((operands[SCALE_A], 2 * data.unit), (operands[SCALE_B], 0.25)):
+            values = torch.empty(scale.shape, dtype=torch.float32, device=scale.device)
+            if data.whole:
+                values.random_(1, 3, generator=generator)
+            else:
+                values.uniform_(1, 2, generator=generator)
+            scale.copy_(values * size)
+
+    def factor(
+        self, problem: Problem, operands: Operands, side: int, at: tuple[slice, slice, slice]
+    ) -> torch.Tensor:
+        grid = scale_modes.grids(problem.scale_mode, problem.m, problem.n, problem.k, *operands[SCALE_A:])[
+            side
+        ]
+        rows, ks = (
+            torch.arange(part.start, part.stop, device=grid.device) // size
+            for part, size in zip(at[1:], scale_modes.BLOCKS[problem.scale_mode][side], strict=True)
+        )
+        return super().factor(problem, operands, side, at) * grid[rows[:, None], ks]
+
+    def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
+        a, b, bias, scale_a, scale_b = operands
+        for index in range(problem.batch):
+            scaled_mm(problem, a[index], b[index], bias, scale_a, scale_b, out[index])
+        return activate(out, problem.activation)
+
+
+def scaled_mm(
+    problem: Problem,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """`torch._scaled_mm` on one pair of matrices, with scales that are as their specs say."""
+    if not a.is_cuda:
+        raise UnsupportedError("torch's scaled product needs a GPU")
+    if problem.scale_mode == "128x128" and ceil_div(problem.k, 128) % 4:
+        # torch insists on unpadded scales, and hands them to cuBLASLt, which reads them as padded.
+        raise UnsupportedError("torch's 128x128 scales need ceil(K / 128) to be a multiple of 4")
+    if problem.dtype == "fp4_e2m1":
+        a, b = a.view(torch.float4_e2m1fn_x2), b.view(torch.float4_e2m1fn_x2)
+    try:
+        if out is None:
+            return torch._scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, problem.fast_accum)
+        return torch._scaled_mm(a, b, scale_a, scale_b, bias, None, out.dtype, problem.fast_accum, out=out)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise UnsupportedError(f"torch refuses it: {first_line(error)}") from None

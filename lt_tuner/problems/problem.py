@@ -1,0 +1,99 @@
+"""The value that names one tunable computation."""
+
+from dataclasses import dataclass
+
+BITS = {
+    "fp16": 16,
+    "bf16": 16,
+    "fp32": 32,
+    "tf32": 32,
+    "fp8_e4m3": 8,
+    "fp8_e5m2": 8,
+    "fp4_e2m1": 4,
+    "int8": 8,
+    "int32": 32,
+    "int64": 64,
+}
+FP8 = ("fp8_e4m3", "fp8_e5m2")
+
+# Epilogue name -> (has a bias, activation).
+EPILOGUES: dict[str, tuple[bool, str | None]] = {
+    "none": (False, None),
+    "bias": (True, None),
+    "relu": (False, "relu"),
+    "gelu_tanh": (False, "gelu_tanh"),
+    "bias_relu": (True, "relu"),
+    "bias_gelu_tanh": (True, "gelu_tanh"),
+}
+EPILOGUE_NAMES = {parts: name for name, parts in EPILOGUES.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """`batch` products of (m, k) @ (k, n), with everything else that decides which plan is right for them."""
+
+    op: str
+    m: int
+    n: int
+    k: int
+    dtype: str
+    dtype_b: str
+    out_dtype: str
+    layout: str
+    batch: int = 1
+    epilogue: str = "none"
+    scale_mode: str = "none"
+    fast_accum: bool = False
+
+    @property
+    def shape(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def key(self) -> str:
+        """The problem's name in a cache file: equal keys mean equal problems."""
+        details = (
+            (self.dtype_b != self.dtype, f"b={self.dtype_b}"),
+            (self.out_dtype != storage_dtype(self.dtype), f"out={self.out_dtype}"),
+            (self.batch != 1, f"batch={self.batch}"),
+            (self.scale_mode != "none", f"scale={self.scale_mode}"),
+            (self.fast_accum, "fast_accum"),
+            (self.epilogue != "none", self.epilogue),
+        )
+        return " ".join([self.op, self.shape, self.dtype, self.layout, *(text for on, text in details if on)])
+
+    @property
+    def has_bias(self) -> bool:
+        return EPILOGUES[self.epilogue][0]
+
+    @property
+    def activation(self) -> str | None:
+        return EPILOGUES[self.epilogue][1]
+
+    def __str__(self) -> str:
+        return self.key
+
+
+def storage_dtype(dtype: str) -> str:
+    """tf32 is a way to multiply fp32 tensors, not a way to store them."""
+    return "fp32" if dtype == "tf32" else dtype
+
+
+def bias_dtype(problem: Problem) -> str:
+    """cuBLASLt reads a bias in the output's type, but as bf16 where scaled operands give fp32."""
+    return "bf16" if problem.scale_mode != "none" and problem.out_dtype == "fp32" else problem.out_dtype
+
+
+def canonical_layout(layout: str, m: int, n: int, k: int) -> str:
+    """A single row or column is the same memory in either layout, so it gets one name."""
+    a = "n" if m == 1 or k == 1 else layout[0]
+    b = "n" if k == 1 else "t" if n == 1 else layout[1]
+    return a + b
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

@@ -1,0 +1,143 @@
+"""Turns a shape and options into a problem: each operation's defaults, and what it refuses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lt_tuner.errors import InputError
+from lt_tuner.problems import spelling
+from lt_tuner.problems.limits import MAX_SIZE
+from lt_tuner.problems.problem import FP8, Problem, canonical_layout
+
+# Operand type -> output types, the default first.
+MATMUL_OUTPUTS = {
+    "fp16": ("fp16", "fp32"),
+    "bf16": ("bf16", "fp32"),
+    "fp32": ("fp32",),
+    "tf32": ("fp32",),
+    "int8": ("int32",),
+}
+SCALED_OUTPUTS = ("bf16", "fp16", "fp32")
+_SCALED_OPERANDS = (*FP8, "fp4_e2m1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProblemOptions:
+    """The options as the user wrote them. None asks for the operation's default."""
+
+    op: object = None
+    dtype: object = None
+    dtype_b: object = None
+    layout: object = None
+    out_dtype: object = None
+    scale_mode: object = None
+    fast_accum: object = None
+    epilogue: object = None
+    batch: object = None
+
+
+def make_problem(shape: spelling.Shape, options: ProblemOptions | None = None) -> Problem:
+    options = options or ProblemOptions()
+    sizes = spelling.parse_shape(shape)
+    op = "matmul" if options.op is None else spelling.choose("operation", options.op, _SPELLINGS)
+    return _RULES[op](sizes, options)
+
+
+def _matmul(sizes: Sequence[int], options: ProblemOptions, layout: str = "nn") -> Problem:
+    dtype = _given(options.dtype, spelling.parse_dtype, "")
+    scale_mode = _given(options.scale_mode, spelling.parse_scale_mode, "none")
+    if dtype in _SCALED_OPERANDS or (not dtype and scale_mode != "none"):
+        return _scaled_matmul(sizes, options)
+    dtype = dtype or "fp16"
+    if dtype not in MATMUL_OUTPUTS:
+        raise InputError(f"a product cannot take {dtype} operands")
+    if scale_mode != "none" or _fast_accum(options):
+        raise InputError(f"scale modes and fast_accum belong to FP8 and FP4 products, not {dtype}")
+    if _given(options.dtype_b, spelling.parse_dtype, dtype) != dtype:
+        raise InputError("only FP8 operands may differ in type")
+    # cuBLASLt's integer tensor cores need b stored as (N, K).
+    layout = "nt" if dtype == "int8" else layout
+    problem = _product(sizes, options, "matmul", (dtype, dtype), MATMUL_OUTPUTS[dtype], layout, "none")
+    if dtype == "int8" and problem.epilogue != "none":
+        raise InputError("cuBLASLt has no epilogue for int8 products")
+    return problem
+
+
+def _linear(sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    return _matmul(sizes, options, layout="nt")
+
+
+def _scaled_matmul(sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    mode = _given(options.scale_mode, spelling.parse_scale_mode, "none")
+    dtype = _given(options.dtype, spelling.parse_dtype, "fp4_e2m1" if mode == "nvfp4" else "fp8_e4m3")
+    # There is no e5m2 x e5m2 product, so e5m2 activations meet e4m3 weights.
+    dtype_b = _given(options.dtype_b, spelling.parse_dtype, "fp8_e4m3" if dtype in FP8 else dtype)
+    if mode == "none":
+        mode = "nvfp4" if dtype == "fp4_e2m1" else "tensor"
+    allowed = ("fp4_e2m1",) if mode == "nvfp4" else FP8
+    for operand in (dtype, dtype_b):
+        if operand not in allowed:
+            raise InputError(f"scale mode {mode} takes {' or '.join(allowed)} operands, not {operand}")
+    if dtype == dtype_b == "fp8_e5m2":
+        raise InputError("cuBLASLt has no e5m2 x e5m2 product: one operand must be fp8_e4m3")
+    problem = _product(sizes, options, "scaled_matmul", (dtype, dtype_b), SCALED_OUTPUTS, "nt", mode)
+    if problem.batch > 1 and mode != "tensor":
+        raise InputError(f"a batch of scaled products takes per-tensor scales, not {mode}")
+    if mode == "nvfp4" and (problem.k % 16 or problem.layout != "nt"):
+        raise InputError("NVFP4 packs 16 values along K: it needs layout nt and K a multiple of 16")
+    return problem
+
+
+def _product(
+    sizes: Sequence[int],
+    options: ProblemOptions,
+    op: str,
+    dtypes: tuple[str, str],
+    outputs: Sequence[str],
+    layout: str,
+    scale_mode: str,
+) -> Problem:
+    if len(sizes) != 3:
+        raise InputError(
+            f"shape {'x'.join(map(str, sizes))!r} has {len(sizes)} sizes, but a product needs three: MxNxK"
+        )
+    m, n, k = sizes
+    batch = _batch(options)
+    if max(m, n, k, batch) > MAX_SIZE:
+        raise InputError(f"M, N, K and the batch may each be at most {MAX_SIZE:,}")
+    out_dtype = _given(options.out_dtype, spelling.parse_dtype, outputs[0])
+    if out_dtype not in outputs:
+        raise InputError(f"{dtypes[0]} products give {' or '.join(outputs)}, not {out_dtype}")
+    return Problem(
+        op=op,
+        m=m,
+        n=n,
+        k=k,
+        batch=batch,
+        dtype=dtypes[0],
+        dtype_b=dtypes[1],
+        out_dtype=out_dtype,
+        layout=canonical_layout(_given(options.layout, spelling.parse_layout, layout), m, n, k),
+        epilogue=_given(options.epilogue, spelling.parse_epilogue, "none"),
+        scale_mode=scale_mode,
+        fast_accum=_fast_accum(options),
+    )
+
+
+def _given(value: object, parse: Callable[[object], str], default: str) -> str:
+    return default if value is None else parse(value)
+
+
+def _batch(options: ProblemOptions) -> int:
+    return 1 if options.batch is None else spelling.parse_size("batch", options.batch)
+
+
+def _fast_accum(options: ProblemOptions) -> bool:
+    return options.fast_accum is not None and spelling.parse_switch("fast_accum", options.fast_accum)
+
+
+_RULES: dict[str, Callable[[Sequence[int], ProblemOptions], Problem]] = {
+    "matmul": _matmul,
+    "linear": _linear,
+    "scaled_matmul": _scaled_matmul,
+}
+_SPELLINGS = {"matmul": "mm bmm gemm", "linear": "", "scaled_matmul": "scaledmm"}

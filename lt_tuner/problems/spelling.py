@@ -1,0 +1,119 @@
+"""Reads shapes, types and modes in the ways that people write them."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from operator import index
+
+from lt_tuner.errors import InputError
+from lt_tuner.problems.problem import EPILOGUE_NAMES, EPILOGUES
+
+Shape = str | Sequence[int]
+
+_DTYPES = {
+    "fp16": "float16 f16 half",
+    "bf16": "bfloat16",
+    "fp32": "float32 f32 float single",
+    "tf32": "tensorfloat32 tfloat32",
+    "fp8_e4m3": "fp8 float8 f8 e4m3 e4m3fn fp8e4m3fn float8e4m3 float8e4m3fn f8e4m3",
+    "fp8_e5m2": "e5m2 float8e5m2 f8e5m2",
+    "fp4_e2m1": "fp4 nvfp4 e2m1 float4e2m1fnx2",
+    "int8": "i8 s8",
+    "int32": "i32 s32 int",
+    "int64": "i64 s64 long",
+}
+_SCALE_MODES = {
+    "none": "",
+    "tensor": "pertensor tensorwise scalar",
+    "row": "perrow rowwise",
+    "1x128": "",
+    "128x128": "",
+    "mxfp8": "",
+    "nvfp4": "",
+}
+_LAYOUTS = dict.fromkeys(("nn", "nt", "tn", "tt"), "")
+_SWITCH = {"true": "1 yes y on", "false": "0 no n off"}
+_WHOLE_NUMBER = re.compile(r"(\d{1,19})(?:\.0*)?|2\^(\d{1,2})")
+_THOUSANDS = re.compile(r"\d{1,3}(?:([, _'])\d{3})(?:\1\d{3})*")
+
+
+def squeeze(text: object) -> str:
+    """`text` without the case, spacing and punctuation in which spellings differ."""
+    return re.sub(r"[\s_-]+", "", _plain(text).removeprefix("torch."))
+
+
+def choose(what: str, value: object, spellings: Mapping[str, str]) -> str:
+    """The name in `spellings` that `value` means; each maps to its other, space-separated spellings."""
+    wanted = squeeze(value)
+    for name, others in spellings.items():
+        if wanted == squeeze(name) or wanted in others.split():
+            return name
+    raise InputError(f"unknown {what} {_quoted(value)}: choose from {', '.join(spellings)}")
+
+
+def parse_dtype(value: object) -> str:
+    return choose("dtype", value, _DTYPES)
+
+
+def parse_layout(value: object) -> str:
+    return choose("layout", value, _LAYOUTS)
+
+
+def parse_scale_mode(value: object) -> str:
+    return choose("scale mode", value, _SCALE_MODES)
+
+
+def parse_switch(what: str, value: object) -> bool:
+    return choose(f"{what} value", value, _SWITCH) == "true"
+
+
+def parse_epilogue(value: object) -> str:
+    """`bias`, an activation, or both in either order, such as `bias+relu` or `gelu_bias`."""
+    letters = re.sub(r"[+,]", "", squeeze(value))
+    activations = {"": None, "none": None, "relu": "relu", "gelu": "gelu_tanh", "gelutanh": "gelu_tanh"}
+    rest = letters.replace("bias", "", 1)
+    if rest not in activations:
+        raise InputError(f"unknown epilogue {_quoted(value)}: choose from {', '.join(EPILOGUES)}")
+    return EPILOGUE_NAMES["bias" in letters, activations[rest]]
+
+
+def parse_size(what: str, value: object) -> int:
+    """A positive whole number; spreadsheets write 4096 as `4096.0` or `4,096`."""
+    text = _plain(value)
+    if _THOUSANDS.fullmatch(text):
+        text = re.sub(r"\D", "", text)
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        raise InputError(f"{what} {_quoted(value)} is ambiguous: write it without the dot")
+    match = _WHOLE_NUMBER.fullmatch(text)
+    size = 0 if match is None else int(match[1]) if match[1] else 2 ** int(match[2])
+    if size < 1:
+        raise InputError(f"{what} must be a positive whole number, not {_quoted(value)}")
+    return size
+
+
+def parse_shape(shape: Shape) -> tuple[int, ...]:
+    """Sizes joined by `x`, `X`, `×`, `*`, commas or spaces, or given as a sequence."""
+    if isinstance(shape, str):
+        text = _plain(shape).strip("()[] ")
+        # Beside an x, a comma can only separate thousands.
+        parts = re.split(r"[x*]" if re.search(r"[x*]", text) else r"\s*[,;]\s*|\s+", text)
+    else:
+        try:
+            parts = [str(index(size)) for size in shape]
+        except TypeError:
+            raise InputError(
+                f"a shape is text such as '16x4096x4096' or whole numbers, not {shape!r}"
+            ) from None
+    try:
+        return tuple(parse_size("each size", part) for part in parts)
+    except InputError as error:
+        raise InputError(f"shape {_quoted(shape)}: {error} (write MxNxK, such as 16x4096x4096)") from None
+
+
+def _plain(text: object) -> str:
+    return unicodedata.normalize("NFKC", str(text)).replace("×", "x").strip().lower()
+
+
+def _quoted(value: object) -> str:
+    text = str(value).strip()
+    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -1,0 +1,83 @@
+"""What search and replay need from a solver."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lt_tuner.formats.spec import ALIGNMENT
+from lt_tuner.problems import Problem
+from lt_tuner.store.record import Config
+
+# In the order of the operation's `operand_specs`, with None for one that the problem lacks.
+Operands = Sequence[Any]
+
+# Configs, best guesses first. None means "still looking", and lets the caller check its clock.
+Configs = Iterator[Config | None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`run(out, operands, workspace)` enqueues the work on the current stream.
+
+    The plan's device is current. Each tensor's memory is as the operation's specs say, though its shape may
+    be folded differently. `workspace` is the address of `workspace_bytes` that hold anything, and that no
+    concurrent call uses. A plan may be run from several threads at once.
+    """
+
+    run: Callable[[torch.Tensor, Operands, int], object]
+    summary: str
+    workspace_bytes: int = 0
+    alignment: int = ALIGNMENT  # that every tensor's address needs
+
+
+class Space:
+    """One solver's configs for one problem."""
+
+    def first_picks(self) -> list[Config]:
+        """Tried whatever the budget."""
+        return []
+
+    def families(self) -> list[Configs]:
+        """All configs, in groups that behave alike. A group gets less time the slower it proves."""
+        return []
+
+    def neighbours(self, config: Config) -> Configs:
+        """Small changes to a config that is doing well."""
+        return iter(())
+
+
+class Listed(Space):
+    """A space that is small enough to write out."""
+
+    def __init__(self, configs: Sequence[Config], always: int = 1) -> None:
+        self._configs = list(configs)
+        self._always = always
+
+    def first_picks(self) -> list[Config]:
+        return self._configs[: self._always]
+
+    def families(self) -> list[Configs]:
+        return [iter(self._configs[self._always :])]
+
+
+class Solver(ABC):
+    name: str
+
+    # Whether the first pick is a vendor's heuristic, to be reported beside the winner.
+    has_heuristic = False
+
+    @property
+    def version(self) -> str:
+        """Records made with another version are stale."""
+        return "1"
+
+    @abstractmethod
+    def space(self, problem: Problem, device: torch.device) -> Space:
+        """Raises UnsupportedError, with the reason, if this solver has nothing for the problem."""
+
+    @abstractmethod
+    def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
+        """`config` may come from a file: one that this solver would not offer raises an LtTunerError."""

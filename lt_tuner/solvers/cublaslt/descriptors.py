@@ -1,0 +1,115 @@
+"""A problem in cuBLASLt's terms.
+
+The library is column-major, and its epilogues need a column-major output. So it is given the transposed
+problem, out.T = b.T @ a.T: its A is our b, its rows are our N, and the scales swap with their operands.
+"""
+
+from typing import NamedTuple
+
+from lt_tuner.cuda.cublaslt import CublasLt, Resource, create_layout, create_operation
+from lt_tuner.cuda.cublaslt_abi import (
+    Attribute,
+    Compute,
+    DataType,
+    Epilogue,
+    LayoutAttribute,
+    MatmulAttribute,
+    ScaleMode,
+    Transpose,
+)
+from lt_tuner.problems.problem import Problem, bias_dtype
+
+_DATA_TYPES = {
+    "fp16": DataType.R_16F,
+    "bf16": DataType.R_16BF,
+    "fp32": DataType.R_32F,
+    "tf32": DataType.R_32F,
+    "fp8_e4m3": DataType.R_8F_E4M3,
+    "fp8_e5m2": DataType.R_8F_E5M2,
+    "fp4_e2m1": DataType.R_4F_E2M1,
+    "int8": DataType.R_8I,
+    "int32": DataType.R_32I,
+}
+_COMPUTE = {"tf32": Compute.COMPUTE_32F_FAST_TF32, "int8": Compute.COMPUTE_32I}
+_TRANSPOSE = {"n": Transpose.N, "t": Transpose.T}
+_EPILOGUES = {
+    "none": Epilogue.DEFAULT,
+    "bias": Epilogue.BIAS,
+    "relu": Epilogue.RELU,
+    "gelu_tanh": Epilogue.GELU,
+    "bias_relu": Epilogue.RELU_BIAS,
+    "bias_gelu_tanh": Epilogue.GELU_BIAS,
+}
+# Our scale mode -> the library's for our a and our b. Per-tensor scales are its default.
+_SCALE_MODES = {
+    "row": (ScaleMode.OUTER_VEC_32F, ScaleMode.OUTER_VEC_32F),
+    "1x128": (ScaleMode.VEC128_32F, ScaleMode.VEC128_32F),
+    "128x128": (ScaleMode.VEC128_32F, ScaleMode.BLK128x128_32F),
+    "mxfp8": (ScaleMode.VEC32_UE8M0, ScaleMode.VEC32_UE8M0),
+    "nvfp4": (ScaleMode.VEC16_UE4M3, ScaleMode.VEC16_UE4M3),
+}
+# Queries look at whether a pointer is set and how it is aligned, and never follow it.
+_PLACEHOLDER_ADDRESS = 256 + 16
+
+
+class Strides(NamedTuple):
+    """Leading dimensions of a, b and the output, in elements."""
+
+    a: int
+    b: int
+    out: int
+
+    @classmethod
+    def dense(cls, problem: Problem) -> "Strides":
+        a, b = problem.layout[0], problem.layout[1]
+        return cls(problem.k if a == "n" else problem.m, problem.n if b == "n" else problem.k, problem.n)
+
+
+class Descriptors:
+    def __init__(self, library: CublasLt, problem: Problem) -> None:
+        self.library = library
+        compute = _COMPUTE.get(problem.dtype, Compute.COMPUTE_32F)
+        scale = DataType.R_32I if problem.dtype == "int8" else DataType.R_32F
+        a, b, out = (_DATA_TYPES[name] for name in (problem.dtype, problem.dtype_b, problem.out_dtype))
+        self.types = (compute, scale, b, a, out, out)
+
+        m, n, k = problem.m, problem.n, problem.k
+        strides = Strides.dense(problem)
+        self.a = self._layout(a, (k, m) if problem.layout[0] == "n" else (m, k), strides.a, problem.batch)
+        self.b = self._layout(b, (n, k) if problem.layout[1] == "n" else (k, n), strides.b, problem.batch)
+        self.out = self._layout(out, (n, m), strides.out, problem.batch)
+
+        self.operation = create_operation(library, compute, scale)
+        # Where in (a, b, bias, scale_a, scale_b) each pointer that lives in the descriptor comes from.
+        self.pointers: list[tuple[int, Attribute]] = []
+        self._describe(problem)
+
+    @property
+    def addresses(self) -> tuple[int | None, ...]:
+        """The operation, then A, B, C and D."""
+        return tuple(part.address for part in (self.operation, self.b, self.a, self.out, self.out))
+
+    def _layout(self, dtype: DataType, shape: tuple[int, int], ld: int, batch: int) -> Resource:
+        layout = create_layout(self.library, dtype, *shape, ld)
+        if batch > 1:
+            layout.set(LayoutAttribute.BATCH_COUNT, batch)
+            layout.set(LayoutAttribute.STRIDED_BATCH_OFFSET, ld * shape[1])
+        return layout
+
+    def _describe(self, problem: Problem) -> None:
+        operation = self.operation
+        operation.set(MatmulAttribute.TRANSA, _TRANSPOSE[problem.layout[1]])
+        operation.set(MatmulAttribute.TRANSB, _TRANSPOSE[problem.layout[0]])
+        operation.set(MatmulAttribute.EPILOGUE, _EPILOGUES[problem.epilogue])
+        if problem.has_bias:
+            operation.set(MatmulAttribute.BIAS_DATA_TYPE, _DATA_TYPES[bias_dtype(problem)])
+            self.pointers.append((2, MatmulAttribute.BIAS_POINTER))
+        if problem.scale_mode != "none":
+            operation.set(MatmulAttribute.FAST_ACCUM, problem.fast_accum)
+            self.pointers += [(3, MatmulAttribute.B_SCALE_POINTER), (4, MatmulAttribute.A_SCALE_POINTER)]
+        if problem.scale_mode in _SCALE_MODES:
+            mode_a, mode_b = _SCALE_MODES[problem.scale_mode]
+            operation.set(MatmulAttribute.B_SCALE_MODE, mode_a)
+            operation.set(MatmulAttribute.A_SCALE_MODE, mode_b)
+        for _, attribute in self.pointers:
+            operation.set(attribute, _PLACEHOLDER_ADDRESS)

@@ -1,0 +1,38 @@
+import torch
+
+from lt_tuner.cuda.cublaslt_abi import Capability
+from lt_tuner.cuda.device import card
+from lt_tuner.cuda.library import cublaslt
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.spec import ALIGNMENT
+from lt_tuner.problems import Problem
+from lt_tuner.solvers.base import Plan, Solver, Space
+from lt_tuner.solvers.cublaslt.algorithm import from_config
+from lt_tuner.solvers.cublaslt.product import Product
+from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
+from lt_tuner.solvers.cublaslt.support import check_supported
+from lt_tuner.store.record import Config
+
+_ALIGNMENTS = [getattr(Capability, f"MIN_ALIGNMENT_{operand}_BYTES") for operand in "ABCD"]
+
+
+class CublasLtSolver(Solver):
+    name = "cublaslt"
+    has_heuristic = True
+
+    def space(self, problem: Problem, device: torch.device) -> Space:
+        return AlgorithmSpace(problem, _product(problem, device), card(device.index))
+
+    def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
+        product = _product(problem, device)
+        algo, fields = from_config(product.library, config)
+        workspace_bytes = product.workspace_bytes(algo)
+        if workspace_bytes is None:
+            raise UnsupportedError(f"cuBLASLt refuses {fields} for this problem")
+        alignment = max(ALIGNMENT, *(product.library.capability(algo, need) for need in _ALIGNMENTS))
+        return Plan(product.launcher(algo, workspace_bytes), str(fields), workspace_bytes, alignment)
+
+
+def _product(problem: Problem, device: torch.device) -> Product:
+    check_supported(problem, card(device.index).capability, cublaslt().version)
+    return Product(problem, device)

@@ -1,0 +1,1 @@
+"""Records of tuned problems, and the files that hold them."""

@@ -1,0 +1,146 @@
+"""One cache file: read leniently, and replaced whole under a lock."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+from warnings import warn
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from lt_tuner.errors import CacheError, LtTunerWarning
+from lt_tuner.store.record import Record, Target
+
+FORMAT = 1
+MAX_FILE_BYTES = 256 * 2**20
+_LOCK_TIMEOUT_S = 60
+
+
+class DamagedFileError(CacheError):
+    """The file is no cache file of any format."""
+
+
+@dataclass(frozen=True)
+class CacheFile:
+    """Entries stay plain JSON until asked for: a large file opens fast, and one bad entry spoils no other."""
+
+    path: Path
+    target: Target
+    entries: dict[str, Any]
+
+    def record(self, key: str) -> Record:
+        try:
+            record = Record.model_validate(self.entries[key])
+        except ValidationError as error:
+            raise CacheError(f"{self.path}: record '{key}' is malformed: {_first_fault(error)}") from None
+        if record.problem.key != key or record.checksum != record.checksum_for(self.target):
+            raise CacheError(f"{self.path}: record '{key}' was changed after it was verified")
+        return record
+
+
+def read(path: Path, target: Target | None = None) -> CacheFile | None:
+    """The file at `path`, which must be for `target` if one is given, or None if there is no file."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise CacheError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise CacheError(f"{path} cannot be read: {error.strerror}") from None
+    file = _parse(path, content)
+    if target is not None and file.target != target:
+        raise CacheError(f"{path} holds records for {file.target}, not for {target}")
+    return file
+
+
+def save(directory: Path, target: Target, record: Record) -> Path:
+    """Merges `record` into the target's file. A reader sees the old file or the new, never a part."""
+    path = directory / target.file_name
+    with _locked(path):
+        try:
+            old = read(path, target)
+        except DamagedFileError as error:
+            old = None
+            warn(f"{error}; it is kept as {_set_aside(path).name}", LtTunerWarning, stacklevel=2)
+        entries = {
+            **(old.entries if old else {}),
+            record.problem.key: record.sealed(target).model_dump(mode="json"),
+        }
+        document = {"format": FORMAT, "target": target.model_dump(), "records": entries}
+        _replace(path, json.dumps(document, indent=1, sort_keys=True) + "\n")
+    return path
+
+
+def check_writable(directory: Path, target: Target) -> None:
+    """Raises what `save` would, before a search spends its time."""
+    path = directory / target.file_name
+    with _locked(path), tempfile.TemporaryFile(dir=directory):
+        try:
+            read(path, target)
+        except DamagedFileError:
+            return
+
+
+def _parse(path: Path, content: bytes) -> CacheFile:
+    if not content.strip():
+        raise DamagedFileError(f"{path} is empty")
+    try:
+        document = json.loads(content)  # from bytes, so that an editor's BOM or UTF-16 is understood
+    except UnicodeDecodeError:
+        raise DamagedFileError(f"{path} is not UTF-8 text") from None
+    except (ValueError, RecursionError) as error:
+        raise DamagedFileError(f"{path} is cut short or is not JSON ({error})") from None
+    version = document.get("format") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise CacheError(f"{path} has format {version}, but this lt-tuner reads up to {FORMAT}: upgrade it")
+    if version != FORMAT or not isinstance(document.get("records"), dict):
+        raise DamagedFileError(f"{path} is not an lt-tuner cache file")
+    try:
+        return CacheFile(path, Target.model_validate(document.get("target")), document["records"])
+    except ValidationError as error:
+        raise DamagedFileError(f"{path} has a malformed target: {_first_fault(error)}") from None
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
+            yield
+    except Timeout:
+        raise CacheError(f"another process has held the lock on {path} for {_LOCK_TIMEOUT_S} s") from None
+    except OSError as error:
+        cause = "it is not a directory" if path.parent.is_file() else error.strerror
+        raise CacheError(f"cannot write to the cache {path.parent}: {cause}") from None
+
+
+def _replace(path: Path, text: str) -> None:
+    # One name is enough under the lock, and the next writer reuses what a killed one left.
+    draft = path.with_suffix(".tmp")
+    try:
+        with draft.open("w", encoding="utf-8", newline="\n") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        if path.exists():
+            draft.chmod(path.stat().st_mode)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _set_aside(path: Path) -> Path:
+    names = (path.with_suffix(f".damaged-{number}") for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def _first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    return f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ")

@@ -1,0 +1,47 @@
+"""Where caches are."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+CACHE_VARIABLE = "LT_TUNER_CACHE"
+
+PathLike = str | os.PathLike[str]
+
+_searched: list[Path] = []
+_listeners: set[Callable[[], None]] = set()
+
+
+def user_cache(directory: PathLike | None = None) -> Path:
+    """`directory`, else `LT_TUNER_CACHE`, else the user's cache directory."""
+    chosen = directory or os.environ.get(CACHE_VARIABLE)
+    return Path(os.path.expanduser(chosen)).absolute() if chosen else user_cache_path("lt-tuner")
+
+
+def shipped_cache() -> Path:
+    """The records that come with lt-tuner: inside an installed package, or beside a checkout's."""
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "shipped"
+    return installed if installed.is_dir() else package.parent / "cache"
+
+
+def lookup_order(directory: PathLike | None = None) -> list[Path]:
+    """Where this process has searched, latest first; then the user's cache; then the shipped one."""
+    return [*_searched, user_cache(directory), shipped_cache()]
+
+
+def note_search(directory: Path) -> None:
+    """Makes what a search has left in `directory` count from the next dispatch on."""
+    _searched[:] = [directory, *(other for other in _searched if other != directory)]
+    for listener in list(_listeners):
+        listener()
+
+
+def forget_searches() -> None:
+    _searched.clear()
+
+
+def on_search(listener: Callable[[], None]) -> None:
+    _listeners.add(listener)

@@ -1,0 +1,100 @@
+"""The memory that one problem is tuned in."""
+
+from collections.abc import Callable
+from itertools import cycle
+
+import torch
+
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.spec import Spec
+from lt_tuner.ops.base import Operation
+from lt_tuner.problems.problem import Problem, ceil_div
+from lt_tuner.solvers.base import Operands, Plan
+from lt_tuner.tuning.rig import Rig
+
+GUARD_BYTES = 2**16
+_CACHES_ROTATED = 3
+_MOST_COPIES = 128
+
+
+def copies_to_rotate(operation: Operation, problem: Problem, cache_bytes: int) -> int:
+    """How many copies of the rotated operand it takes for each to have left the cache by its next turn."""
+    spec = operation.operand_specs(problem)[operation.rotated]
+    assert spec is not None
+    if operation.bytes_moved(problem) - spec.nbytes >= _CACHES_ROTATED * cache_bytes:
+        return 1
+    return min(_MOST_COPIES, ceil_div(_CACHES_ROTATED * cache_bytes, spec.nbytes))
+
+
+def planned_bytes(operation: Operation, problem: Problem, cache_bytes: int) -> int:
+    """The operands for timing, with their copies; those for the gates; the output; and its fp32 reference."""
+    sizes = [spec.nbytes if spec else 0 for spec in operation.operand_specs(problem)]
+    extra_copies = copies_to_rotate(operation, problem, cache_bytes) - 1
+    output = operation.output_spec(problem)
+    return 2 * sum(sizes) + extra_copies * sizes[operation.rotated] + output.nbytes + 4 * output.span
+
+
+class Guarded:
+    """Memory between two guard bands. `raw` is all three, and `inside` the part that may be written."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.raw = torch.zeros(nbytes + 2 * GUARD_BYTES, dtype=torch.uint8, device=device)
+        self.inside = self.raw[GUARD_BYTES:-GUARD_BYTES]
+
+    def tensor(self, spec: Spec) -> torch.Tensor:
+        return self.inside.view(spec.dtype).view(spec.shape)
+
+    def bands(self, nbytes: int) -> torch.Tensor:
+        """The bands on both sides of the first `nbytes` inside."""
+        return self.raw.as_strided((2, GUARD_BYTES), (GUARD_BYTES + nbytes, 1))
+
+
+class Bench:
+    def __init__(self, problem: Problem, operation: Operation, rig: Rig) -> None:
+        needed, available = planned_bytes(operation, problem, rig.cache_bytes), rig.reclaim()
+        if available is not None and needed > available:
+            raise UnsupportedError(
+                f"too large for the card: tuning needs {needed / 2**30:,.1f} GiB, "
+                f"and {available / 2**30:,.1f} GiB are free"
+            )
+        self.problem, self.operation, self.device = problem, operation, rig.device
+        self.generator = torch.Generator(rig.device).manual_seed(0)
+        output = operation.output_spec(problem)
+        self.output_memory = Guarded(output.nbytes, rig.device)
+        self.out = self.output_memory.tensor(output)
+        self._workspace = Guarded(0, rig.device)
+
+        self.timed_operands = self.new_operands()
+        operation.gates(problem)[-1].fill(self.timed_operands, self.generator)
+        self.copies = copies_to_rotate(operation, problem, rig.cache_bytes)
+        self._rotation = cycle([self.timed_operands, *(self._another_set() for _ in range(self.copies - 1))])
+
+    def new_operands(self) -> Operands:
+        return [spec and spec.zeros(self.device) for spec in self.operation.operand_specs(self.problem)]
+
+    def workspace(self, plan: Plan) -> Guarded:
+        if plan.workspace_bytes > self._workspace.inside.numel():
+            del self._workspace
+            try:
+                self._workspace = Guarded(plan.workspace_bytes, self.device)
+            except torch.OutOfMemoryError:
+                self._workspace = Guarded(0, self.device)
+                raise
+        return self._workspace
+
+    def launcher(self, plan: Plan) -> Callable[[], object]:
+        """Each launch takes the next copy, whichever plan took the last."""
+        workspace = self.workspace(plan)
+        run, out, rotation, address = plan.run, self.out, self._rotation, workspace.inside.data_ptr()
+
+        def launch(keep_alive: Guarded = workspace) -> object:
+            return run(out, next(rotation), address)
+
+        return launch
+
+    def _another_set(self) -> Operands:
+        operands, rotated = list(self.timed_operands), self.operation.rotated
+        spec = self.operation.operand_specs(self.problem)[rotated]
+        assert spec is not None
+        operands[rotated] = spec.zeros(self.device).copy_(operands[rotated])
+        return operands

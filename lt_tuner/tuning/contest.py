@@ -1,0 +1,193 @@
+"""One problem's search, from its first candidates to the last race."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.solvers.base import Space
+from lt_tuner.store.record import TORCH, Record, Rival
+from lt_tuner.tuning import race, summary
+from lt_tuner.tuning.explore import Explorer
+from lt_tuner.tuning.messages import Candidate, Done, Job, Message
+from lt_tuner.tuning.rig import Rig
+from lt_tuner.tuning.trials import TORCH_CANDIDATE, Trials
+
+# The gain that a challenger must be sure of, to replace torch and to replace a stored winner.
+GAIN_OVER_TORCH = 1.01
+GAIN_OVER_STORED = 1.03
+
+_EXPLORING_ROUNDS = 3
+_FINALS_SHARE = 0.18
+_MOST_FINALS_S = 3.0
+_OVERTIME_S = 10.0
+_FINALISTS = 32
+_FINALIST_LAG = 1.2
+_HEATS = ((10, 3, 7), (3, 3, 15), (1, 5, 41))  # how many go through; the least and the most rounds
+_LAST_RACE_ROUNDS = (9, 101)
+
+Times = dict[str, list[float]]
+
+
+def run_job(job: Job, rig: Rig, send: Callable[[Message], None]) -> Done:
+    """Raises an LtTunerError that says why, if the problem cannot be tuned."""
+    started = time.monotonic() - job.spent_s
+    operation = rig.operations[job.problem.op]
+    versions = {name: solver.version for name, solver in operation.solvers.items()}
+    if job.stored and not job.ask.force and summary.meets(job.stored, job.ask, versions):
+        return Done(job.stored, "skipped")
+    return _Contest(job, rig, send, started, versions).run()
+
+
+class _Contest:
+    def __init__(
+        self, job: Job, rig: Rig, send: Callable[[Message], None], started: float, versions: dict[str, str]
+    ) -> None:
+        self._job, self._rig, self._started, self._versions = job, rig, started, versions
+        self._operation = rig.operations[job.problem.op]
+        self._deadline = started + job.ask.budget_s
+        self._trials = Trials(job, rig, send)
+        self._spaces: dict[str, Space] = {}
+        self._refusals: list[str] = []
+        for name, solver in self._operation.solvers.items():
+            try:
+                self._spaces[name] = solver.space(job.problem, rig.device)
+            except UnsupportedError as refusal:
+                self._refusals.append(str(refusal))
+        stored = job.stored
+        current = stored is not None and versions.get(stored.solver) == stored.solver_version
+        self._incumbent = Candidate(stored.solver, stored.config) if stored and current else None
+        self._heuristic: Candidate | None = None
+
+    def run(self) -> Done:
+        promotion_s = self._try_first_candidates()
+        # The finals need two more passes through the gates, besides their races.
+        finals_s = min(_FINALS_SHARE * self._job.ask.budget_s, _MOST_FINALS_S) + 2 * promotion_s
+        exhausted = self._explore(self._deadline - finals_s, promotion_s)
+        challenger = self._heats(self._share_of_rest(0.6))
+        rivals = [TORCH_CANDIDATE, challenger, self._incumbent, self._heuristic]
+        samplers = self._trials.samplers(each for each in rivals if each and self._trials.is_timed(each))
+        times = race.race(samplers, *_LAST_RACE_ROUNDS, self._share_of_rest(0.6))
+        record = self._record(self._winner(challenger, times), times, exhausted)
+        stored = self._job.stored
+        if (
+            stored
+            and summary.same_decision(stored, record)
+            and summary.meets(stored, self._job.ask, self._versions)
+        ):
+            return Done(stored, "kept")
+        return Done(record, "tuned")
+
+    def _try_first_candidates(self) -> float:
+        """Returns how long a pass through the finalists' gates takes."""
+        trials = self._trials
+        trials.screen(TORCH_CANDIDATE)
+        if self._job.ask.match_torch:
+            if not trials.is_timed(TORCH_CANDIDATE):
+                raise UnsupportedError(f"no correct plan can match torch, which is {self._torch_trouble()}")
+            trials.require_torch_bits()
+        first = [self._incumbent] if self._incumbent else []
+        for name, space in self._spaces.items():
+            picks = [Candidate(name, config) for config in space.first_picks()]
+            if picks and self._operation.solvers[name].has_heuristic:
+                self._heuristic = picks[0]
+            first += picks
+        first += [seed for seed in self._job.seeds if seed.solver in self._spaces]
+        for candidate in first:
+            trials.screen(candidate)
+        started = time.monotonic()
+        trials.promote(each for each in (TORCH_CANDIDATE, self._incumbent, self._heuristic) if each)
+        return time.monotonic() - started
+
+    def _explore(self, deadline: float, promotion_s: float) -> bool:
+        """Returns whether every config was tried."""
+        if not self._job.explore:
+            return False
+        explorer = Explorer(self._trials, self._spaces)
+        for rounds_left in range(_EXPLORING_ROUNDS, 0, -1):
+            now = time.monotonic()
+            explorer.run_until(now + (deadline - now) / rounds_left)
+            # Weed out imprecise leaders, so that the next round does not refine around them.
+            if rounds_left > 1 and time.monotonic() + 6 * promotion_s < deadline:
+                self._trials.finalists(_FINALISTS // 2, time.monotonic() + 2 * promotion_s)
+        overtime = time.monotonic() + _OVERTIME_S
+        while not (explorer.exhausted or self._has_an_answer() or time.monotonic() > overtime):
+            explorer.run_until(time.monotonic() + 0.1)
+        return explorer.exhausted
+
+    def _has_an_answer(self) -> bool:
+        return self._trials.is_timed(TORCH_CANDIDATE) or bool(self._trials.finalists(1, 0.0))
+
+    def _heats(self, deadline: float) -> Candidate | None:
+        """The fastest finalist, by races that narrow the field."""
+        finalists = self._trials.finalists(_FINALISTS, self._share_of_rest(0.3))
+        cutoff = _FINALIST_LAG * min((trial.time_us or 0 for trial in finalists), default=0)
+        samplers = self._trials.samplers(
+            trial.candidate for trial in finalists if (trial.time_us or 0) <= cutoff
+        )
+        for heat, (through, least, most) in enumerate(_HEATS):
+            if len(samplers) > through:
+                now = time.monotonic()
+                times = race.race(samplers, least, most, now + (deadline - now) / (len(_HEATS) - heat))
+                samplers = {key: samplers[key] for key in race.ranking(times)[:through]}
+        return next((self._trials.known[key].candidate for key in samplers), None)
+
+    def _winner(self, challenger: Candidate | None, times: Times) -> Candidate:
+        """The stored winner holds its place, or else torch does, until something surely beats it."""
+        holder: Candidate | None = None
+        for candidate in (self._incumbent, TORCH_CANDIDATE, challenger):
+            if candidate and self._trials.stands(candidate):
+                needed = GAIN_OVER_STORED if holder == self._incumbent else GAIN_OVER_TORCH
+                if holder is None or race.assured_gain(times[holder.key], times[candidate.key]) > needed:
+                    holder = candidate
+        if holder:
+            return holder
+        if self._trials.is_timed(TORCH_CANDIDATE):
+            return TORCH_CANDIDATE  # less precise than it might be, but all there is
+        causes = self._refusals or [f"all {len(self._trials.known)} candidates were rejected"]
+        raise UnsupportedError(f"{'; '.join(causes)}; torch is {self._torch_trouble()}")
+
+    def _record(self, winner: Candidate, times: Times, exhausted: bool) -> Record:
+        trials, problem = self._trials, self._job.problem
+        raced = trials.is_timed(TORCH_CANDIDATE)
+        torch_rival = self._rival(TORCH_CANDIDATE, times)
+        return Record(
+            problem=problem,
+            solver=winner.solver,
+            solver_version=self._versions[winner.solver],
+            config=winner.config,
+            summary=trials.plan(winner).summary,
+            time_us=summary.rounded(median(times[winner.key])),
+            host_us=summary.rounded(trials.host_us(winner)),
+            gain=summary.rounded(race.gain(times[TORCH_CANDIDATE.key], times[winner.key])) if raced else None,
+            flop=self._operation.flop(problem),
+            bytes_moved=self._operation.bytes_moved(problem),
+            gates=trials.gate_names if trials.stands(winner) else trials.gate_names[:1],
+            matches_torch=raced and (self._job.ask.match_torch or not trials.unlike_torch([winner])),
+            torch=torch_rival,
+            heuristic=self._rival(self._heuristic, times) if self._heuristic else None,
+            effort=summary.effort(
+                self._job, self._versions, time.monotonic() - self._started, exhausted, self._rig.peak_bytes()
+            ),
+        )
+
+    def _rival(self, candidate: Candidate, times: Times) -> Rival:
+        rejection = self._trials.known[candidate.key].rejection
+        timed = self._trials.is_timed(candidate)
+        return Rival(
+            verdict=summary.verdict(rejection),
+            detail=(rejection.detail or rejection.reason) if rejection else "",
+            time_us=summary.rounded(median(times[candidate.key])) if timed else None,
+            host_us=summary.rounded(self._trials.host_us(candidate))
+            if timed and candidate.solver == TORCH
+            else None,
+        )
+
+    def _torch_trouble(self) -> str:
+        rejection = self._trials.known[TORCH_CANDIDATE.key].rejection
+        assert rejection is not None
+        return f"{summary.verdict(rejection)} here ({rejection.detail or rejection.reason})"
+
+    def _share_of_rest(self, share: float) -> float:
+        now = time.monotonic()
+        return now + share * (self._deadline - now)

@@ -1,0 +1,83 @@
+"""Decides which candidate to try next."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lt_tuner.solvers.base import Configs, Space
+from lt_tuner.tuning.messages import Candidate
+from lt_tuner.tuning.trials import Trials
+
+_LEADERS_TO_REFINE = 12
+_REFINING_SHARE = 0.4
+# A family whose best is 20% off the lead gets a third of the leader's time; one at twice, a sixty-fourth.
+_NEGLECT = 6
+_UNTIMED_LAG = 1.5
+
+
+@dataclass
+class _Stream:
+    solver: str
+    configs: Configs
+    spent_s: float = 0.0
+    best_us: float | None = None
+    finished: bool = False
+
+
+class Explorer:
+    """Shares time between walking each family in its solver's order and refining around the leaders."""
+
+    def __init__(self, trials: Trials, spaces: Mapping[str, Space]) -> None:
+        self._trials, self._spaces = trials, spaces
+        self._families = [
+            _Stream(name, family) for name, space in spaces.items() for family in space.families()
+        ]
+        self._around: dict[str, _Stream] = {}
+        self.exhausted = False
+        self._walking_s = self._refining_s = 0.0
+
+    def run_until(self, deadline: float) -> None:
+        while not self.exhausted and time.monotonic() < deadline:
+            family, around = self._next_family(), self._next_leader()
+            if around and (
+                not family or self._refining_s < _REFINING_SHARE * (self._refining_s + self._walking_s)
+            ):
+                self._refining_s += self._step(around)
+            elif family:
+                self._walking_s += self._step(family)
+            else:
+                self.exhausted = True
+
+    def _step(self, stream: _Stream) -> float:
+        started = time.monotonic()
+        try:
+            config = next(stream.configs)
+        except StopIteration:
+            stream.finished = True
+        else:
+            if config is not None and (
+                time_us := self._trials.screen(Candidate(stream.solver, config)).time_us
+            ):
+                stream.best_us = min(time_us, stream.best_us or time_us)
+        seconds = time.monotonic() - started
+        stream.spent_s += seconds
+        return seconds
+
+    def _next_family(self) -> _Stream | None:
+        lead_us = next((trial.time_us for trial in self._trials.leaders(1)), None)
+
+        def claim(family: _Stream) -> float:
+            lag = family.best_us / lead_us if family.best_us and lead_us else _UNTIMED_LAG
+            return float(family.spent_s * lag**_NEGLECT)
+
+        return min((family for family in self._families if not family.finished), key=claim, default=None)
+
+    def _next_leader(self) -> _Stream | None:
+        for trial in self._trials.leaders(_LEADERS_TO_REFINE):
+            leader = trial.candidate
+            if leader.key not in self._around:
+                space = self._spaces.get(leader.solver, Space())
+                self._around[leader.key] = _Stream(leader.solver, space.neighbours(leader.config))
+            if not self._around[leader.key].finished:
+                return self._around[leader.key]
+        return None

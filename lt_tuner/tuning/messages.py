@@ -1,0 +1,105 @@
+"""What the parent and its worker tell each other."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from lt_tuner.errors import LtTunerError
+from lt_tuner.problems import Problem
+from lt_tuner.store.record import Config, Record, Target
+
+
+class Reason:
+    """Why a candidate was rejected."""
+
+    WRONG = "wrong"
+    OUT_OF_BOUNDS = "wrote out of bounds"
+    LESS_PRECISE = "less precise"
+    NOT_REPEATABLE = "not repeatable"
+    DIFFERS = "differs from torch"
+    FAILED = "failed to launch"
+    FAULTED = "faulted"
+    HUNG = "hung"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    solver: str
+    config: Config
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.solver} {json.dumps(self.config, sort_keys=True)}"
+
+
+@dataclass(frozen=True)
+class Rejection:
+    reason: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.detail})" if self.detail else self.reason
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What is known of one candidate. It has a time only if it passed the exact gate."""
+
+    candidate: Candidate
+    time_us: float | None = None
+    rejection: Rejection | None = None
+
+
+@dataclass(frozen=True)
+class Ask:
+    budget_s: float
+    match_torch: bool = False
+    force: bool = False
+    hang_s: float = 10.0  # the least that one candidate is given to finish
+
+
+@dataclass
+class Job:
+    """One problem. After a fault it goes to a new worker, with all that was learnt."""
+
+    problem: Problem
+    ask: Ask
+    stored: Record | None = None
+    seeds: list[Candidate] = field(default_factory=list)
+    trials: dict[str, Trial] = field(default_factory=dict)
+    spent_s: float = 0.0
+    explore: bool = True
+
+
+@dataclass(frozen=True)
+class Ready:
+    target: Target
+
+
+@dataclass(frozen=True)
+class Running:
+    """Until the next message, a fault or a silence of `limit_s` is this candidate's, if there is one."""
+
+    candidate: Candidate | None
+    limit_s: float
+
+
+@dataclass(frozen=True)
+class Faulted:
+    """The GPU context is lost, and the worker is about to exit."""
+
+    detail: str
+
+
+@dataclass(frozen=True)
+class Done:
+    record: Record
+    status: str  # "tuned", or the stored record is "kept" after a search or "skipped" without one
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: LtTunerError
+
+
+Message = Ready | Running | Trial | Faulted | Done | Failed

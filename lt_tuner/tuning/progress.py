@@ -1,0 +1,57 @@
+"""Shows a search's progress on standard error."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from lt_tuner.problems import Problem
+from lt_tuner.tuning.messages import Ask, Job
+from lt_tuner.tuning.session import Outcome, Session
+
+_REFRESH_S = 0.2
+
+
+def search_with_progress(
+    session: Session, problems: Sequence[Problem], ask: Ask, quiet: bool
+) -> Iterator[Outcome]:
+    """A live bar on a terminal, and anywhere one line for each finished problem."""
+    console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        TextColumn("{task.fields[state]}"),
+    )
+    live = not quiet and (console.is_terminal or console.is_jupyter)
+    with Progress(*columns, console=console, transient=True, disable=not live, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=ask.budget_s, state="")
+        shown = 0.0
+
+        def watch(job: Job) -> None:
+            nonlocal shown
+            if live and time.monotonic() > shown + _REFRESH_S:
+                shown = time.monotonic()
+                bar.update(task, description=job.problem.key, completed=job.spent_s, state=_state(job))
+
+        for number, outcome in enumerate(session.search(problems, ask, watch), 1):
+            console.print(f"[{number}/{len(problems)}] {outcome.problem}: {_result(outcome)}")
+            yield outcome
+
+
+def _state(job: Job) -> str:
+    times = [trial.time_us for trial in job.trials.values() if trial.time_us and not trial.rejection]
+    best = f", best {min(times):.1f} µs" if times else ""
+    return f"{len(job.trials):,} tried, {len(job.trials) - len(times):,} rejected{best}"
+
+
+def _result(outcome: Outcome) -> str:
+    record = outcome.record
+    if record is None:
+        return "failed"
+    if outcome.status == "skipped":
+        return "already tuned"
+    if outcome.status == "kept":
+        return "nothing beat the stored winner"
+    gain = f", {record.gain:.2f}x torch" if record.gain else ""
+    return f"{record.time_us:g} us{gain}, in {record.effort.seconds:.1f} s"

@@ -1,0 +1,56 @@
+"""Condenses a search into the fields of a record, and tells whether a record still answers a request."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+
+from lt_tuner.store.record import Effort, Record, Verdict
+from lt_tuner.tuning.messages import Ask, Job, Reason, Rejection
+
+_VERDICTS: dict[str, Verdict] = {
+    Reason.LESS_PRECISE: "less_precise",
+    Reason.NOT_REPEATABLE: "less_precise",
+    Reason.DIFFERS: "right",
+    Reason.FAILED: "unavailable",
+}
+
+
+def verdict(rejection: Rejection | None) -> Verdict:
+    return "right" if rejection is None else _VERDICTS.get(rejection.reason, "wrong")
+
+
+def effort(job: Job, versions: Mapping[str, str], seconds: float, exhausted: bool, peak_bytes: int) -> Effort:
+    trials = job.trials.values()
+    times = sorted(trial.time_us for trial in trials if trial.time_us)
+    return Effort(
+        budget_s=job.ask.budget_s,
+        seconds=round(seconds, 2),
+        exhausted=exhausted,
+        match_torch=job.ask.match_torch,
+        solvers=dict(versions),
+        tried=len(trials),
+        rejected=dict(Counter(trial.rejection.reason for trial in trials if trial.rejection)),
+        deciles_us=[rounded(times[(len(times) - 1) * tenth // 10]) for tenth in range(11)],
+        peak_bytes=peak_bytes,
+        torch_version=torch.__version__,
+    )
+
+
+def meets(record: Record, ask: Ask, versions: Mapping[str, str]) -> bool:
+    """Whether the record came from today's solvers, with at least the effort and the guarantee asked for."""
+    matches = record.matches_torch and record.effort.torch_version == torch.__version__
+    return (
+        record.effort.solvers == versions
+        and (record.effort.exhausted or record.effort.budget_s >= ask.budget_s)
+        and (matches or not ask.match_torch)
+    )
+
+
+def same_decision(old: Record, new: Record) -> bool:
+    return (old.solver, old.config, old.torch.verdict) == (new.solver, new.config, new.torch.verdict)
+
+
+def rounded(value: float) -> float:
+    """To four digits, which is more than the noise leaves."""
+    return float(f"{value:.4g}")

@@ -1,0 +1,79 @@
+"""Times launches on the GPU alone. A launch from Python takes longer than many kernels do."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Protocol
+
+import torch
+
+from lt_tuner.cuda import torch_state
+
+Launch = Callable[[], object]
+Sampler = Callable[[], float]
+
+_CYCLES_PER_US = 2000  # no card's clock is much faster, and a slower one only spins longer
+_GRAPH_LAUNCH_US = 100
+
+
+class Timer(Protocol):
+    """All times are microseconds for one launch."""
+
+    def screen(self, launch: Launch, count: int) -> float:
+        """One cheap sample of `count` launches."""
+
+    def sampler(self, launch: Launch, count: int) -> Sampler:
+        """Costs more to make, and then gives precise samples."""
+
+    def host_us(self, launch: Launch) -> float: ...
+
+
+class GpuTimer:
+    def __init__(self) -> None:
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end = torch.cuda.Event(enable_timing=True)
+
+    def screen(self, launch: Launch, count: int) -> float:
+        def launch_all() -> None:
+            for _ in range(count):
+                launch()
+
+        return self._behind_spin(launch_all, 40 + 20 * count) / count
+
+    def sampler(self, launch: Launch, count: int) -> Sampler:
+        # Not `torch.cuda.graph`, which collects garbage and empties the allocator each time.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        try:
+            for _ in range(count):
+                launch()
+        finally:
+            graph.capture_end()
+        graph.replay()
+
+        def sample(keep_alive: Launch = launch) -> float:
+            return self._behind_spin(graph.replay, _GRAPH_LAUNCH_US) / count
+
+        return sample
+
+    def host_us(self, launch: Launch) -> float:
+        times = []
+        for _ in range(9):
+            started = time.perf_counter()
+            launch()
+            times.append((time.perf_counter() - started) * 1e6)
+        torch.cuda.current_stream().synchronize()
+        return median(times)
+
+    def _behind_spin(self, enqueue: Launch, spin_us: int) -> float:
+        """Holds the GPU while the host runs ahead, and tries again with a longer hold if it did not."""
+        for hold_us in (spin_us, 3 * spin_us, 10 * spin_us):
+            torch_state.spin(hold_us * _CYCLES_PER_US)
+            self._start.record()
+            enqueue()
+            self._end.record()
+            ran_ahead = not self._start.query()
+            self._end.synchronize()
+            if ran_ahead:
+                break
+        return float(self._start.elapsed_time(self._end)) * 1e3

@@ -1,0 +1,213 @@
+"""Builds, verifies and times one problem's candidates, and keeps the parent told of each."""
+
+import json
+import time
+from bisect import insort
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from math import ceil
+from statistics import median
+from typing import TypeVar
+
+import torch
+
+from lt_tuner.cuda.driver import setting_up
+from lt_tuner.errors import first_line
+from lt_tuner.problems.problem import ceil_div, round_up
+from lt_tuner.solvers.base import Plan
+from lt_tuner.store.record import TORCH
+from lt_tuner.tuning.bench import Bench
+from lt_tuner.tuning.messages import Candidate, Job, Message, Reason, Rejection, Running, Trial
+from lt_tuner.tuning.rig import Rig
+from lt_tuner.tuning.timing import Sampler
+from lt_tuner.tuning.verify import Verifier
+
+TORCH_CANDIDATE = Candidate(TORCH, {})
+
+_SCREEN_US = 100
+_MOST_SCREEN_LAUNCHES = 12
+_PROMISING = 1.06
+_SAMPLE_US = 500
+_MOST_SAMPLE_LAUNCHES = 128
+_IDLE_LIMIT_S = 600.0
+_SLOWEST_FLOP_PER_S = 1e11
+# Another order of summation changes about one 16-bit output in a thousand.
+_OUTPUTS_TO_MATCH = 2**17
+_MOST_MATCH_DRAWS = 32
+
+Result = TypeVar("Result")
+
+
+class Trials:
+    def __init__(self, job: Job, rig: Rig, send: Callable[[Message], None]) -> None:
+        self._job, self._rig, self._send = job, rig, send
+        self._operation = rig.operations[job.problem.op]
+        self._bench = Bench(job.problem, self._operation, rig)
+        self._verifier = Verifier(self._bench)
+        self._limit_s = job.ask.hang_s + self._operation.flop(job.problem) / _SLOWEST_FLOP_PER_S
+        self._plans: dict[str, Plan] = {}
+        self._promoted: set[str] = set()
+        self._torch_output: torch.Tensor | None = None
+        self._screen_launches = 0
+        self.known = job.trials
+        self._ranked = sorted((trial.time_us, key) for key, trial in self.known.items() if trial.time_us)
+
+    @property
+    def gate_names(self) -> list[str]:
+        return [*(gate.name for gate in self._verifier.gates), "repeat"]
+
+    def stands(self, candidate: Candidate) -> bool:
+        trial = self.known.get(candidate.key)
+        return trial is not None and trial.rejection is None
+
+    def is_timed(self, candidate: Candidate) -> bool:
+        """Whether it passed the exact gate and still runs, even if a later gate rejected it."""
+        trial = self.known.get(candidate.key)
+        return trial is not None and trial.time_us is not None
+
+    def leaders(self, count: int) -> list[Trial]:
+        """The fastest that stand, torch aside."""
+        leaders = []
+        for _, key in self._ranked:
+            trial = self.known[key]
+            if trial.rejection is None and trial.candidate.solver != TORCH:
+                leaders.append(trial)
+                if len(leaders) == count:
+                    break
+        return leaders
+
+    def plan(self, candidate: Candidate) -> Plan:
+        if candidate.key not in self._plans:
+            # Through JSON, so that what is verified is what a cache file will rebuild.
+            config = json.loads(json.dumps(candidate.config))
+            with setting_up(self._rig.device):
+                plan = self._operation.solvers[candidate.solver].build(
+                    self._job.problem, config, self._rig.device
+                )
+            self._plans[candidate.key] = plan
+        return self._plans[candidate.key]
+
+    def screen(self, candidate: Candidate) -> Trial:
+        """The exact gate, and then a cheap timing."""
+        if candidate.key not in self.known:
+            self._verifier.load(self._verifier.gates[0])
+            result = self._watched(candidate, self._gate_and_time)
+            if isinstance(result, Rejection):
+                self._note(Trial(candidate, rejection=result))
+            else:
+                self._note(Trial(candidate, result))
+                insort(self._ranked, (result, candidate.key))
+            self._plans.pop(candidate.key, None)  # most are never needed again
+        return self.known[candidate.key]
+
+    def require_torch_bits(self) -> None:
+        """From now on, only what equals torch on the timed operands passes the screen."""
+        operands = self._bench.timed_operands
+        self._torch_output = self._verifier.run(self.plan(TORCH_CANDIDATE), operands).clone()
+
+    def promote(self, candidates: Iterable[Candidate]) -> None:
+        """Puts those that stand through every gate that finalists take."""
+        fresh = {
+            each.key: each for each in candidates if each.key not in self._promoted and self.stands(each)
+        }
+        if not fresh:
+            return
+        for gate in self._verifier.gates[1:]:
+            self._verifier.load(gate)
+            self._sift(fresh.values(), partial(self._verifier.check, gate=gate))
+        self._sift(fresh.values(), self._verifier.check_repeats)
+        if self._torch_output is not None:
+            standing = [each for each in fresh.values() if self.stands(each)]
+            for candidate in self.unlike_torch(standing):
+                self._reject(candidate, Rejection(Reason.DIFFERS))
+        self._promoted.update(fresh)
+
+    def finalists(self, count: int, deadline: float) -> list[Trial]:
+        """Up to `count` leaders that passed every gate. Past the deadline, one is enough."""
+        while True:
+            leaders = self.leaders(count)
+            self.promote(trial.candidate for trial in leaders)
+            passed = [trial for trial in leaders if self.stands(trial.candidate)]
+            if len(passed) == len(leaders) or (passed and time.monotonic() > deadline):
+                return passed
+
+    def unlike_torch(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Those whose bits differ from torch's on fresh random data."""
+        alike = [candidate for candidate in candidates if candidate.solver != TORCH]
+        unlike: list[Candidate] = []
+        verifier = self._verifier
+        for _ in range(min(_MOST_MATCH_DRAWS, ceil_div(_OUTPUTS_TO_MATCH, self._bench.out.numel()))):
+            if not alike:
+                break
+            verifier.draw(verifier.gates[-1])
+            expected = verifier.run(self.plan(TORCH_CANDIDATE), verifier.operands).clone()
+            gives = partial(verifier.gives, operands=verifier.operands, expected=expected)
+            unlike += [candidate for candidate in alike if self._watched(candidate, gives) is not True]
+            alike = [candidate for candidate in alike if candidate not in unlike]
+        return unlike
+
+    def samplers(self, candidates: Iterable[Candidate]) -> dict[str, Sampler]:
+        """Precise timers, by key, for those that can be captured in a graph."""
+        samplers: dict[str, Sampler] = {}
+        for key, candidate in {candidate.key: candidate for candidate in candidates}.items():
+            launches = min(_MOST_SAMPLE_LAUNCHES, ceil(_SAMPLE_US / self._ranked[0][0]))
+            sampler = self._watched(candidate, partial(self._sampler, round_up(launches, self._bench.copies)))
+            if isinstance(sampler, Rejection):
+                self._note(Trial(candidate, rejection=sampler))
+            else:
+                samplers[key] = partial(self._sample, candidate, sampler)
+        return samplers
+
+    def host_us(self, candidate: Candidate) -> float:
+        return self._rig.timer.host_us(self._bench.launcher(self.plan(candidate)))
+
+    def _gate_and_time(self, plan: Plan) -> Rejection | float:
+        if rejection := self._verifier.check(plan, self._verifier.gates[0]):
+            return rejection
+        expected = self._torch_output
+        if expected is not None and not self._verifier.gives(plan, self._bench.timed_operands, expected):
+            return Rejection(Reason.DIFFERS)
+        screen = partial(self._rig.timer.screen, self._bench.launcher(plan))
+        # One count for all, so that the timer's fixed cost weighs on all alike.
+        self._screen_launches = self._screen_launches or min(
+            _MOST_SCREEN_LAUNCHES, ceil(_SCREEN_US / screen(1))
+        )
+        first = screen(self._screen_launches)
+        if any(first > _PROMISING * (best.time_us or 0) for best in self.leaders(1)):
+            return first
+        return median([first, screen(self._screen_launches), screen(self._screen_launches)])
+
+    def _sampler(self, launches: int, plan: Plan) -> Sampler:
+        return self._rig.timer.sampler(self._bench.launcher(plan), launches)
+
+    def _sample(self, candidate: Candidate, sampler: Sampler) -> float:
+        result = self._watched(candidate, lambda plan: sampler())
+        if isinstance(result, Rejection):
+            self._note(Trial(candidate, rejection=result))
+            return float("inf")
+        return result
+
+    def _sift(self, candidates: Iterable[Candidate], check: Callable[[Plan], Rejection | None]) -> None:
+        for candidate in candidates:
+            if self.stands(candidate) and (rejection := self._watched(candidate, check)):
+                self._reject(candidate, rejection)
+
+    def _watched(self, candidate: Candidate, action: Callable[[Plan], Result]) -> Result | Rejection:
+        """Runs `action` to its end on the device, with the blame for whatever happens on `candidate`."""
+        # torch may load more of itself on a first call, and to call it hung would be to call it wrong.
+        self._send(Running(candidate, self._limit_s + (_IDLE_LIMIT_S if candidate.solver == TORCH else 0)))
+        try:
+            result: Result | Rejection = action(self.plan(candidate))
+        except Exception as error:
+            result = Rejection(Reason.FAILED, first_line(error))
+        self._rig.finish()
+        self._send(Running(None, _IDLE_LIMIT_S))
+        return result
+
+    def _reject(self, candidate: Candidate, rejection: Rejection) -> None:
+        self._note(replace(self.known[candidate.key], rejection=rejection))
+
+    def _note(self, trial: Trial) -> None:
+        self.known[trial.candidate.key] = trial
+        self._send(trial)

@@ -1,0 +1,98 @@
+"""Runs plans through an operation's gates."""
+
+import torch
+
+from lt_tuner.ops.base import Gate
+from lt_tuner.ops.blocks import BLOCK_ELEMENTS
+from lt_tuner.solvers.base import Operands, Plan
+from lt_tuner.tuning.bench import GUARD_BYTES, Bench
+from lt_tuner.tuning.messages import Reason, Rejection
+
+_POISON = 0xFF  # NaN in every floating-point type
+_INTEGER_POISON = 0x7F  # since -1 is a likely sum
+_REPEATS = 4
+
+
+class Verifier:
+    """Holds the data of one gate at a time, so check many plans at one gate before going to the next."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self.gates = bench.operation.gates(bench.problem)
+        self.operands = bench.new_operands()
+        self._poison = _POISON if bench.out.is_floating_point() else _INTEGER_POISON
+        self._output_bands = bench.output_memory.bands(bench.out.nbytes)
+        self._intact = {
+            value: torch.full((2, GUARD_BYTES), value, dtype=torch.uint8, device=bench.device)
+            for value in {self._poison, _POISON}
+        }
+        self._expected: torch.Tensor | None = None
+        self._loaded: Gate | None = None
+
+    def load(self, gate: Gate) -> torch.Tensor:
+        """Draws the gate's data unless it is at hand, and returns the result to expect."""
+        if self._expected is None or self._loaded is not gate:
+            self.draw(gate)
+            out = self._bench.out
+            expected = torch.empty_like(out, dtype=out.dtype if gate.exact else torch.float32)
+            self._bench.operation.reference(self._bench.problem, self.operands, expected)
+            self._expected, self._loaded = expected, gate
+        return self._expected
+
+    def draw(self, gate: Gate) -> None:
+        """Fresh operands, with no reference."""
+        self._expected = None
+        gate.fill(self.operands, self._bench.generator)
+
+    def check(self, plan: Plan, gate: Gate) -> Rejection | None:
+        expected = self.load(gate)
+        out = self.run(plan, self.operands)
+        if not self._stayed_in_bounds(plan):
+            self._expected = None  # it may have written anywhere
+            return Rejection(Reason.OUT_OF_BOUNDS)
+        if gate.exact and torch.equal(out, expected):
+            return None
+        if not (misses := _count_misses(out, expected, gate)):
+            return None
+        reason = Reason.WRONG if gate is self.gates[0] else Reason.LESS_PRECISE
+        return Rejection(reason, f"{misses:,} of {out.numel():,} outputs are off on {gate.name} data")
+
+    def check_repeats(self, plan: Plan) -> Rejection | None:
+        self._expected = None  # makes room
+        first = self.run(plan, self._bench.timed_operands).clone()
+        if all(self.gives(plan, self._bench.timed_operands, first) for _ in range(_REPEATS)):
+            return None
+        return Rejection(Reason.NOT_REPEATABLE, "the same operands gave different bits")
+
+    def gives(self, plan: Plan, operands: Operands, expected: torch.Tensor) -> bool:
+        """Whether the plan's output has exactly these bits."""
+        return torch.equal(self.run(plan, operands).view(torch.uint8), expected.view(torch.uint8))
+
+    def run(self, plan: Plan, operands: Operands) -> torch.Tensor:
+        """Runs into a poisoned output, with a dirty workspace."""
+        workspace = self._bench.workspace(plan)
+        self._bench.output_memory.raw.fill_(self._poison)
+        if plan.workspace_bytes:
+            workspace.raw[: plan.workspace_bytes + 2 * GUARD_BYTES].fill_(_POISON)
+        plan.run(self._bench.out, operands, workspace.inside.data_ptr())
+        return self._bench.out
+
+    def _stayed_in_bounds(self, plan: Plan) -> bool:
+        if not torch.equal(self._output_bands, self._intact[self._poison]):
+            return False
+        size = plan.workspace_bytes
+        return not size or torch.equal(self._bench.workspace(plan).bands(size), self._intact[_POISON])
+
+
+def _count_misses(out: torch.Tensor, expected: torch.Tensor, gate: Gate) -> int:
+    """NaN is never near anything."""
+    near = torch.zeros((), dtype=torch.int64, device=out.device)
+    for got, wanted in zip(
+        out.view(-1).split(BLOCK_ELEMENTS), expected.view(-1).split(BLOCK_ELEMENTS), strict=True
+    ):
+        near += (
+            got == wanted
+            if gate.exact
+            else (got - wanted).abs_() <= wanted.abs().mul_(gate.rtol).add_(gate.atol)
+        ).sum()
+    return out.numel() - int(near)

@@ -1,0 +1,53 @@
+"""The worker process: `python -m lt_tuner.tuning.worker_main CONNECTION RIG DEVICE`."""
+
+import os
+import sys
+import threading
+from multiprocessing.connection import Connection
+from pkgutil import resolve_name
+
+import torch
+
+from lt_tuner.errors import LtTunerError, NoGpuError, UnsupportedError, first_line
+from lt_tuner.tuning.contest import run_job
+from lt_tuner.tuning.messages import Failed, Faulted, Job, Message, Ready
+from lt_tuner.tuning.rig import DeviceLostError, Rig
+
+
+def main(descriptor: str, rig_name: str, device: str) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    connection = Connection(int(descriptor))
+    try:
+        rig: Rig = resolve_name(rig_name)(int(device))
+    except LtTunerError as error:
+        connection.send(Failed(error))
+        return
+    except RuntimeError as error:
+        connection.send(Failed(NoGpuError(f"GPU {device} cannot be used: {first_line(error)}")))
+        return
+    connection.send(Ready(rig.target))
+    with torch.no_grad():
+        while True:
+            connection.send(_answer(connection.recv(), rig, connection))
+
+
+def _answer(job: Job, rig: Rig, connection: Connection) -> Message:
+    try:
+        return run_job(job, rig, connection.send)
+    except LtTunerError as error:
+        return Failed(error)
+    except torch.OutOfMemoryError:
+        return Failed(UnsupportedError("too large for the card: it ran out of memory"))
+    except DeviceLostError as error:
+        connection.send(Faulted(str(error)))
+        os._exit(1)  # torch's clean-up would only raise again
+
+
+def _exit_with_parent() -> None:
+    """The parent holds our standard input open, so this returns only when it has gone."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
