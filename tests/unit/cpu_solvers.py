@@ -1,0 +1,176 @@
+"""Small solvers that run on a CPU, each config right or wrong in one way, and a rig that holds them.
+
+A plan returns what it "costs" in microseconds, and the timer reports that. The environment variable
+CPU_SOLVERS carries the configs and torch's behaviour to the worker process.
+"""
+
+import ctypes
+import json
+import os
+import random
+import signal
+import time
+
+import torch
+
+from lt_tuner.errors import CacheError, UnsupportedError
+from lt_tuner.ops.matmul import Matmul
+from lt_tuner.ops.product import activate
+from lt_tuner.solvers.base import Listed, Plan, Solver
+from lt_tuner.store.record import Target
+from lt_tuner.tuning.rig import Rig
+
+VARIABLE = "CPU_SOLVERS"
+RIG = f"{__name__}:CpuRig"
+TARGET = Target(card="Test CPU", sm_count=1, cublaslt=130100)
+TORCH_US = 100.0
+WORKSPACE_BYTES = 64
+
+
+def settings():
+    return json.loads(os.environ.get(VARIABLE, "{}"))
+
+
+def product(problem, operands, ks=slice(None), dtype=torch.float64):
+    specs = Matmul().operand_specs(problem)
+    a, b = (operands[side].as_strided(specs[side].shape, specs[side].strides) for side in (0, 1))
+    return a[..., ks].to(dtype) @ b[:, ks].to(dtype)
+
+
+def finish(problem, operands, out, total):
+    bias = operands[2] if problem.has_bias else 0
+    out.copy_(activate(total + bias, problem.activation).view(out.shape))
+
+
+def right(problem, operands, out, workspace):
+    finish(problem, operands, out, product(problem, operands))
+
+
+def other_order(problem, operands, out, workspace):
+    parts = [product(problem, operands, slice(start, None, 3), torch.float32) for start in range(3)]
+    finish(problem, operands, out, sum(parts))
+
+
+def one_bit(problem, operands, out, workspace):
+    right(problem, operands, out, workspace)
+    out.view(-1)[-1:].view(torch.uint8)[0] ^= 1
+
+
+def unwritten(problem, operands, out, workspace):
+    last = out.view(-1)[-1].clone()
+    right(problem, operands, out, workspace)
+    out.view(-1)[-1] = last
+
+
+def drops_end_of_k(problem, operands, out, workspace):
+    finish(problem, operands, out, product(problem, operands, slice(0, problem.k - 1)))
+
+
+def sums_in_16_bits(problem, operands, out, workspace):
+    halves = [slice(0, problem.k // 2), slice(problem.k // 2, None)]
+    finish(problem, operands, out, sum(product(problem, operands, half).to(out.dtype) for half in halves))
+
+
+def rounds_operands(problem, operands, out, workspace):
+    right(problem, [operands[0].bfloat16().to(operands[0].dtype), *operands[1:]], out, workspace)
+
+
+def unrepeatable(problem, operands, out, workspace):
+    total = product(problem, operands)
+    jitter = 0 if torch.equal(total, total.round()) else random.uniform(-1e-6, 1e-6)
+    finish(problem, operands, out, total + jitter)
+
+
+def overruns_output(problem, operands, out, workspace):
+    right(problem, operands, out, workspace)
+    ctypes.memset(out.data_ptr() + out.nbytes, 0, 1)
+
+
+def overruns_workspace(problem, operands, out, workspace):
+    right(problem, operands, out, workspace)
+    ctypes.memset(workspace, 0, WORKSPACE_BYTES + 1)
+
+
+def trusts_workspace(problem, operands, out, workspace):
+    finish(problem, operands, out, product(problem, operands) + ctypes.c_float.from_address(workspace).value)
+
+
+def fails_to_launch(problem, operands, out, workspace):
+    raise UnsupportedError("no such kernel")
+
+
+def crashes(problem, operands, out, workspace):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hangs(problem, operands, out, workspace):
+    time.sleep(600)
+
+
+BEHAVIOURS = {
+    function.__name__: function
+    for function in (
+        right, other_order, one_bit, unwritten, drops_end_of_k, sums_in_16_bits, rounds_operands,
+        unrepeatable, overruns_output, overruns_workspace, trusts_workspace, fails_to_launch, crashes, hangs,
+    )
+}  # fmt: skip
+
+
+class CpuSolver(Solver):
+    name = "cpu"
+    has_heuristic = True
+
+    @property
+    def version(self):
+        return settings().get("version", "1")
+
+    def space(self, problem, device):
+        if problem.m in settings().get("refuses_m", []):
+            raise UnsupportedError("the CPU solver has nothing for this M")
+        return Listed([{"does": does, "us": us} for does, us in settings().get("configs", [])])
+
+    def build(self, problem, config, device):
+        if config.get("does") not in BEHAVIOURS:
+            raise CacheError("no such behaviour")
+        behave = BEHAVIOURS[config["does"]]
+
+        def run(out, operands, workspace):
+            behave(problem, operands, out, workspace)
+            return config["us"]
+
+        return Plan(run, config["does"], WORKSPACE_BYTES if "workspace" in config["does"] else 0)
+
+
+class CpuMatmul(Matmul):
+    def __init__(self):
+        super().__init__([CpuSolver()])
+
+    def through_torch(self, problem, operands, out):
+        BEHAVIOURS[settings().get("torch", "right")](problem, operands, out, 0)
+        return TORCH_US
+
+
+class CostTimer:
+    def __init__(self):
+        self._random = random.Random(0)
+
+    def screen(self, launch, count):
+        return launch() * (1 + settings().get("noise", 0) * self._random.gauss(0, 1))
+
+    def sampler(self, launch, count):
+        cost = launch()
+        return lambda: self.screen(lambda: cost, count)
+
+    def host_us(self, launch):
+        return 10.0
+
+
+class CpuRig(Rig):
+    def __init__(self, index=0):
+        self.device = torch.device("cpu")
+        self.target = TARGET
+        self.timer = CostTimer()
+        self.operations = {"matmul": CpuMatmul()}
+
+    def reclaim(self):
+        return 2**30

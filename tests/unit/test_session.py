@@ -1,0 +1,114 @@
+"""The parent and its real worker processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from lt_tuner.errors import CacheError, NoGpuError
+from lt_tuner.tuning.messages import Ask, Reason
+from lt_tuner.tuning.session import Session
+from tests.helpers import ROOT, integers, problem, python
+from tests.unit.cpu_solvers import RIG, TARGET
+
+# The real entry points, on the CPU rig, with no main guard.
+ON_CPU = f"""
+import functools
+from lt_tuner.tuning import session
+session.Session.__init__ = functools.partialmethod(session.Session.__init__, rig={RIG!r})
+"""
+CLI_ON_CPU = ON_CPU + "from lt_tuner.commands import main; main()"
+
+
+def stored_keys(cache):
+    return list(json.loads((cache / TARGET.file_name).read_text())["records"])
+
+
+def test_a_crash_and_a_hang_each_cost_one_candidate(solvers, cache):
+    solvers(("right", 80), ("crashes", 1), ("right", 70), ("hangs", 2), ("right", 60))
+    with Session(cache, rig=RIG) as session:
+        (outcome,) = session.search([problem("8x8x64")], Ask(30, hang_s=2))
+    assert outcome.record.config["us"] == 60
+    assert outcome.record.effort.rejected == {Reason.FAULTED: 1, Reason.HUNG: 1}
+    assert outcome.record.effort.tried == 6
+
+
+def test_each_problem_is_saved_as_it_ends_and_a_failure_stops_no_other(solvers, cache, cpu_dispatcher):
+    solvers(("right", 50))
+    problems = [problem("8x8x64"), problem("100000x100000x100000"), problem("4x8x64")]
+    a, b = integers(8, 64), integers(64, 8)
+    cpu_dispatcher.matmul(a, b)
+    with Session(cache / "elsewhere", rig=RIG) as session:
+        outcomes = session.search(problems, Ask(5))
+        assert next(outcomes).status == "tuned"
+        assert stored_keys(cache / "elsewhere") == [problems[0].key]
+        assert "too large for the card" in next(outcomes).failure
+        assert next(outcomes).status == "tuned"
+        assert [outcome.status for outcome in session.search(problems, Ask(5))] == [
+            "skipped",
+            "failed",
+            "skipped",
+        ]
+    assert torch.equal(cpu_dispatcher.matmul(a, b), a @ b)
+    assert (cpu_dispatcher.stats()["hits"], cpu_dispatcher.stats()["misses"]) == (1, 1)
+
+
+def test_a_cache_that_cannot_be_written_is_refused_before_the_search(solvers, tmp_path):
+    solvers(("hangs", 1))
+    (tmp_path / "file").write_text("mine")
+    with Session(tmp_path / "file", rig=RIG) as session, pytest.raises(CacheError, match="not a directory"):
+        next(session.search([problem("8x8x64")], Ask(5)))
+
+
+def test_a_worker_that_cannot_start_says_why(cache):
+    with pytest.raises(NoGpuError, match="No module named 'no_such_rig'"):
+        Session(cache, rig="no_such_rig:Rig")
+
+
+def test_search_from_a_script_with_no_main_guard(solvers, tmp_path):
+    solvers(("right", 50), torch="drops_end_of_k")
+    script = tmp_path / "script.py"
+    script.write_text(f"""{ON_CPU}
+import lt_tuner, torch
+print("once")
+try:
+    lt_tuner.search([(8, 8, 64), "99999 99999 99999"], dtype=torch.bfloat16, layout="nt")
+except lt_tuner.SearchError as error:
+    print([record.problem.key for record in error.records], list(error.failures))
+""")
+    done = python(script, cwd=tmp_path)
+    assert done.stdout == "once\n['matmul 8x8x64 bf16 nt'] ['matmul 99999x99999x99999 bf16 nt']\n"
+    assert "LtTunerWarning: torch's default is WRONG on matmul 8x8x64" in done.stderr
+
+
+def test_the_command_prints_a_table_or_json_and_exits_1_on_a_failure(solvers):
+    solvers(("one_bit", 1), ("right", 50))
+    done = python("-c", CLI_ON_CPU, "search", "--shape", "8x8x64", "--shape", "99999x99999x99999")
+    assert done.returncode == 1
+    row = next(line for line in done.stdout.splitlines() if line.startswith("matmul 8x8x64 fp16 nn"))
+    assert row.split()[4:] == ["100.0", "WRONG", "50.0", "2.00x", "0", "GB/s", "3", "1", "right"]
+    assert "could not tune matmul 99999x99999x99999 fp16 nn: too large" in done.stderr
+    again = python("-c", CLI_ON_CPU, "search", "--shape", "8x8x64", "--json")
+    (result,) = json.loads(again.stdout)
+    assert (again.returncode, result["status"], result["record"]["time_us"]) == (0, "skipped", 50)
+
+
+def test_ctrl_c_loses_only_the_problem_in_hand(solvers, cache):
+    solvers(("right", 50), ("hangs", 1), refuses_m=[4])
+    command = [sys.executable, "-c", CLI_ON_CPU, "search", "--shape", "4x8x64", "--shape", "8x8x64"]
+    with subprocess.Popen(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        assert process.stderr.readline().startswith("[1/2]")
+        time.sleep(0.5)
+        os.kill(process.pid, signal.SIGINT)
+        output, errors = process.communicate(timeout=8)
+    assert process.returncode == 130
+    assert "matmul 4x8x64" in output
+    assert errors == "interrupted: 1 of 2 are done; a rerun skips them\n"
+    assert stored_keys(cache) == ["matmul 4x8x64 fp16 nn"]
