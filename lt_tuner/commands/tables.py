@@ -43,7 +43,10 @@ def print_records(title: str, records: Sequence[Record]) -> None:
     console.print(f"{title}; times in microseconds", soft_wrap=True)
     console.print(table)
     if any(rival and rival.verdict == "less_precise" for r in records for rival in (r.torch, r.heuristic)):
-        console.print("* less precise than fp32 sums allow, so a precise plan is preferred", soft_wrap=True)
+        console.print(
+            "* less precise than fp32 sums allow: it wins only where all precise plans are slower",
+            soft_wrap=True,
+        )
 
 
 def _time(rival: Rival | None) -> str:

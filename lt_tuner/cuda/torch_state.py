@@ -3,7 +3,7 @@
 A launch has about a microsecond for each of these, and the public forms take several.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any
@@ -52,6 +52,7 @@ fp32_precision: Callable[[], str] = partial(
     "matmul",
 )
 
+_tensor_guards = _private("_dynamo.guards.TensorGuards", _never)
 _dispatch_modes: Callable[[], int] = _private("_len_torch_dispatch_stack", _never)
 _jit_tracing: Callable[[], bool] = _private("_is_tracing", _never)
 _func_transforms: Callable[[], bool] = _private("_are_functorch_transforms_active", _never)
@@ -60,6 +61,20 @@ _func_transforms: Callable[[], bool] = _private("_are_functorch_transforms_activ
 def is_observed() -> bool:
     """Whether a tracer, vmap or forward-mode autograd is watching, which a raw launch would escape."""
     return bool(_dispatch_modes() or _jit_tracing() or _func_transforms() or forward_ad._current_level >= 0)
+
+
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """Tests in one call that other tensors have these types, devices, shapes, strides and `requires_grad`.
+
+    It compares dispatch keys too, and so notices autocast, tracers and transforms.
+    """
+    if _tensor_guards is _never:
+        return None
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    check: Callable[..., bool] = _tensor_guards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+    return check
 
 
 def needs_grad(tensors: Iterable[torch.Tensor | None]) -> bool:

@@ -37,7 +37,8 @@ def linear(
 
     x is (..., K), weight (N, K) and bias (N,). A weight of (batch, N, K) multiplies x of (batch, M, K).
     """
-    return _router.dispatch(describe_linear, (activation, out_dtype), (x, weight, bias), out)
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    return _router.dispatch(describe_linear, (activation, out_dtype), tensors, out)
 
 
 def scaled_matmul(
@@ -67,7 +68,8 @@ def scaled_matmul(
     None infers the mode from the scales, and refuses where two modes would give different results.
     """
     options = (activation, out_dtype, scale_mode, fast_accum)
-    return _router.dispatch(describe_scaled_matmul, options, (a, b, bias, scale_a, scale_b), out)
+    tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, scale_a, scale_b, bias)
+    return _router.dispatch(describe_scaled_matmul, options, tensors, out)
 
 
 def stats(*, reset: bool = False) -> Stats:

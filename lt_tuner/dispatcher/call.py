@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem
 
-# A function's tensor arguments, in the order of its operation's operands. An absent one is None.
-Tensors = Sequence[Any]
+# A function's tensor arguments, in the order of its operation's operands.
+Tensors = Sequence[torch.Tensor]
+
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +44,8 @@ class Call:
     follows_autocast: bool = False
 
 
-def check_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
+def check_tensors(names: str, values: Sequence[object]) -> None:
+    for name, value in zip(names.split(), values, strict=False):
         if not isinstance(value, torch.Tensor):
             raise InputError(f"{name} must be a tensor, not {type(value).__name__}")
 
@@ -58,11 +59,10 @@ def check_product_options(activation: object, out_dtype: object) -> None:
 
 def is_ordinary(tensors: Tensors) -> bool:
     """Whether all are strided tensors of known sizes on one device."""
-    given = [tensor for tensor in tensors if tensor is not None]
     return all(
         tensor.layout == torch.strided
         and not tensor.is_nested
-        and tensor.device == given[0].device
+        and tensor.device == tensors[0].device
         and all(type(size) is int for size in tensor.shape)
-        for tensor in given
+        for tensor in tensors
     )

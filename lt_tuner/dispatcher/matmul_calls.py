@@ -20,14 +20,13 @@ from lt_tuner.problems.rules import MATMUL_OUTPUTS
 
 
 def describe_matmul(tensors: Tensors, out_dtype: torch.dtype | None) -> Call:
-    check_tensors(a=tensors[0], b=tensors[1])
+    check_tensors("a b", tensors)
     return _describe(_Product(False, None, out_dtype), *tensors)
 
 
 def describe_linear(tensors: Tensors, activation: str | None, out_dtype: torch.dtype | None) -> Call:
-    x, weight, bias = tensors
-    check_tensors(x=x, weight=weight, bias=x if bias is None else bias)
-    return _describe(_Product(True, activation, out_dtype), x, weight, bias)
+    check_tensors("x weight bias", tensors)
+    return _describe(_Product(True, activation, out_dtype), *tensors)
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,9 @@ class _Product:
 def _describe(product: _Product, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> Call:
     check_product_options(product.activation, product.out_dtype)
     through_torch = _torch_way(product, a, b)
-    geometry = geometry_of(a, product.right(b)) if is_ordinary((a, b, bias)) else None
+    geometry = (
+        geometry_of(a, product.right(b)) if is_ordinary((a, b) if bias is None else (a, b, bias)) else None
+    )
     dtype = DTYPE_NAMES.get(a.dtype)
     if geometry is None or dtype not in MATMUL_OUTPUTS:
         return Call(through_torch=through_torch, untunable=Miss.UNSUPPORTED)
@@ -117,7 +118,7 @@ def _describe(product: _Product, a: torch.Tensor, b: torch.Tensor, bias: torch.T
         untunable=Miss.EMPTY if empty else None if tunable else Miss.UNSUPPORTED,
         shape=geometry.shape,
         dtype=out_dtype,
-        arrange=lambda a, b, bias=None: (*geometry.arrange(a, product.right(b)), bias),
+        arrange=lambda a, b, *bias: (*geometry.arrange(a, product.right(b)), *bias),
         ready=geometry.dense and (bias is None or (bias.is_contiguous() and bias.dtype == out_dtype)),
         worth_copying=geometry.dense and bias is not None and bias.dtype != out_dtype,
         through_torch_into=into,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from lt_tuner.cuda import torch_state
-from lt_tuner.dispatcher.call import Call, Tensors, check_tensors
+from lt_tuner.dispatcher.call import PLAIN_TYPES, Call, Tensors, check_tensors
 from lt_tuner.errors import InputError
 
 
@@ -23,19 +23,16 @@ def takes_directly(out: torch.Tensor, call: Call, tensors: Tensors) -> bool:
         return False
     start = out.data_ptr()
     end = start + out.nbytes
-    for tensor in tensors:
-        if tensor is not None:
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-                return False
-            first = tensor.data_ptr()
-            if first < end and start < first + _extent(tensor):
-                return False
-    return True
+    return all(
+        type(tensor) in PLAIN_TYPES
+        and (end <= (first := tensor.data_ptr()) or first + _extent(tensor) <= start)
+        for tensor in tensors
+    ) and not torch_state.needs_grad(tensors)
 
 
 def deliver(compute: Callable[[], torch.Tensor], out: torch.Tensor, tensors: Tensors) -> torch.Tensor:
     """Computes the result elsewhere and copies it, with the rules that torch has for `out=`."""
-    check_tensors(out=out)
+    check_tensors("out", [out])
     if torch_state.needs_grad((*tensors, out)):
         raise RuntimeError("out= does not support automatic differentiation, but an argument requires grad")
     with torch_state.autocast_off(out.device.type):

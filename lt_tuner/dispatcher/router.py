@@ -13,6 +13,7 @@ from lt_tuner.cuda.torch_state import fp32_precision
 from lt_tuner.dispatcher.call import Call, Tensors
 from lt_tuner.dispatcher.plans import Choice, Plans, warn_once
 from lt_tuner.dispatcher.routes import CastingRoute, Misses, PlanRoute, Route, TorchRoute
+from lt_tuner.dispatcher.shortcuts import Shortcut, guard_for
 from lt_tuner.dispatcher.tallies import Miss, Tallies
 from lt_tuner.errors import NoGpuError
 from lt_tuner.ops import OPERATIONS
@@ -24,6 +25,7 @@ from lt_tuner.store.record import Target
 
 STRICT_VARIABLE = "LT_TUNER_STRICT"
 _MOST_ROUTES = 4096
+_MOST_ALIKE = 6  # shortcuts with the same shapes, which are tried in turn
 
 Describe = Callable[..., Call]
 
@@ -39,6 +41,7 @@ class Router:
         self._cache: Path | None = None
         self._strict: bool | None = None
         self._routes: dict[tuple[Any, ...], Route] = {}
+        self._shortcuts: dict[tuple[Any, ...], tuple[Shortcut, ...]] = {}
         self._plans: dict[torch.device, Plans | None] = {}
         self._lock = threading.RLock()
 
@@ -49,6 +52,23 @@ class Router:
             # A graph break: the compiler's own product would not know where torch is wrong.
             eagerly: Callable[..., torch.Tensor] = torch.compiler.disable(self.dispatch)
             return eagerly(describe, options, tensors, out)
+        if out is None:
+            try:
+                shortcuts = self._shortcuts[
+                    describe, options, tensors[0].shape, tensors[1 % len(tensors)].shape, len(tensors)
+                ]
+            except (KeyError, AttributeError, RuntimeError, TypeError):
+                pass
+            else:
+                for matches, tally, run in shortcuts:
+                    if matches(*tensors):
+                        tally.count += 1
+                        return run(*tensors)
+        return self._find_route(describe, options, tensors, out is None).run(tensors, out)
+
+    def _find_route(
+        self, describe: Describe, options: tuple[Any, ...], tensors: Tensors, may_cut: bool
+    ) -> Route:
         try:
             first = tensors[0]
             key: tuple[Any, ...] = (
@@ -58,13 +78,22 @@ class Router:
                 first.dtype is torch.float32 and fp32_precision(),
             )
             for tensor in tensors:
-                if tensor is not None:
-                    key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
+                key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
             route = self._routes.get(key)
         except (AttributeError, RuntimeError, TypeError):
             # Not tensors, or tensors with no strides or no fixed sizes.
             key, route = (), None
-        return (route or self._learn(key, describe, options, tensors)).run(tensors, out)
+        if route is None:
+            return self._learn(key, describe, options, tensors)
+        # Only on second sight, so that shapes which never return pay nothing for it.
+        if may_cut:
+            coarse = (describe, options, first.shape, tensors[1 % len(tensors)].shape, len(tensors))
+            known = self._shortcuts.get(coarse, ())
+            if len(known) < _MOST_ALIKE and (matches := guard_for(tensors)):
+                with self._lock:
+                    if self._routes.get(key) is route:
+                        self._shortcuts[coarse] = (*known, route.shortcut(tensors, matches))
+        return route
 
     def configure(self, cache: locations.PathLike | None, strict: bool | None) -> None:
         with self._lock:
@@ -73,7 +102,7 @@ class Router:
                 locations.forget_searches()
             self._strict = self._strict if strict is None else strict
             self._plans.clear()
-            self._routes.clear()
+            self._forget_routes()
 
     def _learn(
         self, key: tuple[Any, ...], describe: Describe, options: tuple[Any, ...], tensors: Tensors
@@ -93,7 +122,7 @@ class Router:
                     route, lambda converted: self.dispatch(describe, options, converted, None)
                 )
             if len(self._routes) >= _MOST_ROUTES:
-                self._routes.clear()
+                self._forget_routes()
             if key:
                 self._routes[key] = route
         return route
@@ -109,6 +138,10 @@ class Router:
             directories = locations.lookup_order(self._cache)
             self._plans[device] = Plans(device, target, directories, self._operations) if target else None
         return self._plans[device]
+
+    def _forget_routes(self) -> None:
+        self._routes.clear()
+        self._shortcuts.clear()
 
     def _forget(self) -> None:
         self.configure(None, None)

@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from math import gcd
 
 import torch
+from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
 from lt_tuner.cuda.torch_state import (
@@ -18,19 +20,22 @@ from lt_tuner.cuda.torch_state import (
     is_observed,
     release,
 )
-from lt_tuner.dispatcher.call import Call, Tensors
+from lt_tuner.dispatcher.call import PLAIN_TYPES, Call, Tensors
 from lt_tuner.dispatcher.outputs import deliver, takes_directly
 from lt_tuner.dispatcher.plans import Choice
+from lt_tuner.dispatcher.shortcuts import Matches, Shortcut
 from lt_tuner.dispatcher.tallies import Miss, Tallies, Tally
 from lt_tuner.errors import MissError
 from lt_tuner.formats.spec import Spec
-
-_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 class Route(ABC):
     @abstractmethod
     def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor: ...
+
+    def shortcut(self, tensors: Tensors, matches: Matches) -> Shortcut:
+        """For later calls without `out` that `matches` finds to be like this one."""
+        return Shortcut(matches, Tally(), lambda *others: self.run(others, None))
 
 
 class TorchRoute(Route):
@@ -49,6 +54,9 @@ class TorchRoute(Route):
             self._into(out, *tensors)
             return out
         return deliver(partial(self._compute, *tensors), out, tensors)
+
+    def shortcut(self, tensors: Tensors, matches: Matches) -> Shortcut:
+        return Shortcut(matches, self._tally, self._compute)
 
 
 @dataclass(frozen=True)
@@ -99,13 +107,12 @@ class PlanRoute(Route):
             return self._misses.route(Miss.OBSERVED).run(tensors, out)
         addresses = 0
         for tensor in tensors:
-            if tensor is not None:
-                if type(tensor) not in _PLAIN or tensor.is_neg():
-                    return self._misses.route(Miss.OBSERVED).run(tensors, out)
-                if tensor.requires_grad and torch.is_grad_enabled():
-                    return self._misses.route(Miss.GRAD).run(tensors, out)
-                addresses |= tensor.data_ptr()
-        if out is None and torch.is_autocast_enabled(self._device_type) and self._autocast_converts():
+            if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
+                return self._misses.route(Miss.OBSERVED).run(tensors, out)
+            if tensor.requires_grad and torch.is_grad_enabled():
+                return self._misses.route(Miss.GRAD).run(tensors, out)
+            addresses |= tensor.data_ptr()
+        if out is None and self._autocast_converts():
             return self._misses.route(Miss.AUTOCAST).run(tensors, out)
         if self._eager and not is_capturing():
             return self._eager.run(tensors, out)
@@ -123,7 +130,7 @@ class PlanRoute(Route):
             if not self._may_copy:
                 return self._misses.route(Miss.MISALIGNED if self._ready else Miss.VIEW).run(tensors, out)
             pairs = zip(self._specs, self._call.arrange(*tensors), strict=True)
-            operands = [spec and spec.conform(operand, plan.alignment) for spec, operand in pairs]
+            operands = [spec.conform(operand, plan.alignment) for spec, operand in pairs]
         if out is None:
             out = self._new_output()
         else:
@@ -141,8 +148,46 @@ class PlanRoute(Route):
         self._hits.count += 1
         return out
 
+    def shortcut(self, tensors: Tensors, matches: Matches) -> Shortcut:
+        plan, index = self._plan, self._index
+        usual = self._ready and not (
+            self._eager or self._autocast_converts() or any(map(torch.is_neg, tensors))
+        )
+        if not usual or plan.launch is None or index is None:
+            return super().shortcut(tensors, matches)
+        launch, alignment, workspace_bytes = plan.launch, plan.alignment, plan.workspace_bytes
+        hits, new_output, data_ptr = self._hits, self._new_output, torch.Tensor.data_ptr
+        wants_grad = any(tensor.requires_grad for tensor in tensors)
+        many_devices = torch.cuda.device_count() > 1
+
+        def hit(*others: torch.Tensor) -> torch.Tensor:
+            addresses = tuple(map(data_ptr, others))
+            if (
+                gcd(alignment, *addresses) != alignment
+                or forward_ad._current_level >= 0
+                or (wants_grad and torch.is_grad_enabled())
+                or (many_devices and current_device() != index)
+            ):
+                return self.run(others, None)
+            out, stream = new_output(), current_stream(index)
+            if workspace_bytes:
+                workspace = allocate(workspace_bytes, stream)
+                try:
+                    launch(stream, workspace, data_ptr(out), *addresses)
+                finally:
+                    release(workspace)
+            else:
+                launch(stream, 0, data_ptr(out), *addresses)
+            hits.count += 1
+            return out
+
+        return Shortcut(matches, Tally(), hit)
+
     def _autocast_converts(self) -> bool:
-        return self._call.follows_autocast and autocast_dtype(self._device_type) != self._call.dtype
+        return self._call.follows_autocast and autocast_dtype(self._device_type) not in (
+            None,
+            self._call.dtype,
+        )
 
 
 class CastingRoute(Route):
@@ -153,11 +198,9 @@ class CastingRoute(Route):
 
     def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor:
         dtype = autocast_dtype(tensors[0].device.type) if out is None else None
-        if dtype is None or all(
-            tensor is None or tensor.dtype in (dtype, torch.float64) for tensor in tensors
-        ):
+        if dtype is None or all(tensor.dtype in (dtype, torch.float64) for tensor in tensors):
             return self._route.run(tensors, out)
-        return self._dispatch([None if tensor is None else tensor.to(dtype) for tensor in tensors])
+        return self._dispatch([tensor.to(dtype) for tensor in tensors])
 
 
 def _empty_on(device: torch.device, shape: tuple[int, ...], _: object, dtype: torch.dtype) -> torch.Tensor:

@@ -1,8 +1,7 @@
 """Understands calls to `scaled_matmul`."""
 
 from dataclasses import dataclass, replace
-from math import prod
-from typing import Any
+from math import gcd, prod
 
 import torch
 
@@ -16,7 +15,7 @@ from lt_tuner.formats import scale_modes
 from lt_tuner.formats.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from lt_tuner.formats.spec import ALIGNMENT, Spec
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.product import activate
+from lt_tuner.ops.product import activate, bias_of
 from lt_tuner.ops.scaled_matmul import scaled_mm
 from lt_tuner.problems.problem import EPILOGUE_NAMES, FP8, Problem, bias_dtype, round_up
 from lt_tuner.problems.rules import SCALED_OUTPUTS
@@ -33,11 +32,12 @@ def describe_scaled_matmul(
     mode: str | None,
     fast_accum: bool,
 ) -> Call:
-    a, b, bias, scale_a, scale_b = tensors
-    check_tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=a if bias is None else bias)
+    check_tensors("a b scale_a scale_b bias", tensors)
+    a, b, scale_a, scale_b = tensors[:4]
+    bias = tensors[4] if len(tensors) > 4 else None
     check_product_options(activation, out_dtype)
     out_dtype = out_dtype or torch.bfloat16
-    geometry, dtypes = _check_operands(tensors, out_dtype)
+    geometry, dtypes = _check_operands(tensors, bias, out_dtype)
     k = geometry.k * (2 if dtypes[0] == "fp4_e2m1" else 1)
     mode = _scale_mode(mode, dtypes[0], (geometry.m, geometry.n, k), scale_a, scale_b)
     if geometry.batch > 1 and mode != "tensor":
@@ -62,7 +62,9 @@ def describe_scaled_matmul(
     bias_fits = bias is None or bias.dtype == TORCH_DTYPES[bias_dtype(problem)]
     scales = scale_modes.scale_specs(mode, problem.m, problem.n, k)
     ready = (
-        geometry.dense and (bias is None or bias.is_contiguous()) and all(map(_is_ready, tensors[3:], scales))
+        geometry.dense
+        and (bias is None or bias.is_contiguous())
+        and all(map(_is_ready, tensors[2:4], scales))
     )
     product = _Product(problem, geometry, scales, bias_fits)
     as_torch_takes_them = (
@@ -100,44 +102,32 @@ class _Product:
     scales: tuple[Spec, Spec]
     bias_fits: bool
 
-    def arrange(
-        self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, *scales: torch.Tensor
-    ) -> Tensors:
+    def arrange(self, a: torch.Tensor, b: torch.Tensor, *others: torch.Tensor) -> Tensors:
         if self.problem.dtype == "fp4_e2m1":
             a, b = a.view(torch.uint8), b.view(torch.uint8)
-        return (*self.geometry.arrange(a, b), bias, *map(_shaped, scales, self.scales))
+        return (*self.geometry.arrange(a, b), *map(_shaped, others, self.scales), *others[2:])
 
-    def directly(
-        self,
-        a: torch.Tensor,
-        b: torch.Tensor,
-        bias: torch.Tensor | None,
-        scale_a: torch.Tensor,
-        scale_b: torch.Tensor,
-    ) -> torch.Tensor:
-        tensors = (a, b, bias, scale_a, scale_b)
+    def directly(self, *tensors: torch.Tensor) -> torch.Tensor:
         if torch_state.is_observed() or torch_state.needs_grad(tensors):
             return self.in_float64(*tensors)
         # cuBLASLt 13.1 checks few of these at launch, and faults instead.
-        addresses = a.data_ptr() | b.data_ptr() | scale_a.data_ptr() | scale_b.data_ptr()
-        if (addresses if bias is None else addresses | bias.data_ptr()) % ALIGNMENT:
+        if gcd(ALIGNMENT, *map(torch.Tensor.data_ptr, tensors)) != ALIGNMENT:
             return self.copied(*tensors)
+        problem, (a, b, scale_a, scale_b) = self.problem, tensors[:4]
+        out_dtype = TORCH_DTYPES[problem.out_dtype]
         try:
-            result = scaled_mm(self.problem, *tensors, None, TORCH_DTYPES[self.problem.out_dtype])
+            result = scaled_mm(problem, a, b, bias_of(problem, tensors), scale_a, scale_b, None, out_dtype)
         except UnsupportedError:
             return self.in_float64(*tensors)
-        return activate(result, self.problem.activation)
+        return activate(result, problem.activation)
 
-    def copied(self, *tensors: Any) -> torch.Tensor:
-        if (
-            not (tensors[0].is_cuda and self.bias_fits)
-            or torch_state.is_observed()
-            or torch_state.needs_grad(tensors)
-        ):
+    def copied(self, *tensors: torch.Tensor) -> torch.Tensor:
+        watched = torch_state.is_observed() or torch_state.needs_grad(tensors)
+        if watched or not (tensors[0].is_cuda and self.bias_fits):
             return self.in_float64(*tensors)
         problem = replace(self.problem, layout="nt")
         pairs = zip(_OPERATION.operand_specs(problem), self.arrange(*tensors), strict=True)
-        operands = [spec and spec.conform(operand) for spec, operand in pairs]
+        operands = [spec.conform(operand) for spec, operand in pairs]
         out = self._new_output(tensors[0])
         try:
             _OPERATION.through_torch(problem, operands, out)
@@ -145,15 +135,16 @@ class _Product:
             return self.in_float64(*tensors)
         return out.view(self.geometry.shape)
 
-    def in_float64(self, *tensors: Any) -> torch.Tensor:
+    def in_float64(self, *tensors: torch.Tensor) -> torch.Tensor:
         out = self._new_output(tensors[0])
         _OPERATION.reference(self.problem, self.arrange(*tensors), out)
         return out.view(self.geometry.shape)
 
-    def of_nothing(
-        self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, *_: object
-    ) -> torch.Tensor:
-        out = self._new_output(a).zero_().view(self.geometry.shape)
+    def of_nothing(self, *tensors: torch.Tensor) -> torch.Tensor:
+        out, bias = (
+            self._new_output(tensors[0]).zero_().view(self.geometry.shape),
+            bias_of(self.problem, tensors),
+        )
         return activate(out if bias is None else out.add_(bias), self.problem.activation)
 
     def _new_output(self, like: torch.Tensor) -> torch.Tensor:
@@ -161,10 +152,12 @@ class _Product:
         return like.new_empty(spec.shape, dtype=spec.dtype)
 
 
-def _check_operands(tensors: Tensors, out_dtype: torch.dtype) -> tuple[Geometry, tuple[str, str]]:
-    a, b, bias = tensors[:3]
+def _check_operands(
+    tensors: Tensors, bias: torch.Tensor | None, out_dtype: torch.dtype
+) -> tuple[Geometry, tuple[str, str]]:
+    a, b = tensors[:2]
     if not is_ordinary(tensors):
-        places = sorted({str(tensor.device) for tensor in tensors if tensor is not None})
+        places = sorted({str(tensor.device) for tensor in tensors})
         raise InputError(
             f"scaled_matmul takes dense tensors on one device; these are on {' and '.join(places)}"
         )

@@ -38,7 +38,7 @@ class Operation(ABC):
         self.solvers = {solver.name: solver for solver in (TorchSolver(self.through_torch), *solvers)}
 
     @abstractmethod
-    def operand_specs(self, problem: Problem) -> Sequence[Spec | None]: ...
+    def operand_specs(self, problem: Problem) -> Sequence[Spec]: ...
 
     @abstractmethod
     def output_spec(self, problem: Problem) -> Spec: ...
@@ -59,4 +59,4 @@ class Operation(ABC):
         """torch's own operation. Raises UnsupportedError where it has none."""
 
     def bytes_moved(self, problem: Problem) -> int:
-        return sum(spec.nbytes for spec in (*self.operand_specs(problem), self.output_spec(problem)) if spec)
+        return sum(spec.nbytes for spec in (*self.operand_specs(problem), self.output_spec(problem)))

@@ -6,7 +6,7 @@ import torch
 
 from lt_tuner.cuda import torch_state
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.ops.product import ProductOperation, activate
+from lt_tuner.ops.product import ProductOperation, activate, bias_of
 from lt_tuner.ops.product_data import Data
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Operands, Solver
@@ -23,7 +23,7 @@ class Matmul(ProductOperation):
         self.fill_matrices(problem, data, operands, generator, data.unit)
 
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
-        a, b, bias = operands
+        a, b, bias = operands[0], operands[1], bias_of(problem, operands)
         if problem.batch == 1:
             a, b, out = a[0], b[0], out[0]
         if problem.dtype == "int8":

@@ -16,7 +16,11 @@ from lt_tuner.ops.blocks import BLOCK_ELEMENTS, BLOCK_SIDE, blocks, slices
 from lt_tuner.problems.problem import Problem, bias_dtype
 from lt_tuner.solvers.base import Operands
 
-A, B, BIAS = range(3)
+A, B = range(2)
+
+
+def bias_of(problem: Problem, operands: Operands) -> torch.Tensor | None:
+    return operands[-1] if problem.has_bias else None
 
 
 def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
@@ -32,17 +36,21 @@ def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
 
 
 class ProductOperation(Operation):
-    """Operands are a (batch, M, K), b (batch, K, N), a bias (N,) or None, and then any scales."""
+    """Operands are a (batch, M, K), b (batch, K, N), any scales, and last any bias (N,)."""
 
     rotated = B
 
-    def operand_specs(self, problem: Problem) -> list[Spec | None]:
+    def operand_specs(self, problem: Problem) -> list[Spec]:
         k = problem.k // 2 if problem.dtype == "fp4_e2m1" else problem.k
         return [
             Spec.matrices(problem.batch, problem.m, k, problem.layout[0], TORCH_DTYPES[problem.dtype]),
             Spec.matrices(problem.batch, k, problem.n, problem.layout[1], TORCH_DTYPES[problem.dtype_b]),
-            Spec.dense((problem.n,), TORCH_DTYPES[bias_dtype(problem)]) if problem.has_bias else None,
+            *self.scale_specs(problem),
+            *([Spec.dense((problem.n,), TORCH_DTYPES[bias_dtype(problem)])] if problem.has_bias else []),
         ]
+
+    def scale_specs(self, problem: Problem) -> tuple[Spec, ...]:
+        return ()
 
     def output_spec(self, problem: Problem) -> Spec:
         return Spec.dense((problem.batch, problem.m, problem.n), TORCH_DTYPES[problem.out_dtype])
@@ -78,7 +86,7 @@ class ProductOperation(Operation):
                     matrix[batches, rows, _packed(ks)] = e2m1.pack(values)
                 else:
                     matrix[batches, rows, ks] = values if factor == 1 else values.mul_(factor)
-        if (bias := operands[BIAS]) is not None:
+        if (bias := bias_of(problem, operands)) is not None:
             bias.copy_(
                 data.draw_bias(product_data.Block(slice(0, 1), slice(0, 1), slice(0, problem.n), generator))[
                     0, 0
@@ -106,16 +114,15 @@ class ProductOperation(Operation):
             for ks in slices(problem.k, depth):
                 a = self.factor(problem, operands, A, (batches, rows, ks))
                 total.baddbmm_(a, self.factor(problem, operands, B, (batches, columns, ks)).mT)
-            if operands[BIAS] is not None:
-                total += operands[BIAS][columns]
+            if (bias := bias_of(problem, operands)) is not None:
+                total += bias[columns]
             total = activate(total, problem.activation)
             # By way of int64, a sum beyond int32 wraps as the hardware's does.
             out[batches, rows, columns] = total if out.is_floating_point() else total.long()
 
 
 def _along_k(operands: Operands, side: int) -> torch.Tensor:
-    matrix: torch.Tensor = operands[A] if side == A else operands[B].mT
-    return matrix
+    return operands[A] if side == A else operands[B].mT
 
 
 def _packed(ks: slice) -> slice:

@@ -7,13 +7,13 @@ import torch
 from lt_tuner.errors import UnsupportedError, first_line
 from lt_tuner.formats import scale_modes
 from lt_tuner.formats.spec import Spec
-from lt_tuner.ops.product import ProductOperation, activate
+from lt_tuner.ops.product import ProductOperation, activate, bias_of
 from lt_tuner.ops.product_data import Data
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Operands, Solver
 from lt_tuner.solvers.cublaslt import CublasLtSolver
 
-SCALE_A, SCALE_B = 3, 4
+SCALE_A, SCALE_B = 2, 3
 
 
 class ScaledMatmul(ProductOperation):
@@ -22,9 +22,8 @@ class ScaledMatmul(ProductOperation):
     def __init__(self, solvers: Sequence[Solver] = (CublasLtSolver(),)) -> None:
         super().__init__(solvers)
 
-    def operand_specs(self, problem: Problem) -> list[Spec | None]:
-        scales = scale_modes.scale_specs(problem.scale_mode, problem.m, problem.n, problem.k)
-        return [*super().operand_specs(problem), *scales]
+    def scale_specs(self, problem: Problem) -> tuple[Spec, ...]:
+        return scale_modes.scale_specs(problem.scale_mode, problem.m, problem.n, problem.k)
 
     def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
         self.fill_matrices(problem, data, operands, generator, 1.0)
@@ -39,9 +38,9 @@ class ScaledMatmul(ProductOperation):
     def factor(
         self, problem: Problem, operands: Operands, side: int, at: tuple[slice, slice, slice]
     ) -> torch.Tensor:
-        grid = scale_modes.grids(problem.scale_mode, problem.m, problem.n, problem.k, *operands[SCALE_A:])[
-            side
-        ]
+        grid = scale_modes.grids(
+            problem.scale_mode, problem.m, problem.n, problem.k, operands[SCALE_A], operands[SCALE_B]
+        )[side]
         rows, ks = (
             torch.arange(part.start, part.stop, device=grid.device) // size
             for part, size in zip(at[1:], scale_modes.BLOCKS[problem.scale_mode][side], strict=True)
@@ -49,9 +48,9 @@ class ScaledMatmul(ProductOperation):
         return super().factor(problem, operands, side, at) * grid[rows[:, None], ks]
 
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
-        a, b, bias, scale_a, scale_b = operands
+        a, b, scale_a, scale_b = operands[:4]
         for index in range(problem.batch):
-            scaled_mm(problem, a[index], b[index], bias, scale_a, scale_b, out[index])
+            scaled_mm(problem, a[index], b[index], bias_of(problem, operands), scale_a, scale_b, out[index])
         return activate(out, problem.activation)
 
 

@@ -3,16 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from lt_tuner.cuda.torch_state import current_stream
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
 from lt_tuner.store.record import Config
 
-# In the order of the operation's `operand_specs`, with None for one that the problem lacks.
-Operands = Sequence[Any]
+# In the order of the operation's `operand_specs`.
+Operands = Sequence[torch.Tensor]
+
+# (stream, workspace, out, *operands), all of them addresses.
+Launch = Callable[..., None]
 
 # Configs, best guesses first. None means "still looking", and lets the caller check its clock.
 Configs = Iterator[Config | None]
@@ -31,6 +34,23 @@ class Plan:
     summary: str
     workspace_bytes: int = 0
     alignment: int = ALIGNMENT  # that every tensor's address needs
+    launch: Launch | None = None  # the same work given bare addresses, which the hot path prefers
+
+    @classmethod
+    def of_launch(
+        cls,
+        launch: Launch,
+        device: torch.device,
+        summary: str,
+        workspace_bytes: int = 0,
+        alignment: int = ALIGNMENT,
+    ) -> "Plan":
+        def run(out: torch.Tensor, operands: Operands, workspace: int) -> None:
+            launch(
+                current_stream(device.index), workspace, out.data_ptr(), *map(torch.Tensor.data_ptr, operands)
+            )
+
+        return cls(run, summary, workspace_bytes, alignment, launch)
 
 
 class Space:

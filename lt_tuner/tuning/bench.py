@@ -20,7 +20,6 @@ _MOST_COPIES = 128
 def copies_to_rotate(operation: Operation, problem: Problem, cache_bytes: int) -> int:
     """How many copies of the rotated operand it takes for each to have left the cache by its next turn."""
     spec = operation.operand_specs(problem)[operation.rotated]
-    assert spec is not None
     if operation.bytes_moved(problem) - spec.nbytes >= _CACHES_ROTATED * cache_bytes:
         return 1
     return min(_MOST_COPIES, ceil_div(_CACHES_ROTATED * cache_bytes, spec.nbytes))
@@ -28,7 +27,7 @@ def copies_to_rotate(operation: Operation, problem: Problem, cache_bytes: int) -
 
 def planned_bytes(operation: Operation, problem: Problem, cache_bytes: int) -> int:
     """The operands for timing, with their copies; those for the gates; the output; and its fp32 reference."""
-    sizes = [spec.nbytes if spec else 0 for spec in operation.operand_specs(problem)]
+    sizes = [spec.nbytes for spec in operation.operand_specs(problem)]
     extra_copies = copies_to_rotate(operation, problem, cache_bytes) - 1
     output = operation.output_spec(problem)
     return 2 * sum(sizes) + extra_copies * sizes[operation.rotated] + output.nbytes + 4 * output.span
@@ -70,7 +69,7 @@ class Bench:
         self._rotation = cycle([self.timed_operands, *(self._another_set() for _ in range(self.copies - 1))])
 
     def new_operands(self) -> Operands:
-        return [spec and spec.zeros(self.device) for spec in self.operation.operand_specs(self.problem)]
+        return [spec.zeros(self.device) for spec in self.operation.operand_specs(self.problem)]
 
     def workspace(self, plan: Plan) -> Guarded:
         if plan.workspace_bytes > self._workspace.inside.numel():
@@ -95,6 +94,5 @@ class Bench:
     def _another_set(self) -> Operands:
         operands, rotated = list(self.timed_operands), self.operation.rotated
         spec = self.operation.operand_specs(self.problem)[rotated]
-        assert spec is not None
         operands[rotated] = spec.zeros(self.device).copy_(operands[rotated])
         return operands

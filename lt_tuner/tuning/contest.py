@@ -18,7 +18,7 @@ GAIN_OVER_TORCH = 1.01
 GAIN_OVER_STORED = 1.03
 
 _EXPLORING_ROUNDS = 3
-_FINALS_SHARE = 0.18
+_FINALS_SHARE = 0.15
 _MOST_FINALS_S = 3.0
 _OVERTIME_S = 10.0
 _FINALISTS = 32
@@ -140,10 +140,14 @@ class _Contest:
                 needed = GAIN_OVER_STORED if holder == self._incumbent else GAIN_OVER_TORCH
                 if holder is None or race.assured_gain(times[holder.key], times[candidate.key]) > needed:
                     holder = candidate
+        # A torch that is only less precise loses a tie, but nobody is made slower for the sake of it.
+        imprecise = self._trials.is_timed(TORCH_CANDIDATE) and not self._trials.stands(TORCH_CANDIDATE)
+        if imprecise and (
+            not holder or race.gain(times[holder.key], times[TORCH_CANDIDATE.key]) > GAIN_OVER_TORCH
+        ):
+            return TORCH_CANDIDATE
         if holder:
             return holder
-        if self._trials.is_timed(TORCH_CANDIDATE):
-            return TORCH_CANDIDATE  # less precise than it might be, but all there is
         causes = self._refusals or [f"all {len(self._trials.known)} candidates were rejected"]
         raise UnsupportedError(f"{'; '.join(causes)}; torch is {self._torch_trouble()}")
 

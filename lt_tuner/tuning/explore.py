@@ -12,7 +12,8 @@ _LEADERS_TO_REFINE = 12
 _REFINING_SHARE = 0.4
 # A family whose best is 20% off the lead gets a third of the leader's time; one at twice, a sixty-fourth.
 _NEGLECT = 6
-_UNTIMED_LAG = 1.5
+_UNTIMED_LAG = 1.3
+_GRACE_S = 0.1  # in which a family may list its configs and load its kernels
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Explorer:
 
         def claim(family: _Stream) -> float:
             lag = family.best_us / lead_us if family.best_us and lead_us else _UNTIMED_LAG
-            return float(family.spent_s * lag**_NEGLECT)
+            return float(max(family.spent_s - _GRACE_S, family.spent_s / 100) * lag**_NEGLECT)
 
         return min((family for family in self._families if not family.finished), key=claim, default=None)
 

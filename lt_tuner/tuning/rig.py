@@ -47,7 +47,8 @@ class GpuRig(Rig):
         self.target = target
         self.cache_bytes = card(index).l2_bytes
         # Graphs cannot be captured on the default stream.
-        torch.cuda.set_stream(torch.cuda.Stream())
+        self._stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._stream)
         self.timer = GpuTimer()
         # Loading the libraries takes seconds, which no candidate should be blamed for.
         for dtype in (torch.float64, torch.float16):
@@ -57,7 +58,7 @@ class GpuRig(Rig):
 
     def finish(self) -> None:
         try:
-            torch.cuda.current_stream().synchronize()
+            self._stream.synchronize()
         except RuntimeError as error:
             raise DeviceLostError(first_line(error)) from None
 

@@ -13,7 +13,7 @@ Launch = Callable[[], object]
 Sampler = Callable[[], float]
 
 _CYCLES_PER_US = 2000  # no card's clock is much faster, and a slower one only spins longer
-_GRAPH_LAUNCH_US = 100
+_GRAPH_LAUNCH_US = 150
 
 
 class Timer(Protocol):
@@ -30,6 +30,7 @@ class Timer(Protocol):
 
 class GpuTimer:
     def __init__(self) -> None:
+        self._stream = torch.cuda.current_stream()
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
 
@@ -38,7 +39,7 @@ class GpuTimer:
             for _ in range(count):
                 launch()
 
-        return self._behind_spin(launch_all, 40 + 20 * count) / count
+        return self._behind_spin(launch_all, 60 + 25 * count) / count
 
     def sampler(self, launch: Launch, count: int) -> Sampler:
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator each time.
@@ -62,16 +63,16 @@ class GpuTimer:
             started = time.perf_counter()
             launch()
             times.append((time.perf_counter() - started) * 1e6)
-        torch.cuda.current_stream().synchronize()
+        self._stream.synchronize()
         return median(times)
 
     def _behind_spin(self, enqueue: Launch, spin_us: int) -> float:
         """Holds the GPU while the host runs ahead, and tries again with a longer hold if it did not."""
         for hold_us in (spin_us, 3 * spin_us, 10 * spin_us):
             torch_state.spin(hold_us * _CYCLES_PER_US)
-            self._start.record()
+            self._start.record(self._stream)
             enqueue()
-            self._end.record()
+            self._end.record(self._stream)
             ran_ahead = not self._start.query()
             self._end.synchronize()
             if ran_ahead:

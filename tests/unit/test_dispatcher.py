@@ -10,10 +10,13 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import lt_tuner
+from lt_tuner.cuda.torch_state import tf32
+from lt_tuner.dispatcher.shortcuts import guard_for
 from lt_tuner.dispatcher.tallies import Miss
 from lt_tuner.store import cache_file
 from tests.helpers import exact_linear, integers, offset, padded, problem, python
 from tests.unit.cpu_solvers import TARGET
+from tests.views import VIEWS
 
 M, N, K = 8, 24, 64
 LINEAR = problem((M, N, K), dtype="bf16", layout="nt", epilogue="bias")
@@ -86,20 +89,6 @@ def test_other_options_on_the_same_shape_miss_with_their_keys(tuned):
             "matmul 8x24x64 fp16 nt bias": 1,
         },
     }
-
-
-VIEWS = {
-    "offset x": lambda x, w, b: (offset(x), w, b),
-    "offset weight": lambda x, w, b: (x, offset(w), b),
-    "offset bias": lambda x, w, b: (x, w, offset(b)),
-    "padded x": lambda x, w, b: (padded(x), w, b),
-    "padded weight": lambda x, w, b: (x, padded(w), b),
-    "stride 0 x": lambda x, w, b: (x[:1].expand(M, K), w, b),
-    "stride 0 bias": lambda x, w, b: (x, w, b[:1].expand(N)),
-    "transposed x": lambda x, w, b: (x.t().contiguous().t(), w, b),
-    "transposed weight": lambda x, w, b: (x, w.t().contiguous().t(), b),
-    "permuted batch": lambda x, w, b: (x.view(2, 4, K).transpose(0, 1), w, b),
-}
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -274,3 +263,23 @@ assert not [name for name in sys.modules if name.startswith(("typer", "lt_tuner.
     done = python("-W", "error", "-c", script)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert not cache.exists()
+
+
+def test_a_shortcuts_guard_notices_all_that_decides_a_route():
+    x, weight = integers(M, K), torch.nn.Parameter(integers(N, K))
+    matches = guard_for((x, weight))
+    assert matches(x + 1, weight)
+    for other in (x.bfloat16(), padded(x), x[:4], x.to("meta"), x.to_sparse(), torch._neg_view(x), None):
+        assert not matches(other, weight)
+    assert not matches(x.clone().requires_grad_(), weight)
+    for mode in (torch.autocast("cpu"), FlopCounterMode(display=False)):
+        with mode:
+            assert not matches(x, weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        matches = guard_for((x, x))
+        assert matches(x, x)
+    with torch.autocast("cpu", torch.float16):
+        assert not matches(x, x)
+    matches = guard_for((x.float(),))
+    with tf32(True):
+        assert not matches(x.float())

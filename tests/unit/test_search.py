@@ -89,11 +89,11 @@ def test_a_tiny_budget_is_overrun_rather_than_leave_no_correct_plan(solvers, tun
     assert tune(SMALL, budget_s=1e-3).summary == "right"
 
 
-def test_an_imprecise_torch_is_not_called_wrong_and_wins_only_alone(solvers, tune):
-    solvers(("right", 101), torch="sums_in_16_bits")
+def test_an_imprecise_torch_is_not_called_wrong_and_loses_a_tie(solvers, tune):
+    solvers(("right", 100.5), torch="sums_in_16_bits")
     record = tune(SMALL)
     assert (record.summary, record.torch.verdict) == ("right", "less_precise")
-    solvers(torch="sums_in_16_bits")
+    solvers(("right", 105), torch="sums_in_16_bits")
     record = tune(SMALL)
     assert (record.solver, record.gates) == ("torch", ["exact"])
 

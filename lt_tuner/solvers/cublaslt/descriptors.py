@@ -80,8 +80,8 @@ class Descriptors:
         self.out = self._layout(out, (n, m), strides.out, problem.batch)
 
         self.operation = create_operation(library, compute, scale)
-        # Where in (a, b, bias, scale_a, scale_b) each pointer that lives in the descriptor comes from.
-        self.pointers: list[tuple[int, Attribute]] = []
+        # The operands after a and b, whose addresses live in the descriptor.
+        self.pointers: list[Attribute] = []
         self._describe(problem)
 
     @property
@@ -101,15 +101,15 @@ class Descriptors:
         operation.set(MatmulAttribute.TRANSA, _TRANSPOSE[problem.layout[1]])
         operation.set(MatmulAttribute.TRANSB, _TRANSPOSE[problem.layout[0]])
         operation.set(MatmulAttribute.EPILOGUE, _EPILOGUES[problem.epilogue])
-        if problem.has_bias:
-            operation.set(MatmulAttribute.BIAS_DATA_TYPE, _DATA_TYPES[bias_dtype(problem)])
-            self.pointers.append((2, MatmulAttribute.BIAS_POINTER))
         if problem.scale_mode != "none":
             operation.set(MatmulAttribute.FAST_ACCUM, problem.fast_accum)
-            self.pointers += [(3, MatmulAttribute.B_SCALE_POINTER), (4, MatmulAttribute.A_SCALE_POINTER)]
+            self.pointers += [MatmulAttribute.B_SCALE_POINTER, MatmulAttribute.A_SCALE_POINTER]
+        if problem.has_bias:
+            operation.set(MatmulAttribute.BIAS_DATA_TYPE, _DATA_TYPES[bias_dtype(problem)])
+            self.pointers.append(MatmulAttribute.BIAS_POINTER)
         if problem.scale_mode in _SCALE_MODES:
             mode_a, mode_b = _SCALE_MODES[problem.scale_mode]
             operation.set(MatmulAttribute.B_SCALE_MODE, mode_a)
             operation.set(MatmulAttribute.A_SCALE_MODE, mode_b)
-        for _, attribute in self.pointers:
+        for attribute in self.pointers:
             operation.set(attribute, _PLACEHOLDER_ADDRESS)

@@ -1,19 +1,17 @@
 """One product on one device: the library's answers about it, and its launch."""
 
 import threading
-from collections.abc import Callable
 from ctypes import addressof, byref, c_float, c_int, c_int32, c_void_p, sizeof
 from functools import cache
 
 import torch
 
-from lt_tuner.cuda import torch_state
 from lt_tuner.cuda.cublaslt import CublasLtError, Resource, create_handle, create_preference
 from lt_tuner.cuda.cublaslt_abi import Algo, HeuristicResult, PreferenceAttribute, Status
 from lt_tuner.cuda.library import cublaslt
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
-from lt_tuner.solvers.base import Operands
+from lt_tuner.solvers.base import Launch
 from lt_tuner.solvers.cublaslt.algorithm import ATTRIBUTES, Fields
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
 
@@ -32,14 +30,14 @@ def _handle(index: int) -> Resource:
 class Product:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.library = cublaslt()
-        self._index = device.index
         self._handle = _handle(device.index)
         self._descriptors = Descriptors(self.library, problem)
         self._subject = (self._handle.address, *self._descriptors.addresses)
         scalar = c_int32 if problem.dtype == "int8" else c_float
         self._one, self._zero = scalar(1), scalar(0)
-        self._blank: dict[int, Algo] = {}
+        self._latest: dict[int, tuple[Algo, Fields]] = {}
         self._lock = threading.Lock()
+        self._pointers: tuple[int, ...] = ()
 
     def heuristic(self) -> list[Algo]:
         preference = create_preference(self.library)
@@ -59,16 +57,19 @@ class Product:
 
     def algorithm(self, fields: Fields) -> Algo | None:
         """The algorithm with these fields, whether or not it suits the problem."""
-        if fields.id not in self._blank:
+        if fields.id not in self._latest:
             blank = Algo()
             arguments = (self._handle.address, *self._descriptors.types, fields.id, byref(blank))
             if not self._accepts("cublasLtMatmulAlgoInit", *arguments):
                 return None
-            self._blank[fields.id] = blank
-        algo = Algo.from_buffer_copy(self._blank[fields.id])
-        for attribute, value, default in zip(ATTRIBUTES, fields, Fields(fields.id), strict=True):
-            if value != default:
+            self._latest[fields.id] = blank, Fields.of_algo(self.library, blank)
+        # A search asks for tens of thousands, each much like the last.
+        latest, its_fields = self._latest[fields.id]
+        algo = Algo.from_buffer_copy(latest)
+        for attribute, value, before in zip(ATTRIBUTES, fields, its_fields, strict=True):
+            if value != before:
                 self.library.set_algo_field(algo, attribute, value)
+        self._latest[fields.id] = algo, fields
         return algo
 
     def workspace_bytes(self, algo: Algo) -> int | None:
@@ -79,36 +80,42 @@ class Product:
         size: int = result.workspaceSize
         return size if size <= WORKSPACE_LIMIT else None
 
-    def launcher(self, algo: Algo, workspace_bytes: int) -> Callable[[torch.Tensor, Operands, int], None]:
-        """A plan's `run`. All that can be looked up beforehand is, since this is the hot path."""
+    def accepts(self, fields: Fields) -> bool:
+        algo = self.algorithm(fields)
+        return algo is not None and self.workspace_bytes(algo) is not None
+
+    def launcher(self, algo: Algo, workspace_bytes: int) -> Launch:
+        """All that can be looked up beforehand is, since this is the hot path."""
         matmul = self.library.functions["cublasLtMatmul"]
         set_attribute = self.library.functions["cublasLtMatmulDescSetAttribute"]
         handle, operation, b_layout, a_layout, out_layout, _ = self._subject
-        one, zero, index = addressof(self._one), addressof(self._zero), self._index
-        current_stream, algo_pointer = torch_state.current_stream, byref(algo)
-        pointers = [(position, attribute.number) for position, attribute in self._descriptors.pointers]
+        one, zero, algo_pointer = addressof(self._one), addressof(self._zero), byref(algo)
+        attributes = [attribute.number for attribute in self._descriptors.pointers]
         pointer = c_void_p()
         pointer_address, pointer_size = addressof(pointer), sizeof(pointer)
 
-        def launch(out: torch.Tensor, operands: Operands, workspace: int, keep_alive: object = self) -> None:
-            a, b, result = operands[0].data_ptr(), operands[1].data_ptr(), out.data_ptr()
+        def launch(stream: int, workspace: int, out: int, a: int, b: int, keep_alive: object = self) -> None:
             status = matmul(
-                handle, operation, one, b, b_layout, a, a_layout, zero, result, out_layout,
-                result, out_layout, algo_pointer, workspace, workspace_bytes, current_stream(index),
+                handle, operation, one, b, b_layout, a, a_layout, zero, out, out_layout, out, out_layout,
+                algo_pointer, workspace, workspace_bytes, stream,
             )  # fmt: skip
             if status:
                 raise CublasLtError("cublasLtMatmul", status)
 
-        def set_pointers_and_launch(out: torch.Tensor, operands: Operands, workspace: int) -> None:
+        def set_pointers_and_launch(
+            stream: int, workspace: int, out: int, a: int, b: int, *others: int
+        ) -> None:
             # The pointers live in the shared descriptor, and ctypes drops the GIL.
             with self._lock:
-                for position, number in pointers:
-                    pointer.value = operands[position].data_ptr()
-                    if status := set_attribute(operation, number, pointer_address, pointer_size):
-                        raise CublasLtError("cublasLtMatmulDescSetAttribute", status)
-                launch(out, operands, workspace)
+                if others != self._pointers:
+                    self._pointers = ()
+                    for attribute, pointer.value in zip(attributes, others):  # noqa: B905
+                        if status := set_attribute(operation, attribute, pointer_address, pointer_size):
+                            raise CublasLtError("cublasLtMatmulDescSetAttribute", status)
+                    self._pointers = others
+                launch(stream, workspace, out, a, b)
 
-        return set_pointers_and_launch if pointers else launch
+        return set_pointers_and_launch if attributes else launch
 
     def _accepts(self, name: str, *arguments: object) -> bool:
         status = self.library.functions[name](*arguments)

@@ -30,7 +30,9 @@ class CublasLtSolver(Solver):
         if workspace_bytes is None:
             raise UnsupportedError(f"cuBLASLt refuses {fields} for this problem")
         alignment = max(ALIGNMENT, *(product.library.capability(algo, need) for need in _ALIGNMENTS))
-        return Plan(product.launcher(algo, workspace_bytes), str(fields), workspace_bytes, alignment)
+        return Plan.of_launch(
+            product.launcher(algo, workspace_bytes), device, str(fields), workspace_bytes, alignment
+        )
 
 
 def _product(problem: Problem, device: torch.device) -> Product:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from itertools import islice
 from itertools import product as combinations
 from math import log
 
@@ -10,10 +10,11 @@ from lt_tuner.cuda import cublaslt_shapes
 from lt_tuner.cuda.cublaslt_abi import Algo, Capability, Reduction
 from lt_tuner.cuda.device import Card
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.problems.problem import Problem, ceil_div
+from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Configs, Space
 from lt_tuner.solvers.cublaslt.algorithm import Fields, to_config
 from lt_tuner.solvers.cublaslt.guess import guess_us
+from lt_tuner.solvers.cublaslt.kernels import AUTOMATIC_CLUSTER, Kernels
 from lt_tuner.solvers.cublaslt.product import Product
 from lt_tuner.store.record import Config
 
@@ -26,16 +27,18 @@ _NEAR_TILES = 10
 _NEAR_SPLITS = 4
 _NEAR_OPTIONS = 8
 # A tile's later variants wait until tiles that look this much slower have had their first.
-_VARIANT_DELAY = 0.06
+_VARIANT_DELAY = 0.04
 
 
 class AlgorithmSpace(Space):
     def __init__(self, problem: Problem, product: Product, card: Card) -> None:
-        self._picks = [to_config(algo, Fields.of_algo(product.library, algo)) for algo in product.heuristic()]
-        if not self._picks:
+        algos = product.heuristic()
+        if not algos:
             raise UnsupportedError(f"cuBLASLt has no algorithm for {_features(problem)} at this shape")
+        picks = [Fields.of_algo(product.library, algo) for algo in algos]
+        self._picks = list(map(to_config, algos, picks))
         self._families = {
-            number: _Family(problem, product, card, number, blank)
+            number: _Family(problem, product, card, blank, Kernels(product, number, blank, picks))
             for number in product.algorithm_ids()
             if (blank := product.algorithm(Fields(number))) is not None
         }
@@ -57,48 +60,43 @@ class AlgorithmSpace(Space):
 class _Family:
     """The configs of one algorithm number."""
 
-    def __init__(self, problem: Problem, product: Product, card: Card, number: int, blank: Algo) -> None:
-        self._problem, self._product, self._card, self._number = problem, product, card, number
+    def __init__(self, problem: Problem, product: Product, card: Card, blank: Algo, kernels: Kernels) -> None:
+        self._problem, self._product, self._card, self._kernels = problem, product, card, kernels
         library = product.library
-        self._tiles = library.capability_list(blank, Capability.TILE_IDS) or [0]
-        self._stages = library.capability_list(blank, Capability.STAGES_IDS) or [0]
-        self._options = range(library.capability(blank, Capability.CUSTOM_OPTION_MAX) + 1)
         self._swizzles = range(min(library.capability(blank, Capability.CTA_SWIZZLING_SUPPORT), 1) + 1)
         mask = library.capability(blank, Capability.REDUCTION_SCHEME_MASK)
         self._reductions = [int(scheme) for scheme in _REDUCTIONS if scheme & mask]
         self._splits = [1]
         if self._reductions and library.capability(blank, Capability.SPLITK_SUPPORT):
             self._splits += [split for split in _SPLITS if problem.k >= split * _LEAST_K_PER_SPLIT]
-        self._kernels: dict[int, list[Fields]] = {}
         self._offered: set[Fields] = set()
+        self._clusters: dict[int, list[int]] = {}
 
     def offer(self, candidates: Iterable[Fields]) -> Configs:
+        """Those that are new, and that the library accepts."""
         for fields in candidates:
             if fields not in self._offered:
                 self._offered.add(fields)
-                algo = self._checked(fields)
-                yield None if algo is None else to_config(algo, fields)
+                algo = self._product.algorithm(fields)
+                if algo is not None and self._product.workspace_bytes(algo) is not None:
+                    yield to_config(algo, fields)
+        yield None
 
     def walk(self) -> Configs:
-        """Every config: tiles and split counts in the model's order, and each one's variants in rounds."""
+        """Every config: tiles and split counts in the model's order, and each one's variants in turns."""
         queue = [
             (guess, guess, tile, split, 0)
-            for tile, split in combinations(self._tiles, self._splits)
+            for tile, split in combinations(self._kernels.tiles, self._splits)
             for guess in [guess_us(self._problem, self._card.sm_count, _tile_shape(tile), split)]
         ]
         heapq.heapify(queue)
         while queue:
             _, guess, tile, split, turn = heapq.heappop(queue)
-            kernels = self._kernels_of(tile)
-            variants = self._variants(tile, split) if kernels else []
-            if turn < len(variants):
-                reduction, swizzle, cluster = variants[turn]
-                changes = {"split_k": split, "reduction": reduction, "swizzle": swizzle, "cluster": cluster}
-                yield from self.offer(kernel._replace(**changes) for kernel in kernels)
+            yield from self.offer(self._turn(tile, split, turn))
+            if self._kernels.of_tile(tile) and turn + 1 < len(self._variants(tile, split)):
                 heapq.heappush(
                     queue, (guess * (1 + _VARIANT_DELAY * (turn + 1)), guess, tile, split, turn + 1)
                 )
-            yield None
 
     def near(self, fields: Fields) -> Iterator[Fields]:
         yield from self._other_kernels(fields, fields.tile)
@@ -114,23 +112,19 @@ class _Family:
             other_rows, other_columns = _tile_shape(tile)
             return abs(log(other_rows / rows)) + abs(log(other_columns / columns))
 
-        for tile in sorted(self._tiles, key=distance)[: _NEAR_TILES + 1]:
+        existing = filter(self._kernels.of_tile, sorted(self._kernels.tiles, key=distance))
+        for tile in islice(existing, _NEAR_TILES + 1):
             yield from self._other_kernels(fields, tile)
 
+    def _turn(self, tile: int, split: int, turn: int) -> Iterator[Fields]:
+        for kernel in self._kernels.of_tile(tile):
+            reduction, swizzle, cluster = self._variants(tile, split)[turn]
+            yield kernel._replace(split_k=split, reduction=reduction, swizzle=swizzle, cluster=cluster)
+
     def _other_kernels(self, fields: Fields, tile: int) -> Iterator[Fields]:
-        kernels = sorted(self._kernels_of(tile), key=lambda kernel: abs(kernel.custom - fields.custom))
+        kernels = sorted(self._kernels.of_tile(tile), key=lambda kernel: abs(kernel.custom - fields.custom))
         for kernel in kernels[:_NEAR_OPTIONS]:
             yield fields._replace(tile=tile, stages=kernel.stages, custom=kernel.custom)
-
-    def _kernels_of(self, tile: int) -> list[Fields]:
-        """The stages and custom options that exist for a tile."""
-        if tile not in self._kernels:
-            every = (
-                Fields(self._number, tile, stages=stages, custom=option)
-                for stages, option in combinations(self._stages, self._options)
-            )
-            self._kernels[tile] = [fields for fields in every if self._checked(fields) is not None]
-        return self._kernels[tile]
 
     def _variants(self, tile: int, split: int) -> list[tuple[int, int, int]]:
         return list(combinations(self._reductions_for(split), self._swizzles, self._clusters_for(tile)))
@@ -139,34 +133,30 @@ class _Family:
         return self._reductions if split > 1 else [0]
 
     def _clusters_for(self, tile: int) -> list[int]:
-        """Cluster shapes that fit the grid of tiles: those that divide it first, then the small ones."""
-        if not self._takes_clusters:
-            return [0]
-        rows, columns = _tile_shape(tile)
-        down, across = ceil_div(self._problem.n, rows), ceil_div(self._problem.m, columns)
-        shapes = cublaslt_shapes.clusters()
+        """Cluster shapes that the tile takes: first those that divide its grid, and the small among those."""
+        if not self._kernels.has_clusters:
+            return [AUTOMATIC_CLUSTER]
+        if tile not in self._clusters:
+            rows, columns = _tile_shape(tile)
+            down, across = ceil_div(self._problem.n, rows), ceil_div(self._problem.m, columns)
+            shapes, kernels = cublaslt_shapes.clusters(), self._kernels.of_tile(tile)
 
-        def awkwardness(number: int) -> float:
-            x, y = shapes[number]
-            padded = ceil_div(down, x) * x * ceil_div(across, y) * y / (down * across)
-            return padded + 0.03 * abs(log(x * y / 2, 2))
+            def awkwardness(number: int) -> float:
+                x, y = shapes[number]
+                return round_up(down, x) * round_up(across, y) / (down * across) + 0.03 * abs(
+                    log(x * y / 2, 2)
+                )
 
-        fitting = [number for number, (x, y) in shapes.items() if x <= max(down, 2) and y <= across]
-        return [*sorted(fitting, key=awkwardness), 0]
-
-    @cached_property
-    def _takes_clusters(self) -> bool:
-        kernel = next((kernels[0] for kernels in self._kernels.values() if kernels), None)
-        pairs = [number for number, (x, y) in cublaslt_shapes.clusters().items() if x * y == 2]
-        return (
-            self._card.capability >= (9, 0)
-            and kernel is not None
-            and any(self._checked(kernel._replace(cluster=cluster)) is not None for cluster in pairs)
-        )
-
-    def _checked(self, fields: Fields) -> Algo | None:
-        algo = self._product.algorithm(fields)
-        return algo if algo is not None and self._product.workspace_bytes(algo) is not None else None
+            taken = [
+                number
+                for number, (x, y) in shapes.items()
+                if x <= max(down, 2) and y <= across
+                if any(self._product.accepts(kernel._replace(cluster=number)) for kernel in kernels[:2])
+            ]
+            self._clusters[tile] = list(
+                dict.fromkeys([*sorted(taken, key=awkwardness), *(k.cluster for k in kernels)])
+            )
+        return self._clusters[tile]
 
 
 def _tile_shape(tile: int) -> tuple[int, int]:

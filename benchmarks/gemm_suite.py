@@ -1,0 +1,76 @@
+"""Tunes gemm-suite.csv, then times the dispatcher beside torch: `python -m benchmarks.gemm_suite`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import lt_tuner
+from benchmarks import harness
+from benchmarks.products import Product
+from lt_tuner import Problem, dispatcher
+from lt_tuner.cuda.device import card
+from lt_tuner.errors import first_line
+from lt_tuner.ops import OPERATIONS
+from lt_tuner.problems.limits import DEFAULT_BUDGET_S
+from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
+from lt_tuner.tuning.bench import planned_bytes
+
+PEERS = {"nvmath": Product.nvmath, "compile": Product.compiled}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--from", dest="suite", default=Path(__file__).with_name("gemm-suite.csv"))
+    parser.add_argument("--cache", help="records that it already holds are not tuned again")
+    parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S)
+    parser.add_argument("--peer", action="append", default=[], choices=PEERS)
+    arguments = parser.parse_args()
+
+    records = lt_tuner.search(from_=arguments.suite, cache=arguments.cache, budget=arguments.budget)
+    dispatcher.configure(strict=True)
+    times = [measure(record.problem, arguments.peer) for record in records]
+    rivals = ["lt-tuner", *arguments.peer]
+    gains = {
+        name: [each["torch"] / each[name] if name in each else None for each in times] for name in rivals
+    }
+
+    print(f"\n{harness.machine()}; times in microseconds, gains over torch\n")
+    harness.print_table(
+        ["problem", "torch", "lt-tuner", "gain", *arguments.peer, "plan"],
+        (
+            [name_of(record.problem), each["torch"], each["lt-tuner"], *row, record.summary]
+            for record, each, *row in zip(records, times, *gains.values(), strict=True)
+        ),
+    )
+    print()
+    for name, column in gains.items():
+        if measured := [gain for gain in column if gain]:
+            harness.summarise(f"{name} on {len(measured)} problems", measured)
+    print(f"longest search: {max(record.effort.seconds for record in records):.1f} s")
+    shares = [record.effort.peak_bytes / memory_allowed(record.problem) for record in records]
+    print(f"highest peak of memory: {max(shares):.2f} of rotated operands, reference and workspace")
+
+
+def measure(problem: Problem, peers: list[str]) -> dict[str, float]:
+    product = Product(problem)
+    rivals = {"torch": product.rival(product.torch), "lt-tuner": product.rival(product.ours)}
+    for name in peers:
+        try:
+            rivals[name] = product.rival(PEERS[name](product))
+        except Exception as error:
+            print(f"{name} cannot run {problem}: {first_line(error)}", file=sys.stderr)
+    return harness.gpu_us(rivals, len(product.weights))
+
+
+def memory_allowed(problem: Problem) -> int:
+    """With the reference counted in float64, where the search's own plan counts it in fp32."""
+    planned = planned_bytes(OPERATIONS[problem.op], problem, card(0).l2_bytes)
+    return planned + 4 * problem.batch * problem.m * problem.n + WORKSPACE_LIMIT
+
+
+def name_of(problem: Problem) -> str:
+    return f"{problem.shape} {problem.dtype} {problem.layout}"
+
+
+if __name__ == "__main__":
+    main()

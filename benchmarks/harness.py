@@ -1,0 +1,100 @@
+"""Times rivals side by side. It shares no code with the search's timer, so that it checks that too."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import ceil
+from statistics import geometric_mean, median
+
+import torch
+
+from lt_tuner.cuda.library import cublaslt
+from lt_tuner.store.record import version_text
+
+# Takes the number of the launch, by which it picks its copy of the weights.
+Rival = Callable[[int], object]
+
+
+def machine() -> str:
+    version = version_text(cublaslt().version)
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuBLASLt {version}"
+
+
+def copies_past_l2(nbytes: int) -> int:
+    return max(2, min(200, ceil(3 * torch.cuda.get_device_properties().L2_cache_size / nbytes)))
+
+
+def gpu_us(rivals: Mapping[str, Rival], copies: int, rounds: int = 31) -> dict[str, float]:
+    """Median microseconds a call, from CUDA graphs that are replayed in shuffled rounds."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        rough_us = min(_replay_us(_capture(rival, copies)) / copies for rival in rivals.values())
+        launches = copies * max(1, min(ceil(1000 / rough_us / copies), 256 // copies))
+        graphs = {name: _capture(rival, launches) for name, rival in rivals.items()}
+        times = _shuffled_rounds(graphs, rounds, lambda name: _replay_us(graphs[name]) / launches)
+    stream.synchronize()
+    return times
+
+
+def host_us(
+    rivals: Mapping[str, Callable[[], object]], calls: int = 100, rounds: int = 41
+) -> dict[str, float]:
+    """Median microseconds that the host spends on a call. Too few are queued for the GPU to hold it up."""
+
+    def sample(name: str) -> float:
+        call = rivals[name]
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        return (time.perf_counter() - started) / calls * 1e6
+
+    return _shuffled_rounds(rivals, rounds, sample)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown, for docs/."""
+    for row in (headings, ["---"] * len(headings), *rows):
+        print("|", " | ".join("-" if cell is None else _cell(cell) for cell in row), "|")
+
+
+def summarise(name: str, ratios: Sequence[float]) -> None:
+    print(f"{name}: geometric mean {geometric_mean(ratios):.3f}, from {min(ratios):.3f} to {max(ratios):.3f}")
+
+
+def _cell(value: object) -> str:
+    return f"{value:.{2 if value < 10 else 1}f}" if isinstance(value, float) else str(value)
+
+
+def _shuffled_rounds(names: Iterable[str], rounds: int, sample: Callable[[str], float]) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    order = list(samples)
+    for _ in range(rounds):
+        random.shuffle(order)
+        for name in order:
+            samples[name].append(sample(name))
+    return {name: median(times) for name, times in samples.items()}
+
+
+def _capture(rival: Rival, launches: int) -> torch.cuda.CUDAGraph:
+    rival(0)
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for launch in range(launches):
+            rival(launch)
+    finally:
+        graph.capture_end()
+    graph.replay()
+    return graph
+
+
+def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(200_000)  # hides the graph's own launch
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3

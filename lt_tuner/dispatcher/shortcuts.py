@@ -1,0 +1,49 @@
+"""The hot path: a route's usual case, behind one guard that stands in for the route's own tests."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from lt_tuner.cuda import torch_state
+from lt_tuner.dispatcher.call import PLAIN_TYPES, Tensors
+from lt_tuner.dispatcher.tallies import Tally
+
+Matches = Callable[..., bool]
+
+
+class Shortcut(NamedTuple):
+    """If `matches(*tensors)`, count one in `tally` and return `run(*tensors)`."""
+
+    matches: Matches
+    tally: Tally
+    run: Callable[..., torch.Tensor]
+
+
+def guard_for(tensors: Tensors) -> Matches | None:
+    """Matches calls that are like this one in all but their data, under the same modes of torch's."""
+    if torch_state.is_observed() or not all(type(tensor) in PLAIN_TYPES for tensor in tensors):
+        return None
+    matches = _allowing_repeats(tensors)
+    if matches is None:
+        return None
+    first = tensors[0]
+    if first.dtype is torch.float32:
+        matches = _while_unchanged(torch_state.fp32_precision, matches)
+    if torch_state.autocast_dtype(first.device.type):
+        matches = _while_unchanged(partial(torch.get_autocast_dtype, first.device.type), matches)
+    return matches
+
+
+def _allowing_repeats(tensors: Tensors) -> Matches | None:
+    """torch's guard refuses a tensor that comes twice, as one scale for both operands does."""
+    if len(set(map(id, tensors))) == len(tensors):
+        return torch_state.guard(tensors)
+    rest, last = _allowing_repeats(tensors[:-1]), torch_state.guard(tensors[-1:])
+    return (lambda *others: rest(*others[:-1]) and last(others[-1])) if rest and last else None
+
+
+def _while_unchanged(condition: Callable[[], object], matches: Matches) -> Matches:
+    answer = condition()
+    return lambda *tensors: condition() == answer and matches(*tensors)
