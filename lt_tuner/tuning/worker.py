@@ -11,6 +11,13 @@ from lt_tuner.tuning.messages import Failed, Faulted, Job, Message, Ready, Reaso
 
 GPU_RIG = "lt_tuner.tuning.rig:GpuRig"
 _START_S = 300
+# The parent's path alone: a `random.py` in the working directory must not shadow anything.
+_BOOT = """
+import os, sys
+sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
+from lt_tuner.tuning.worker_main import main
+main(*sys.argv[1:])
+"""
 
 
 class WorkerLostError(Exception):
@@ -29,8 +36,8 @@ class Worker:
             self._process = subprocess.Popen(
                 [
                     sys.executable,
-                    "-m",
-                    "lt_tuner.tuning.worker_main",
+                    "-c",
+                    _BOOT,
                     str(far_end.fileno()),
                     rig,
                     str(device),

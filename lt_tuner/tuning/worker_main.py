@@ -1,7 +1,6 @@
-"""The worker process: `python -m lt_tuner.tuning.worker_main CONNECTION RIG DEVICE`."""
+"""The worker process, which answers its parent's jobs one at a time."""
 
 import os
-import sys
 import threading
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
@@ -47,7 +46,3 @@ def _exit_with_parent() -> None:
     """The parent holds our standard input open, so this returns only when it has gone."""
     os.read(0, 1)
     os._exit(1)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
