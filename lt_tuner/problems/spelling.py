@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from decimal import Decimal
 from operator import index
 
 from lt_tuner.errors import InputError
@@ -34,6 +35,7 @@ _SCALE_MODES = {
 _LAYOUTS = dict.fromkeys(("nn", "nt", "tn", "tt"), "")
 _SWITCH = {"true": "1 yes y on", "false": "0 no n off"}
 _WHOLE_NUMBER = re.compile(r"(\d{1,19})(?:\.0*)?|2\^(\d{1,2})")
+_SCIENTIFIC = re.compile(r"[1-9](?:\.(\d{1,19}))?e\+?(\d{1,2})")
 _THOUSANDS = re.compile(r"\d{1,3}(?:([, _'])\d{3})(?:\1\d{3})*")
 
 
@@ -78,12 +80,19 @@ def parse_epilogue(value: object) -> str:
 
 
 def parse_size(what: str, value: object) -> int:
-    """A positive whole number; spreadsheets write 4096 as `4096.0` or `4,096`."""
+    """A positive whole number; spreadsheets write 4096 as `4096.0`, `4,096` or `4.096E+03`."""
     text = _plain(value)
     if _THOUSANDS.fullmatch(text):
         text = re.sub(r"\D", "", text)
     if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
         raise InputError(f"{what} {_quoted(value)} is ambiguous: write it without the dot")
+    if re.fullmatch(r"0\d\d", text):
+        raise InputError(f"{what} {_quoted(value)} looks like part of a number cut at a thousands separator")
+    if scientific := _SCIENTIFIC.fullmatch(text):
+        # A spreadsheet shows 11528 as 1.15E+04.
+        if len(scientific[1] or "") < int(scientific[2]):
+            raise InputError(f"{what} {_quoted(value)} may have been rounded: write all its digits")
+        text = f"{Decimal(text):f}"
     match = _WHOLE_NUMBER.fullmatch(text)
     size = 0 if match is None else int(match[1]) if match[1] else 2 ** int(match[2])
     if size < 1:
@@ -94,12 +103,16 @@ def parse_size(what: str, value: object) -> int:
 def parse_shape(shape: Shape) -> tuple[int, ...]:
     """Sizes joined by `x`, `X`, `×`, `*`, commas or spaces, or given as a sequence."""
     if isinstance(shape, str):
-        text = _plain(shape).strip("()[] ")
-        # Beside an x, a comma can only separate thousands.
-        parts = re.split(r"[x*]" if re.search(r"[x*]", text) else r"\s*[,;]\s*|\s+", text)
+        text = _plain(shape).replace("**", "^").strip("()[] ").rstrip(",;")
+        # Beside an x, a semicolon or a tab, a comma or a space can only separate thousands.
+        separator = next((each for each in (r"[x*]", ";", r"\t+") if re.search(each, text)), r"\s*,\s*|\s+")
+        parts = re.split(separator, text)
     else:
         try:
-            parts = [str(index(size)) for size in shape]
+            # These would pass for numbers, in an order or with values that nobody meant.
+            if isinstance(shape, bytes | bytearray | Set | Mapping):
+                raise TypeError
+            parts = [str(size if isinstance(size, bool) else index(size)) for size in shape]
         except TypeError:
             raise InputError(
                 f"a shape is text such as '16x4096x4096' or whole numbers, not {shape!r}"
@@ -111,7 +124,9 @@ def parse_shape(shape: Shape) -> tuple[int, ...]:
 
 
 def _plain(text: object) -> str:
-    return unicodedata.normalize("NFKC", str(text)).replace("×", "x").strip().lower()
+    # Normalising alone would turn a superscript into one more digit.
+    powers = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹]+", r"^\g<0>", str(text))
+    return re.sub("[×\u2715\u2716\u2a2f]", "x", unicodedata.normalize("NFKC", powers)).strip().lower()
 
 
 def _quoted(value: object) -> str:
