@@ -20,11 +20,19 @@ _COLUMNS = {squeeze(name): name for name in ("m", "n", "k", "shape", *_OPTIONS)}
     "mxnxk": "shape",
     "type": "dtype",
     "datatype": "dtype",
+    "precision": "dtype",
+    "operation": "op",
     "batchsize": "batch",
     "batchcount": "batch",
     "outputdtype": "out_dtype",
 }
 _BLANK_CELLS = ("", "-", "n/a", "na", "nan", "null", "#n/a")
+# Any other unknown column, such as transa or a misspelt dtype, may have been meant to change the problem.
+_REMARKS = re.compile(r"(id|index|name|label|layer|model|note|comment|description|count|call|unnamed.*)s?|")
+# A spreadsheet's error in the first column must not hide its row.
+_COMMENT = re.compile(r"\s*#(?!N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL)!|NAME\?|#+[,;\t])")
+# What is left of a shape whose first or last size is damaged.
+_LIKE_A_SHAPE = re.compile(r"^\W*\d[\d.eE+]*\s*[xX×*,;\s]\s*\d|([xX×*,;\t]\s*\d+\s*){2}$")
 
 
 class _Line(NamedTuple):
@@ -36,22 +44,38 @@ def read_table(name: str, lines: Sequence[str], defaults: ProblemOptions) -> lis
     kept = [_Line(number, text) for number, text in enumerate(lines, 1) if re.search(r"\w", text)]
     if len(kept) > MAX_ROWS:
         raise InputError(f"{name} has more than the limit of {MAX_ROWS:,} rows")
-    for position, line in enumerate(kept[:_MOST_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
-            columns = _columns(line.text.lstrip("#"), delimiter)
-            if {"m", "n", "k"} <= set(columns) or "shape" in columns:
-                problems = list(_table_rows(name, kept[position + 1 :], delimiter, columns, defaults))
-                return _some(name, problems)
+    if header := _find_header(kept):
+        return _some(name, list(_table_rows(name, kept, *header, defaults)))
     return _some(name, list(_listed_shapes(name, kept, defaults)))
 
 
+def _find_header(lines: Sequence[_Line]) -> tuple[_Line, str] | None:
+    """The header and its delimiter. numpy writes it as a comment, which counts if the rows need it."""
+    for line in sorted(lines[:_MOST_TITLE_LINES], key=_is_comment):
+        for delimiter in _DELIMITERS:
+            columns = _columns(line.text, delimiter)
+            if not ({"m", "n", "k"} <= set(columns) or "shape" in columns):
+                continue
+            if not _is_comment(line):
+                return line, delimiter
+            first = next((row.text for row in lines if row > line and not _is_comment(row)), "")
+            if columns != ["m", "n", "k"] and 1 < len(columns) == len(_headings(first, delimiter)):
+                return line, delimiter
+    return None
+
+
 def _table_rows(
-    name: str, lines: Sequence[_Line], delimiter: str, columns: Sequence[str], defaults: ProblemOptions
+    name: str, lines: Sequence[_Line], header: _Line, delimiter: str, defaults: ProblemOptions
 ) -> Iterator[Problem]:
+    columns = _columns(header.text, delimiter)
+    headings = zip(_headings(header.text, delimiter), columns, strict=True)
+    if unknown := [text for text, column in headings if not (column or _REMARKS.fullmatch(squeeze(text)))]:
+        message = f"{name}: ignoring {', '.join(map(repr, unknown))}; the options are {', '.join(_OPTIONS)}"
+        warnings.warn(message, LtTunerWarning, stacklevel=2)
     if repeated := sorted({column for column in columns if column and columns.count(column) > 1}):
         raise InputError(f"{name}: the header has more than one column for {', '.join(repeated)}")
     # The reader sees all the lines, since a quoted note may run over several.
-    lines = [line for line in lines if not line.text.lstrip().startswith("#")]
+    lines = [line for line in lines if line > header and not _is_comment(line)]
     reader = csv.reader(
         (_spaced(line.text, delimiter) for line in lines), delimiter=delimiter, skipinitialspace=True
     )
@@ -70,7 +94,9 @@ def _table_rows(
             if not any(re.search(r"\d", row.get(size, "")) for size in ("m", "n", "k", "shape")):
                 _warn_skipped(name, line)
                 continue
-            shape = row.get("shape") or [parse_size(size.upper(), row.get(size, "")) for size in "mnk"]
+            if "shape" not in row and (missing := [size.upper() for size in "mnk" if size not in row]):
+                raise InputError(f"no value for {' or '.join(missing)}")
+            shape = row.get("shape") or [parse_size(size.upper(), row[size]) for size in "mnk"]
             yield make_problem(shape, replace(defaults, **{key: row[key] for key in _OPTIONS if key in row}))
     except (InputError, csv.Error) as error:
         raise InputError(f"{name}, line {lines[reader.line_num - 1].number}: {error}") from None
@@ -79,10 +105,15 @@ def _table_rows(
 def _listed_shapes(name: str, lines: Sequence[_Line], defaults: ProblemOptions) -> Iterator[Problem]:
     in_title = True
     for line in lines:
-        text = re.sub(r"^[-*•]\s+|[\"']", "", line.text.partition("#")[0].strip()).strip(" \t,;")
-        if not text:
+        order = re.sub(r"[\Wx]", "", line.text.lower())
+        if sorted(order) == ["k", "m", "n"] and order != "mnk":
+            raise InputError(
+                f"{name}, line {line.number}: shapes are read as MxNxK, not {'x'.join(order.upper())}; "
+                "for another order, use a CSV with columns m, n and k"
+            )
+        if _is_comment(line) or not (text := _shape_text(line.text)):
             continue
-        if in_title and not re.match(r"\W*\d+\s*[xX×*,;\s]\s*\d", text):
+        if in_title and not _LIKE_A_SHAPE.search(text):
             _warn_skipped(name, line)
             continue
         in_title = False
@@ -92,12 +123,25 @@ def _listed_shapes(name: str, lines: Sequence[_Line], defaults: ProblemOptions) 
             raise InputError(f"{name}, line {line.number}: {error}") from None
 
 
+def _shape_text(line: str) -> str:
+    """A line of a list without its bullet, its quotes and its comment."""
+    text = re.sub(r"^([-*•]|\d+[.)])\s+|(?<=[^,;])#.*", "", line.strip()).strip(" \t,;")
+    if '"' in text and len(cells := re.findall(r'"[^"]*"|[^",;\s=]+', text)) > 1:
+        text = "x".join(cells)  # the commas inside quotes separate thousands
+    return re.sub(r"^=|[\"']", "", text)
+
+
+def _is_comment(line: _Line) -> bool:
+    return bool(_COMMENT.match(line.text))
+
+
+def _headings(text: str, delimiter: str) -> list[str]:
+    return [_bare(cell).strip('"') for cell in _spaced(text.lstrip(" #"), delimiter).split(delimiter)]
+
+
 def _columns(text: str, delimiter: str) -> list[str]:
     """The meaning of each cell of a header, or "" for one that has none."""
-    return [
-        _COLUMNS.get(squeeze(_bare(cell).strip('"')), "")
-        for cell in _spaced(text, delimiter).split(delimiter)
-    ]
+    return [_COLUMNS.get(squeeze(heading), "") for heading in _headings(text, delimiter)]
 
 
 def _spaced(text: str, delimiter: str) -> str:
