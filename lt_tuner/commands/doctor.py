@@ -70,6 +70,8 @@ def _gather(cache: Path | None, device: str) -> dict[str, Any]:
         facts["gpu"] = {"error": str(error)}
     faults: list[CacheError] = []
     for label, directory in (("cache", user_cache(cache)), ("shipped", shipped_cache())):
+        if directory.exists() and not directory.is_dir():
+            faults.append(CacheError(f"{directory} is not a directory, so it can hold no records"))
         targets = [each.target for each in list_records(directory, faults.append)]
         facts[label] = {
             "path": str(directory),
@@ -82,4 +84,4 @@ def _gather(cache: Path | None, device: str) -> dict[str, Any]:
 
 def _cache_line(cache: dict[str, Any]) -> str:
     usable = "" if cache["usable"] is None else f", {cache['usable']} of them for this card and library"
-    return f"{cache['path']}: {cache['records']} records{usable}"
+    return f"{cache['path']}: {cache['records']} record{'s' * (cache['records'] != 1)}{usable}"

@@ -11,6 +11,7 @@ from lt_tuner.commands import options
 from lt_tuner.commands.exits import say
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions, make_problem, spelling
+from lt_tuner.problems.problem import canonical_layout
 
 
 def show(
@@ -85,10 +86,14 @@ def _selector(
         "batch": lambda batch: spelling.parse_size("batch", batch),
     }
     required = {name: parse(value) for name, parse in parsers.items() if (value := getattr(given, name))}
+    layout = str(required.pop("layout", "nt" if spelling.squeeze(given.op) == "linear" else ""))
 
     def wanted(problem: Problem) -> bool:
         if problem in from_files:
             return True
+        # A single row or column is stored under one layout, whichever the search was given.
+        if layout and problem.layout != canonical_layout(layout, problem.m, problem.n, problem.k):
+            return False
         in_shapes = problem.shape in sizes or not (sizes or from_files)
         return in_shapes and all(getattr(problem, name) == value for name, value in required.items())
 

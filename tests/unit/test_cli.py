@@ -1,0 +1,169 @@
+"""The command line, in real processes that see no GPU."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import lt_tuner
+from lt_tuner.store import cache_file
+from tests.helpers import ROOT, cli, problem, python
+
+SAMPLE = ROOT / "tests/data/format-1.json"
+WRONG, GEMV, FP8 = KEYS = list(json.loads(SAMPLE.read_text())["records"])
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("TERM", "dumb")
+    for name in ("LT_TUNER_CUBLASLT", "FORCE_COLOR", "TTY_COMPATIBLE", "GITHUB_ACTIONS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def filled(cache):
+    cache.mkdir()
+    return Path(shutil.copy(SAMPLE, cache / cache_file.read(SAMPLE).target.file_name))
+
+
+def output(*arguments, **keywords):
+    done = cli(*arguments, **keywords)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def shown(*arguments):
+    return [each["key"] for each in json.loads(output("show", "--no-shipped", "--json", *arguments))]
+
+
+@pytest.mark.parametrize("command", ["--help", "search --help", "doctor -h", "--version", "show"])
+def test_help_and_show_do_not_import_torch(command):
+    done = python("-X", "importtime", "-m", "lt_tuner", *command.split())
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert "typer" in imported
+    assert "torch" not in imported
+
+
+def test_cli_py_runs_from_any_directory(tmp_path):
+    done = python(ROOT / "cli.py", "--version", cwd=tmp_path, PYTHONPATH="")
+    assert (done.returncode, done.stdout) == (0, f"lt-tuner {lt_tuner.__version__}\n")
+    usage = python("cli.py", "--help").stdout
+    assert all(command in usage for command in ("search", "show", "doctor"))
+
+
+def test_show_prints_one_line_for_each_record(filled):
+    text = output("show", "--no-shipped")
+    assert f"{filled}\nExample GPU, 132 SMs, cuBLASLt 13.1.0" in text
+    rows = {key: line for key in KEYS for line in text.splitlines() if key in line}
+    assert list(rows) == KEYS
+    assert "WRONG" in rows[WRONG]
+    assert "1.25x" in rows[FP8]
+    assert "algo 66, tile 128x128, cluster 1x1, split-K 4" in rows[FP8]
+
+
+def test_show_json_gives_whole_records_with_the_users_first(filled):
+    listed = json.loads(output("show", "--json"))
+    file = cache_file.read(filled)
+    assert listed[:3] == [
+        {
+            "key": key,
+            "file": str(filled),
+            "target": file.target.model_dump(),
+            "record": file.record(key).model_dump(mode="json"),
+        }
+        for key in KEYS
+    ]
+    assert {Path(each["file"]).parent for each in listed[3:]} <= {ROOT / "cache"}
+
+
+@pytest.mark.parametrize(
+    ("options", "keys"),
+    [
+        ("--shape 16×256×11528 --shape 64,512,1024", [WRONG, FP8]),
+        ("--dtype bfloat16 --epilogue relu+bias", [GEMV]),
+        ("--op scaled_mm --fast-accum --batch 2", [FP8]),
+        ("--shape 16x256x11528 --dtype bf16", []),
+        ("--layout tt", [GEMV]),  # a single row is the same memory either way
+    ],
+)
+def test_show_narrows_the_list(filled, options, keys):
+    assert shown(*options.split()) == keys
+
+
+def test_show_takes_linear_and_files_as_search_does(cache, filled, tmp_path):
+    file = cache_file.read(filled)
+    cache_file.save(cache, file.target, file.record(WRONG).model_copy(update={"problem": problem("2x2x2")}))
+    assert shown("--op", "linear") == [WRONG, GEMV]
+    (tmp_path / "shapes.csv").write_text("m,n,k,layout\n16,256,11528,nt\n2,2,2,tt\n")
+    assert shown("--from", tmp_path / "shapes.csv") == [WRONG]
+
+
+def test_show_on_an_empty_cache_says_so_and_creates_nothing(cache):
+    assert f"No matching records in {cache}" in output("show", "--no-shipped")
+    assert shown() == []
+    assert not cache.exists()
+
+
+def test_show_warns_of_a_damaged_file_and_lists_the_rest(cache, filled, tmp_path):
+    (cache / "cut.json").write_text('{"format": 1')
+    done = cli("show", "--no-shipped", "--json", "--cache", cache, LT_TUNER_CACHE=str(tmp_path / "other"))
+    assert done.returncode == 0
+    assert [each["key"] for each in json.loads(done.stdout)] == KEYS
+    assert done.stderr.startswith(f"warning: {cache / 'cut.json'} is cut short")
+
+
+def test_doctor_says_what_is_in_use(cache, filled):
+    (cache / "empty.json").touch()
+    lines = dict(line.split(maxsplit=1) for line in output("doctor").splitlines())
+    assert lines["torch"].startswith(torch.__version__)
+    assert "libcublasLt" in lines["cuBLASLt"]
+    assert lines["GPU"].startswith("no NVIDIA GPU")
+    assert lines["cache"] == f"{cache}: 3 records"
+    assert lines["shipped"].startswith(f"{ROOT / 'cache'}: ")
+    assert lines["warning"] == f"{cache / 'empty.json'} is empty"
+
+
+def test_doctor_json_reports_every_fault_at_once(cache):
+    cache.touch()
+    facts = json.loads(output("doctor", "--json", LT_TUNER_CUBLASLT=str(cache / "absent.so")))
+    assert facts["lt_tuner"] == lt_tuner.__version__
+    assert "is not a usable libcublasLt" in facts["cublaslt"]["error"]
+    assert "no NVIDIA GPU" in facts["gpu"]["error"]
+    assert facts["cache"] == {"path": str(cache), "records": 0, "usable": None}
+    assert facts["warnings"] == [f"{cache} is not a directory, so it can hold no records"]
+
+
+def test_search_with_no_gpu_says_so_in_two_lines_and_exits_3(cache):
+    done = cli("search", "--shape", "4096x5120x4096")
+    assert (done.returncode, done.stdout) == (3, "")
+    cause, hint = done.stderr.splitlines()
+    assert "no NVIDIA GPU" in cause
+    assert "lt-tuner show" in hint
+    assert not cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("search", "nothing to tune"),
+        ("search --shape 4x4", "needs three"),
+        ("search --shape 4x4x4 --dtype fp17", "unknown dtype 'fp17'"),
+        ("search --shape 4x4x4 --budget nan", "positive number of seconds"),
+        ("search --shape 4x4x4 --budget soon", "--budget"),
+        ("search --shape 4x4x4 --device cpu", "must be a GPU"),
+        ("search --from absent.csv", "cannot read absent.csv"),
+        ("show --shape 0x4x4", "positive whole number"),
+        ("show --layout zz", "unknown layout"),
+        ("show --cache absent", "not a directory"),
+        ("tune", "No such command"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause_and_no_traceback(tmp_path, command, message):
+    done = cli(*command.split(), cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
