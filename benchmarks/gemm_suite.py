@@ -59,7 +59,9 @@ def measure(problem: Problem, peers: list[str]) -> dict[str, float]:
             rivals[name] = product.rival(PEERS[name](product))
         except Exception as error:
             print(f"{name} cannot run {problem}: {first_line(error)}", file=sys.stderr)
-    return harness.gpu_us(rivals, len(product.weights))
+    times = harness.gpu_us(rivals, len(product.weights))
+    print(name_of(problem), *(f"{name} {us:.2f}" for name, us in times.items()), sep=", ", file=sys.stderr)
+    return times
 
 
 def memory_allowed(problem: Problem) -> int:
