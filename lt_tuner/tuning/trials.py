@@ -170,9 +170,7 @@ class Trials:
             return Rejection(Reason.DIFFERS)
         screen = partial(self._rig.timer.screen, self._bench.launcher(plan))
         # One count for all, so that the timer's fixed cost weighs on all alike.
-        self._screen_launches = self._screen_launches or min(
-            _MOST_SCREEN_LAUNCHES, ceil(_SCREEN_US / screen(1))
-        )
+        self._screen_launches = self._screen_launches or _launches_to_screen(screen(1))
         first = screen(self._screen_launches)
         if any(first > _PROMISING * (best.time_us or 0) for best in self.leaders(1)):
             return first
@@ -211,3 +209,8 @@ class Trials:
     def _note(self, trial: Trial) -> None:
         self.known[trial.candidate.key] = trial
         self._send(trial)
+
+
+def _launches_to_screen(time_us: float) -> int:
+    """Two where that is affordable, since kernels differ in how much of their start the last one hides."""
+    return min(_MOST_SCREEN_LAUNCHES, max(ceil(_SCREEN_US / time_us), 2 if time_us < _SAMPLE_US else 1))
