@@ -1,5 +1,6 @@
 """The CUDA driver, through cuda-bindings."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -8,6 +9,13 @@ from typing import Any
 import torch
 
 from lt_tuner.errors import CudaError, NoGpuError
+
+
+class _ThisThread(threading.local):
+    has_context = False
+
+
+this_thread = _ThisThread()
 
 
 @cache
@@ -44,9 +52,10 @@ def setting_up(device: torch.device) -> Iterator[None]:
 
 
 def bind_context(index: int) -> None:
-    """A new thread has no context until something makes one current, and the driver will not."""
+    """A new thread has no context until something makes one current, and a cuBLASLt launch does not."""
     if not int(call("cuCtxGetCurrent")):
         call("cuCtxSetCurrent", _primary_context(index))
+    this_thread.has_context = True
 
 
 @cache

@@ -55,7 +55,7 @@ class Router:
         if out is None:
             try:
                 shortcuts = self._shortcuts[
-                    describe, options, tensors[0].shape, tensors[1 % len(tensors)].shape, len(tensors)
+                    describe, options, tensors[0].shape, tensors[1].shape, len(tensors)
                 ]
             except (KeyError, AttributeError, RuntimeError, TypeError):
                 pass
@@ -87,7 +87,7 @@ class Router:
             return self._learn(key, describe, options, tensors)
         # Only on second sight, so that shapes which never return pay nothing for it.
         if may_cut:
-            coarse = (describe, options, first.shape, tensors[1 % len(tensors)].shape, len(tensors))
+            coarse = (describe, options, first.shape, tensors[1].shape, len(tensors))
             known = self._shortcuts.get(coarse, ())
             if len(known) < _MOST_ALIKE and (matches := guard_for(tensors)):
                 with self._lock:

@@ -10,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
+from lt_tuner.cuda.driver import bind_context, this_thread
 from lt_tuner.cuda.torch_state import (
     allocate,
     autocast_dtype,
@@ -120,6 +121,8 @@ class PlanRoute(Route):
         if index is not None and index != current_device():
             with torch.cuda.device(index):
                 return self.run(tensors, out)
+        if index is not None and not this_thread.has_context:
+            bind_context(index)
         if out is not None and (
             not takes_directly(out, self._call, tensors) or out.data_ptr() % plan.alignment
         ):
@@ -165,6 +168,7 @@ class PlanRoute(Route):
             if (
                 gcd(alignment, *addresses) != alignment
                 or forward_ad._current_level >= 0
+                or not this_thread.has_context
                 or (wants_grad and torch.is_grad_enabled())
                 or (many_devices and current_device() != index)
             ):

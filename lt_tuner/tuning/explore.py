@@ -12,8 +12,9 @@ _LEADERS_TO_REFINE = 12
 _REFINING_SHARE = 0.4
 # A family whose best is 20% off the lead gets a third of the leader's time; one at twice, a sixty-fourth.
 _NEGLECT = 6
-_UNTIMED_LAG = 1.3
-_GRACE_S = 0.1  # in which a family may list its configs and load its kernels
+_UNTIMED_LAG = 2.0
+_LEAST_STEP_S = 1e-3
+_GRACE_STEPS = 20  # in which a family may look for its first config, whatever they cost
 
 
 @dataclass
@@ -21,6 +22,7 @@ class _Stream:
     solver: str
     configs: Configs
     spent_s: float = 0.0
+    steps: int = 0
     best_us: float | None = None
     finished: bool = False
 
@@ -50,7 +52,7 @@ class Explorer:
                 self.exhausted = True
 
     def _step(self, stream: _Stream) -> float:
-        started = time.monotonic()
+        started, starting = time.monotonic(), stream.best_us is None
         try:
             config = next(stream.configs)
         except StopIteration:
@@ -60,8 +62,11 @@ class Explorer:
                 time_us := self._trials.screen(Candidate(stream.solver, config)).time_us
             ):
                 stream.best_us = min(time_us, stream.best_us or time_us)
+                stream.spent_s = max(stream.spent_s, time_us * 1e-6, _LEAST_STEP_S)
         seconds = time.monotonic() - started
-        stream.spent_s += seconds
+        stream.steps += 1
+        if stream.steps > _GRACE_STEPS or not starting:
+            stream.spent_s += seconds
         return seconds
 
     def _next_family(self) -> _Stream | None:
@@ -69,7 +74,7 @@ class Explorer:
 
         def claim(family: _Stream) -> float:
             lag = family.best_us / lead_us if family.best_us and lead_us else _UNTIMED_LAG
-            return float(max(family.spent_s - _GRACE_S, family.spent_s / 100) * lag**_NEGLECT)
+            return float(family.spent_s * lag**_NEGLECT)
 
         return min((family for family in self._families if not family.finished), key=claim, default=None)
 

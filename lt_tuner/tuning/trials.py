@@ -124,12 +124,13 @@ class Trials:
         self._promoted.update(fresh)
 
     def finalists(self, count: int, deadline: float) -> list[Trial]:
-        """Up to `count` leaders that passed every gate. Past the deadline, one is enough."""
+        """Up to `count` leaders that passed every gate. Past the deadline, any answer is enough."""
         while True:
             leaders = self.leaders(count)
             self.promote(trial.candidate for trial in leaders)
             passed = [trial for trial in leaders if self.stands(trial.candidate)]
-            if len(passed) == len(leaders) or (passed and time.monotonic() > deadline):
+            answered = passed or self.is_timed(TORCH_CANDIDATE)
+            if len(passed) == len(leaders) or (answered and time.monotonic() > deadline):
                 return passed
 
     def unlike_torch(self, candidates: Sequence[Candidate]) -> list[Candidate]:

@@ -130,3 +130,10 @@ def test_the_width_of_the_fp8_accumulator():
         return torch._scaled_mm(a, b.t(), one, one, None, None, torch.float32, True)[0, 0] == 2**power + 1
 
     assert max(filter(survives, range(17))) + 1 == FP8_ACCUMULATOR_BITS
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "tf32", "int8"])
+def test_every_family_of_algorithms_keeps_to_the_budget(tune, dtype):
+    effort = tune(problem("96x512x1024", dtype=dtype, layout="nt"), budget_s=2).effort
+    assert effort.seconds < 3
+    assert effort.tried > 9

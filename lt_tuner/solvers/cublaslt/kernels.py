@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from itertools import product as combinations
 
 from lt_tuner.cuda import cublaslt_shapes
@@ -10,48 +11,58 @@ from lt_tuner.solvers.cublaslt.algorithm import Fields
 from lt_tuner.solvers.cublaslt.product import Product
 
 AUTOMATIC_CLUSTER = 0
-_USUAL_CLUSTERS = ((2, 1), (1, 2), (1, 1), (4, 1), (2, 2))
+_USUAL_CLUSTERS = ((2, 1), (1, 2), (1, 1), (4, 1))
 _ABSURD_CLUSTERS = ((3, 5), (13, 1))
+_COMMON_TILES = 35  # the lowest numbers, some of which every tiled algorithm has
+_MOST_OPTIONS = 256
+# Each takes about 10 microseconds, and the search cannot look at its clock in between.
+_MOST_CHECKS_A_TILE = 2048
+_MOST_CHECKS_A_SAMPLED_TILE = 256
 
 
 class Kernels:
     def __init__(self, product: Product, number: int, blank: Algo, picks: Sequence[Fields]) -> None:
         self._product, self._number = product, number
         library = product.library
-        self.tiles = library.capability_list(blank, Capability.TILE_IDS) or [0]
-        self._stages = library.capability_list(blank, Capability.STAGES_IDS) or [0]
-        self._options = range(library.capability(blank, Capability.CUSTOM_OPTION_MAX) + 1)
         self._picks = [pick for pick in picks if pick.id == number]
+        self.tiles = sorted(library.capability_list(blank, Capability.TILE_IDS)) or [0]
+        self._stages = library.capability_list(blank, Capability.STAGES_IDS) or [0]
+        listed = range(min(library.capability(blank, Capability.CUSTOM_OPTION_MAX) + 1, _MOST_OPTIONS))
+        self._options = list(dict.fromkeys([*(pick.custom for pick in self._picks), *listed]))
         self._by_tile: dict[int, list[Fields]] = {}
 
-    def of_tile(self, tile: int) -> list[Fields]:
-        """One working config for each of the tile's stages and custom options."""
-        if tile not in self._by_tile:
-            self._by_tile[tile] = list(self._find(tile, self._probing_clusters))
-        return self._by_tile[tile]
+    @cached_property
+    def sample(self) -> Fields | None:
+        """One working config, or None if the algorithm does not suit the problem."""
+        clusters = [AUTOMATIC_CLUSTER, *_numbers(_USUAL_CLUSTERS[:1])]
+        found = (
+            kernel
+            for tile in self.tiles[:_COMMON_TILES]
+            for kernel in self._find(tile, clusters, _MOST_CHECKS_A_SAMPLED_TILE)
+        )
+        return self._picks[0] if self._picks else next(found, None)
 
     @cached_property
     def has_clusters(self) -> bool:
         """Hopper's own kernels need a cluster shape. Older ones refuse them all, or ignore them."""
-        if self._picks:
-            return any(pick.cluster != AUTOMATIC_CLUSTER for pick in self._picks)
-        for tile in self.tiles[:32]:
-            for kernel in self._find(tile, [AUTOMATIC_CLUSTER, *_numbers(_USUAL_CLUSTERS[:2])]):
-                if kernel.cluster != AUTOMATIC_CLUSTER:
-                    return True
-                usual, absurd = (
-                    [self._product.accepts(kernel._replace(cluster=number)) for number in _numbers(shapes)]
-                    for shapes in (_USUAL_CLUSTERS[:2], _ABSURD_CLUSTERS)
-                )
-                return any(usual) and not all(absurd)
-        return False
+        sample = self.sample
+        if sample is None or sample.cluster != AUTOMATIC_CLUSTER:
+            return sample is not None
+        usual, absurd = (
+            [self._product.accepts(sample._replace(cluster=number)) for number in _numbers(shapes)]
+            for shapes in (_USUAL_CLUSTERS[:2], _ABSURD_CLUSTERS)
+        )
+        return any(usual) and not any(absurd)
 
-    @cached_property
-    def _probing_clusters(self) -> list[int]:
-        return _numbers(_USUAL_CLUSTERS) if self.has_clusters else [AUTOMATIC_CLUSTER]
+    def of_tile(self, tile: int) -> list[Fields]:
+        """One working config for each of the tile's stages and custom options."""
+        if tile not in self._by_tile:
+            clusters = _numbers(_USUAL_CLUSTERS) if self.has_clusters else [AUTOMATIC_CLUSTER]
+            self._by_tile[tile] = list(self._find(tile, clusters, _MOST_CHECKS_A_TILE))
+        return self._by_tile[tile]
 
-    def _find(self, tile: int, clusters: Sequence[int]) -> Iterator[Fields]:
-        for stages, option in combinations(self._stages, self._options):
+    def _find(self, tile: int, clusters: Sequence[int], checks: int) -> Iterator[Fields]:
+        for option, stages in islice(combinations(self._options, self._stages), checks // len(clusters)):
             forms = (
                 Fields(self._number, tile, custom=option, stages=stages, cluster=each) for each in clusters
             )

@@ -84,6 +84,8 @@ class _Family:
 
     def walk(self) -> Configs:
         """Every config: tiles and split counts in the model's order, and each one's variants in turns."""
+        if self._kernels.sample is None:
+            return
         queue = [
             (guess, guess, tile, split, 0)
             for tile, split in combinations(self._kernels.tiles, self._splits)
@@ -112,7 +114,7 @@ class _Family:
             other_rows, other_columns = _tile_shape(tile)
             return abs(log(other_rows / rows)) + abs(log(other_columns / columns))
 
-        existing = filter(self._kernels.of_tile, sorted(self._kernels.tiles, key=distance))
+        existing = filter(self._kernels.of_tile, sorted(self._kernels.tiles, key=distance)[: 4 * _NEAR_TILES])
         for tile in islice(existing, _NEAR_TILES + 1):
             yield from self._other_kernels(fields, tile)
 
