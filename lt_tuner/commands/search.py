@@ -92,6 +92,8 @@ def _report(session: "Session", outcomes: Sequence["Outcome"], as_json: bool) ->
             say(f"error: could not tune {outcome.problem}: {outcome.failure}")
         elif outcome.record.torch.verdict == "wrong":
             say(f"warning: {torch_is_wrong(outcome.record)}")
+        elif (heuristic := outcome.record.heuristic) and heuristic.verdict == "unavailable":
+            say(f"note: {outcome.problem}: {heuristic.detail}")
 
 
 def _shipped_hint(problems: Sequence[Problem]) -> str:

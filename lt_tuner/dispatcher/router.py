@@ -78,7 +78,7 @@ class Router:
                 first.dtype is torch.float32 and fp32_precision(),
             )
             for tensor in tensors:
-                key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
+                key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.layout, tensor.get_device())
             route = self._routes.get(key)
         except (AttributeError, RuntimeError, TypeError):
             # Not tensors, or tensors with no strides or no fixed sizes.

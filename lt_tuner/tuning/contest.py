@@ -48,12 +48,12 @@ class _Contest:
         self._deadline = started + job.ask.budget_s
         self._trials = Trials(job, rig, send)
         self._spaces: dict[str, Space] = {}
-        self._refusals: list[str] = []
+        self._refusals: dict[str, str] = {}
         for name, solver in self._operation.solvers.items():
             try:
                 self._spaces[name] = solver.space(job.problem, rig.device)
             except UnsupportedError as refusal:
-                self._refusals.append(str(refusal))
+                self._refusals[name] = str(refusal)
         stored = job.stored
         current = stored is not None and versions.get(stored.solver) == stored.solver_version
         self._incumbent = Candidate(stored.solver, stored.config) if stored and current else None
@@ -148,7 +148,7 @@ class _Contest:
             return TORCH_CANDIDATE
         if holder:
             return holder
-        causes = self._refusals or [f"all {len(self._trials.known)} candidates were rejected"]
+        causes = self._refusals.values() or [f"all {len(self._trials.known)} candidates were rejected"]
         raise UnsupportedError(f"{'; '.join(causes)}; torch is {self._torch_trouble()}")
 
     def _record(self, winner: Candidate, times: Times, exhausted: bool) -> Record:
@@ -169,11 +169,17 @@ class _Contest:
             gates=trials.gate_names if trials.stands(winner) else trials.gate_names[:1],
             matches_torch=raced and (self._job.ask.match_torch or not trials.unlike_torch([winner])),
             torch=torch_rival,
-            heuristic=self._rival(self._heuristic, times) if self._heuristic else None,
+            heuristic=self._heuristic_rival(times),
             effort=summary.effort(
                 self._job, self._versions, time.monotonic() - self._started, exhausted, self._rig.peak_bytes()
             ),
         )
+
+    def _heuristic_rival(self, times: Times) -> Rival | None:
+        for name, refusal in self._refusals.items():
+            if self._operation.solvers[name].has_heuristic:
+                return Rival(verdict="unavailable", detail=refusal)
+        return self._rival(self._heuristic, times) if self._heuristic else None
 
     def _rival(self, candidate: Candidate, times: Times) -> Rival:
         rejection = self._trials.known[candidate.key].rejection

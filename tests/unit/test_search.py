@@ -104,6 +104,12 @@ def test_with_no_correct_candidate_the_reason_is_named(solvers, tune):
         tune(SMALL)
 
 
+def test_where_only_torch_can_the_record_says_why(solvers, tune):
+    solvers(refuses_m=[8])
+    record = tune(SMALL)
+    assert (record.solver, record.heuristic.detail) == ("torch", "the CPU solver has nothing for this M")
+
+
 def test_a_shape_beyond_the_memory_is_refused_before_it_is_allocated(solvers, tune):
     with pytest.raises(UnsupportedError, match="too large for the card"):
         tune(problem("1000000x1000000x1000000"))

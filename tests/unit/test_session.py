@@ -110,5 +110,8 @@ def test_ctrl_c_loses_only_the_problem_in_hand(solvers, cache):
         output, errors = process.communicate(timeout=8)
     assert process.returncode == 130
     assert "matmul 4x8x64" in output
-    assert errors == "interrupted: 1 of 2 are done; a rerun skips them\n"
+    assert errors.splitlines() == [
+        "interrupted: 1 of 2 are done; a rerun skips them",
+        "note: matmul 4x8x64 fp16 nn: the CPU solver has nothing for this M",
+    ]
     assert stored_keys(cache) == ["matmul 4x8x64 fp16 nn"]
