@@ -73,13 +73,12 @@ class Bench:
 
     def workspace(self, plan: Plan) -> Guarded:
         if plan.workspace_bytes > self._workspace.inside.numel():
-            del self._workspace
-            try:
-                self._workspace = Guarded(plan.workspace_bytes, self.device)
-            except torch.OutOfMemoryError:
-                self._workspace = Guarded(0, self.device)
-                raise
+            self.free_workspace()
+            self._workspace = Guarded(plan.workspace_bytes, self.device)
         return self._workspace
+
+    def free_workspace(self) -> None:
+        self._workspace = Guarded(0, self.device)
 
     def launcher(self, plan: Plan) -> Callable[[], object]:
         """Each launch takes the next copy, whichever plan took the last."""

@@ -41,7 +41,9 @@ class Verifier:
 
     def draw(self, gate: Gate) -> None:
         """Fresh operands, with no reference."""
+        # Drawing and the reference have temporaries of their own, which take this room.
         self._expected = None
+        self._bench.free_workspace()
         gate.fill(self.operands, self._bench.generator)
 
     def check(self, plan: Plan, gate: Gate) -> Rejection | None:

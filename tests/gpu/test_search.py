@@ -92,8 +92,9 @@ def test_match_torch_keeps_torchs_bits(tune, dispatcher):
         assert torch.equal(dispatcher.linear(x, weight), F.linear(x, weight))
 
 
-def test_time_and_memory_stay_within_their_bounds(tune):
-    large = problem("2000x4096x4096", dtype="bf16", layout="nt")
+@pytest.mark.parametrize("shape", ["2000x4096x4096", "900x1003x1004"])
+def test_time_and_memory_stay_within_their_bounds(tune, shape):
+    large = problem(shape, dtype="bf16", layout="nt")
     effort = tune(large, budget_s=1.5).effort
     assert effort.seconds < 1.5 * 1.25
     operation = OPERATIONS["matmul"]
