@@ -1,5 +1,6 @@
 """The host's time for a hit and for a miss, beside F.linear's: `python -m benchmarks.host_time`."""
 
+import sys
 import tempfile
 from functools import partial
 
@@ -41,6 +42,7 @@ def measure(record: lt_tuner.Record) -> list[list[object]]:
         call = "miss" if dispatcher.stats()["misses"] else f"hit, {record.solver}"
         name = f"{m}x{problem.n}x{problem.k}{' bias' * problem.has_bias}"
         rows.append([name, call, times["torch"], times["ours"], times["ours"] / times["torch"]])
+        print(name, call, record.summary, file=sys.stderr)
     return rows
 
 

@@ -167,7 +167,8 @@ def test_a_plan_that_is_slow_to_launch_runs_only_in_graphs(tune, dispatcher, cac
     cache_file.save(cache, target_of(GPU), record.model_copy(update=changes))
     dispatcher.configure(cache=cache)
     x, weight, _ = operands(record.problem)
-    dispatcher.linear(x, weight)
+    for _ in range(2):
+        dispatcher.linear(x, weight)
 
     def asks_torch():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
