@@ -45,7 +45,7 @@ class ScaledMatmul(ProductOperation):
             torch.arange(part.start, part.stop, device=grid.device) // size
             for part, size in zip(at[1:], scale_modes.BLOCKS[problem.scale_mode][side], strict=True)
         )
-        return super().factor(problem, operands, side, at) * grid[rows[:, None], ks]
+        return super().factor(problem, operands, side, at).mul_(grid[rows[:, None], ks])
 
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
         a, b, scale_a, scale_b = operands[:4]

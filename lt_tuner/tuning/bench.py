@@ -13,6 +13,7 @@ from lt_tuner.solvers.base import Operands, Plan
 from lt_tuner.tuning.rig import Rig
 
 GUARD_BYTES = 2**16
+_GUARDS = 8  # around the output and the workspace, and the verifier's intact copies of them
 _CACHES_ROTATED = 3
 _MOST_COPIES = 128
 
@@ -30,7 +31,8 @@ def planned_bytes(operation: Operation, problem: Problem, cache_bytes: int) -> i
     sizes = [spec.nbytes for spec in operation.operand_specs(problem)]
     extra_copies = copies_to_rotate(operation, problem, cache_bytes) - 1
     output = operation.output_spec(problem)
-    return 2 * sum(sizes) + extra_copies * sizes[operation.rotated] + output.nbytes + 4 * output.span
+    operands = 2 * sum(sizes) + extra_copies * sizes[operation.rotated]
+    return operands + output.nbytes + 4 * output.span + _GUARDS * GUARD_BYTES
 
 
 class Guarded:
@@ -61,7 +63,7 @@ class Bench:
         output = operation.output_spec(problem)
         self.output_memory = Guarded(output.nbytes, rig.device)
         self.out = self.output_memory.tensor(output)
-        self._workspace = Guarded(0, rig.device)
+        self._workspace: Guarded | None = None
 
         self.timed_operands = self.new_operands()
         operation.gates(problem)[-1].fill(self.timed_operands, self.generator)
@@ -71,18 +73,18 @@ class Bench:
     def new_operands(self) -> Operands:
         return [spec.zeros(self.device) for spec in self.operation.operand_specs(self.problem)]
 
-    def workspace(self, plan: Plan) -> Guarded:
-        if plan.workspace_bytes > self._workspace.inside.numel():
+    def workspace(self, nbytes: int) -> Guarded:
+        if self._workspace is None or nbytes > self._workspace.inside.numel():
             self.free_workspace()
-            self._workspace = Guarded(plan.workspace_bytes, self.device)
+            self._workspace = Guarded(nbytes, self.device)
         return self._workspace
 
     def free_workspace(self) -> None:
-        self._workspace = Guarded(0, self.device)
+        self._workspace = None
 
     def launcher(self, plan: Plan) -> Callable[[], object]:
         """Each launch takes the next copy, whichever plan took the last."""
-        workspace = self.workspace(plan)
+        workspace = self.workspace(plan.workspace_bytes)
         run, out, rotation, address = plan.run, self.out, self._rotation, workspace.inside.data_ptr()
 
         def launch(keep_alive: Guarded = workspace) -> object:

@@ -65,9 +65,7 @@ class _Contest:
         finals_s = min(_FINALS_SHARE * self._job.ask.budget_s, _MOST_FINALS_S) + 2 * promotion_s
         exhausted = self._explore(self._deadline - finals_s, promotion_s)
         challenger = self._heats(self._share_of_rest(0.6))
-        rivals = [TORCH_CANDIDATE, challenger, self._incumbent, self._heuristic]
-        samplers = self._trials.samplers(each for each in rivals if each and self._trials.is_timed(each))
-        times = race.race(samplers, *_LAST_RACE_ROUNDS, self._share_of_rest(0.6))
+        times = self._last_race(challenger)
         record = self._record(self._winner(challenger, times), times, exhausted)
         stored = self._job.stored
         if (
@@ -131,6 +129,11 @@ class _Contest:
                 times = race.race(samplers, least, most, now + (deadline - now) / (len(_HEATS) - heat))
                 samplers = {key: samplers[key] for key in race.ranking(times)[:through]}
         return next((self._trials.known[key].candidate for key in samplers), None)
+
+    def _last_race(self, challenger: Candidate | None) -> Times:
+        rivals = [TORCH_CANDIDATE, challenger, self._incumbent, self._heuristic]
+        samplers = self._trials.samplers(each for each in rivals if each and self._trials.is_timed(each))
+        return race.race(samplers, *_LAST_RACE_ROUNDS, self._share_of_rest(0.6))
 
     def _winner(self, challenger: Candidate | None, times: Times) -> Candidate:
         """The stored winner holds its place, or else torch does, until something surely beats it."""

@@ -151,7 +151,10 @@ class Trials:
     def samplers(self, candidates: Iterable[Candidate]) -> dict[str, Sampler]:
         """Precise timers, by key, for those that can be captured in a graph."""
         samplers: dict[str, Sampler] = {}
-        for key, candidate in {candidate.key: candidate for candidate in candidates}.items():
+        rivals = {candidate.key: candidate for candidate in candidates}
+        # A sampler keeps its workspace alive, so the workspace must not grow between them.
+        self._bench.workspace(max((self.plan(each).workspace_bytes for each in rivals.values()), default=0))
+        for key, candidate in rivals.items():
             launches = min(_MOST_SAMPLE_LAUNCHES, ceil(_SAMPLE_US / self._ranked[0][0]))
             sampler = self._watched(candidate, partial(self._sampler, round_up(launches, self._bench.copies)))
             if isinstance(sampler, Rejection):

@@ -54,6 +54,7 @@ class Verifier:
             return Rejection(Reason.OUT_OF_BOUNDS)
         if gate.exact and torch.equal(out, expected):
             return None
+        self._bench.free_workspace()  # makes room
         if not (misses := _count_misses(out, expected, gate)):
             return None
         reason = Reason.WRONG if gate is self.gates[0] else Reason.LESS_PRECISE
@@ -72,7 +73,7 @@ class Verifier:
 
     def run(self, plan: Plan, operands: Operands) -> torch.Tensor:
         """Runs into a poisoned output, with a dirty workspace."""
-        workspace = self._bench.workspace(plan)
+        workspace = self._bench.workspace(plan.workspace_bytes)
         self._bench.output_memory.raw.fill_(self._poison)
         if plan.workspace_bytes:
             workspace.raw[: plan.workspace_bytes + 2 * GUARD_BYTES].fill_(_POISON)
@@ -83,7 +84,7 @@ class Verifier:
         if not torch.equal(self._output_bands, self._intact[self._poison]):
             return False
         size = plan.workspace_bytes
-        return not size or torch.equal(self._bench.workspace(plan).bands(size), self._intact[_POISON])
+        return not size or torch.equal(self._bench.workspace(size).bands(size), self._intact[_POISON])
 
 
 def _count_misses(out: torch.Tensor, expected: torch.Tensor, gate: Gate) -> int:

@@ -13,7 +13,7 @@ from tests.unit import cpu_solvers
 
 @pytest.fixture
 def solvers(monkeypatch):
-    """Sets the CPU solver's configs, as (behaviour, microseconds), and its other settings."""
+    """Sets the CPU solver's configs, as (behaviour, microseconds[, workspace bytes]), and other settings."""
 
     def configure(*configs, **settings):
         monkeypatch.setenv(cpu_solvers.VARIABLE, json.dumps({"configs": configs, **settings}))

@@ -127,7 +127,8 @@ class CpuSolver(Solver):
     def space(self, problem, device):
         if problem.m in settings().get("refuses_m", []):
             raise UnsupportedError("the CPU solver has nothing for this M")
-        return Listed([{"does": does, "us": us} for does, us in settings().get("configs", [])])
+        names = ("does", "us", "workspace")
+        return Listed([dict(zip(names, each, strict=False)) for each in settings().get("configs", [])])
 
     def build(self, problem, config, device):
         if config.get("does") not in BEHAVIOURS:
@@ -138,7 +139,8 @@ class CpuSolver(Solver):
             behave(problem, operands, out, workspace)
             return config["us"]
 
-        return Plan(run, config["does"], WORKSPACE_BYTES if "workspace" in config["does"] else 0)
+        workspace_bytes = WORKSPACE_BYTES if "workspace" in config["does"] else config.get("workspace", 0)
+        return Plan(run, config["does"], workspace_bytes)
 
 
 class CpuMatmul(Matmul):
@@ -159,7 +161,7 @@ class CostTimer:
 
     def sampler(self, launch, count):
         cost = launch()
-        return lambda: self.screen(lambda: cost, count)
+        return lambda keep_alive=launch: self.screen(lambda: cost, count)
 
     def host_us(self, launch):
         return 10.0
