@@ -68,7 +68,12 @@ class Bench:
         self.timed_operands = self.new_operands()
         operation.gates(problem)[-1].fill(self.timed_operands, self.generator)
         self.copies = copies_to_rotate(operation, problem, rig.cache_bytes)
-        self._rotation = cycle([self.timed_operands, *(self._another_set() for _ in range(self.copies - 1))])
+        spec, first = (
+            operation.operand_specs(problem)[operation.rotated],
+            self.timed_operands[operation.rotated],
+        )
+        self._extra_copies = [spec.zeros(rig.device).copy_(first) for _ in range(self.copies - 1)]
+        self._turns = cycle(range(self.copies))
 
     def new_operands(self) -> Operands:
         return [spec.zeros(self.device) for spec in self.operation.operand_specs(self.problem)]
@@ -82,18 +87,13 @@ class Bench:
     def free_workspace(self) -> None:
         self._workspace = None
 
-    def launcher(self, plan: Plan) -> Callable[[], object]:
-        """Each launch takes the next copy, whichever plan took the last."""
-        workspace = self.workspace(plan.workspace_bytes)
-        run, out, rotation, address = plan.run, self.out, self._rotation, workspace.inside.data_ptr()
+    def launcher(self, plan: Plan, operands: Operands) -> Callable[[], object]:
+        """Each launch takes the next copy of the rotated operand, whichever plan took the last."""
+        workspace, at = self.workspace(plan.workspace_bytes), self.operation.rotated
+        sets = [operands, *([*operands[:at], copy, *operands[at + 1 :]] for copy in self._extra_copies)]
+        run, out, turns, address = plan.run, self.out, self._turns, workspace.inside.data_ptr()
 
         def launch(keep_alive: Guarded = workspace) -> object:
-            return run(out, next(rotation), address)
+            return run(out, sets[next(turns)], address)
 
         return launch
-
-    def _another_set(self) -> Operands:
-        operands, rotated = list(self.timed_operands), self.operation.rotated
-        spec = self.operation.operand_specs(self.problem)[rotated]
-        operands[rotated] = spec.zeros(self.device).copy_(operands[rotated])
-        return operands

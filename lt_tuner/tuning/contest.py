@@ -131,8 +131,10 @@ class _Contest:
         return next((self._trials.known[key].candidate for key in samplers), None)
 
     def _last_race(self, challenger: Candidate | None) -> Times:
+        """The best of thousands may owe its lead to where the operands happened to lie, so they move."""
         rivals = [TORCH_CANDIDATE, challenger, self._incumbent, self._heuristic]
-        samplers = self._trials.samplers(each for each in rivals if each and self._trials.is_timed(each))
+        timed = [each for each in rivals if each and self._trials.is_timed(each)]
+        samplers = self._trials.samplers(timed, in_two_places=True)
         return race.race(samplers, *_LAST_RACE_ROUNDS, self._share_of_rest(0.6))
 
     def _winner(self, challenger: Candidate | None, times: Times) -> Candidate:

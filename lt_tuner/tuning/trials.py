@@ -6,6 +6,7 @@ from bisect import insort
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from math import ceil
 from statistics import median
 from typing import TypeVar
@@ -15,7 +16,7 @@ import torch
 from lt_tuner.cuda.driver import setting_up
 from lt_tuner.errors import first_line
 from lt_tuner.problems.problem import ceil_div, round_up
-from lt_tuner.solvers.base import Plan
+from lt_tuner.solvers.base import Operands, Plan
 from lt_tuner.store.record import TORCH
 from lt_tuner.tuning.bench import Bench
 from lt_tuner.tuning.messages import Candidate, Job, Message, Reason, Rejection, Running, Trial
@@ -148,15 +149,21 @@ class Trials:
             alike = [candidate for candidate in alike if candidate not in unlike]
         return unlike
 
-    def samplers(self, candidates: Iterable[Candidate]) -> dict[str, Sampler]:
-        """Precise timers, by key, for those that can be captured in a graph."""
-        samplers: dict[str, Sampler] = {}
+    def samplers(self, candidates: Iterable[Candidate], in_two_places: bool = False) -> dict[str, Sampler]:
+        """Precise timers, by key, for those that can be captured in a graph.
+
+        With `in_two_places`, every other sample is taken on fresh operands that lie elsewhere in memory.
+        """
+        places = [self._bench.timed_operands]
+        if in_two_places:
+            self._verifier.draw(self._verifier.gates[-1])
+            places.append(self._verifier.operands)
         rivals = {candidate.key: candidate for candidate in candidates}
         # A sampler keeps its workspace alive, so the workspace must not grow between them.
         self._bench.workspace(max((self.plan(each).workspace_bytes for each in rivals.values()), default=0))
+        samplers: dict[str, Sampler] = {}
         for key, candidate in rivals.items():
-            launches = min(_MOST_SAMPLE_LAUNCHES, ceil(_SAMPLE_US / self._ranked[0][0]))
-            sampler = self._watched(candidate, partial(self._sampler, round_up(launches, self._bench.copies)))
+            sampler = self._watched(candidate, partial(self._sampler, places))
             if isinstance(sampler, Rejection):
                 self._note(Trial(candidate, rejection=sampler))
             else:
@@ -164,7 +171,7 @@ class Trials:
         return samplers
 
     def host_us(self, candidate: Candidate) -> float:
-        return self._rig.timer.host_us(self._bench.launcher(self.plan(candidate)))
+        return self._rig.timer.host_us(self._bench.launcher(self.plan(candidate), self._bench.timed_operands))
 
     def _gate_and_time(self, plan: Plan) -> Rejection | float:
         if rejection := self._verifier.check(plan, self._verifier.gates[0]):
@@ -172,7 +179,7 @@ class Trials:
         expected = self._torch_output
         if expected is not None and not self._verifier.gives(plan, self._bench.timed_operands, expected):
             return Rejection(Reason.DIFFERS)
-        screen = partial(self._rig.timer.screen, self._bench.launcher(plan))
+        screen = partial(self._rig.timer.screen, self._bench.launcher(plan, self._bench.timed_operands))
         # One count for all, so that the timer's fixed cost weighs on all alike.
         self._screen_launches = self._screen_launches or _launches_to_screen(screen(1))
         first = screen(self._screen_launches)
@@ -180,8 +187,11 @@ class Trials:
             return first
         return median([first, screen(self._screen_launches), screen(self._screen_launches)])
 
-    def _sampler(self, launches: int, plan: Plan) -> Sampler:
-        return self._rig.timer.sampler(self._bench.launcher(plan), launches)
+    def _sampler(self, places: Sequence[Operands], plan: Plan) -> Sampler:
+        bench = self._bench
+        launches = round_up(min(_MOST_SAMPLE_LAUNCHES, ceil(_SAMPLE_US / self._ranked[0][0])), bench.copies)
+        turns = cycle([self._rig.timer.sampler(bench.launcher(plan, each), launches) for each in places])
+        return lambda: next(turns)()
 
     def _sample(self, candidate: Candidate, sampler: Sampler) -> float:
         result = self._watched(candidate, lambda plan: sampler())

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.solvers.base import Plan
 from lt_tuner.tuning import race
+from lt_tuner.tuning.bench import Bench
 from lt_tuner.tuning.messages import Reason
 from tests.helpers import problem
-from tests.unit.cpu_solvers import CpuRig
+from tests.unit.cpu_solvers import TORCH_US, CostTimer, CpuRig, CpuSolver
 
 SMALL = problem("8x24x512", dtype="bf16", layout="nt")
 
@@ -74,6 +78,46 @@ def test_torch_stays_unless_beaten_beyond_noise(solvers, tune):
     solvers(*(("right", 99.5 + step / 100) for step in range(20)), noise=0.02)
     record = tune(SMALL)
     assert (record.solver, record.gain, record.matches_torch) == ("torch", 1, True)
+
+
+@pytest.mark.parametrize(("us_elsewhere", "winner"), [(106, "torch"), (97, "cpu")])
+def test_a_gain_must_hold_on_operands_that_lie_elsewhere(solvers, tune, monkeypatch, us_elsewhere, winner):
+    solvers(("right", 95))
+    build, addresses = CpuSolver.build, []
+
+    def build_one_that_minds_its_place(*arguments):
+        plan = build(*arguments)
+
+        def run(out, operands, workspace):
+            plan.run(out, operands, workspace)
+            return operands[0].data_ptr()
+
+        return replace(plan, run=run)
+
+    class Timer(CostTimer):
+        def screen(self, launch, count):
+            if (address := launch()) == TORCH_US:
+                return TORCH_US
+            addresses.append(address)
+            return 95 if address == addresses[0] else us_elsewhere
+
+    monkeypatch.setattr(CpuSolver, "build", build_one_that_minds_its_place)
+    rig = CpuRig()
+    rig.timer = Timer()
+    assert tune(SMALL, rig=rig).solver == winner
+
+
+def test_timing_takes_each_copy_of_the_weights_in_turn():
+    rig, seen = CpuRig(), []
+    rig.cache_bytes = 50_000
+    bench = Bench(SMALL, rig.operations["matmul"], rig)
+    plan = Plan(lambda out, operands, workspace: seen.append(operands), "watches")
+    launches = [bench.launcher(plan, bench.timed_operands) for _ in range(2)]
+    for turn in range(bench.copies):
+        launches[turn % 2]()
+    assert len({a.data_ptr() for a, _ in seen}) == 1
+    assert len({b.data_ptr() for _, b in seen}) * seen[0][1].nbytes >= 3 * rig.cache_bytes
+    assert all(b.equal(seen[0][1]) and b.stride() == seen[0][1].stride() for _, b in seen)
 
 
 def test_where_torch_is_wrong_a_slower_correct_plan_wins(solvers, tune):
