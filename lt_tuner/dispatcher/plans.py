@@ -17,7 +17,7 @@ from lt_tuner.store.catalog import Catalog
 from lt_tuner.store.record import TORCH, Record, Target
 
 # Host times are noisy, so a plan gives way only when it clearly loses.
-_HOST_SLACK = 1.15
+_HOST_SLACK = 1.05
 
 _warned: set[str] = set()
 

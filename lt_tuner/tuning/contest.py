@@ -159,7 +159,8 @@ class _Contest:
     def _record(self, winner: Candidate, times: Times, exhausted: bool) -> Record:
         trials, problem = self._trials, self._job.problem
         raced = trials.is_timed(TORCH_CANDIDATE)
-        torch_rival = self._rival(TORCH_CANDIDATE, times)
+        costs = trials.host_costs([winner, TORCH_CANDIDATE], self._share_of_rest(0.3))
+        host_us = {solver: summary.rounded(cost) for solver, cost in costs.items()}
         return Record(
             problem=problem,
             solver=winner.solver,
@@ -167,13 +168,13 @@ class _Contest:
             config=winner.config,
             summary=trials.plan(winner).summary,
             time_us=summary.rounded(median(times[winner.key])),
-            host_us=summary.rounded(trials.host_us(winner)),
+            host_us=host_us[winner.solver],
             gain=summary.rounded(race.gain(times[TORCH_CANDIDATE.key], times[winner.key])) if raced else None,
             flop=self._operation.flop(problem),
             bytes_moved=self._operation.bytes_moved(problem),
             gates=trials.gate_names if trials.stands(winner) else trials.gate_names[:1],
             matches_torch=raced and (self._job.ask.match_torch or not trials.unlike_torch([winner])),
-            torch=torch_rival,
+            torch=self._rival(TORCH_CANDIDATE, times, host_us.get(TORCH)),
             heuristic=self._heuristic_rival(times),
             effort=summary.effort(
                 self._job, self._versions, time.monotonic() - self._started, exhausted, self._rig.peak_bytes()
@@ -186,16 +187,14 @@ class _Contest:
                 return Rival(verdict="unavailable", detail=refusal)
         return self._rival(self._heuristic, times) if self._heuristic else None
 
-    def _rival(self, candidate: Candidate, times: Times) -> Rival:
+    def _rival(self, candidate: Candidate, times: Times, host_us: float | None = None) -> Rival:
         rejection = self._trials.known[candidate.key].rejection
         timed = self._trials.is_timed(candidate)
         return Rival(
             verdict=summary.verdict(rejection),
             detail=(rejection.detail or rejection.reason) if rejection else "",
             time_us=summary.rounded(median(times[candidate.key])) if timed else None,
-            host_us=summary.rounded(self._trials.host_us(candidate))
-            if timed and candidate.solver == TORCH
-            else None,
+            host_us=host_us,
         )
 
     def _torch_trouble(self) -> str:

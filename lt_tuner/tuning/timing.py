@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from statistics import median
 from typing import Protocol
 
 import torch
@@ -25,7 +24,8 @@ class Timer(Protocol):
     def sampler(self, launch: Launch, count: int) -> Sampler:
         """Costs more to make, and then gives precise samples."""
 
-    def host_us(self, launch: Launch) -> float: ...
+    def host_us(self, launch: Launch, count: int) -> float:
+        """One sample of the host's time, over `count` launches."""
 
 
 class GpuTimer:
@@ -57,14 +57,13 @@ class GpuTimer:
 
         return sample
 
-    def host_us(self, launch: Launch) -> float:
-        times = []
-        for _ in range(9):
-            started = time.perf_counter()
+    def host_us(self, launch: Launch, count: int) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
             launch()
-            times.append((time.perf_counter() - started) * 1e6)
+        seconds = time.perf_counter() - started
         self._stream.synchronize()
-        return median(times)
+        return seconds * 1e6 / count
 
     def _behind_spin(self, enqueue: Launch, spin_us: int) -> float:
         """Holds the GPU while the host runs ahead, and tries again with a longer hold if it did not."""

@@ -19,6 +19,7 @@ from lt_tuner.problems.problem import ceil_div, round_up
 from lt_tuner.solvers.base import Operands, Plan
 from lt_tuner.store.record import TORCH
 from lt_tuner.tuning.bench import Bench
+from lt_tuner.tuning.host_cost import host_costs
 from lt_tuner.tuning.messages import Candidate, Job, Message, Reason, Rejection, Running, Trial
 from lt_tuner.tuning.rig import Rig
 from lt_tuner.tuning.timing import Sampler
@@ -170,8 +171,11 @@ class Trials:
                 samplers[key] = partial(self._sample, candidate, sampler)
         return samplers
 
-    def host_us(self, candidate: Candidate) -> float:
-        return self._rig.timer.host_us(self._bench.launcher(self.plan(candidate), self._bench.timed_operands))
+    def host_costs(self, candidates: Iterable[Candidate], deadline: float) -> dict[str, float]:
+        """By solver, for those that run."""
+        plans = {each.solver: self.plan(each) for each in candidates if self.is_timed(each)}
+        self._verifier.make_room()
+        return host_costs(self._bench, self._rig.timer, plans, self._ranked[0][0], deadline)
 
     def _gate_and_time(self, plan: Plan) -> Rejection | float:
         if rejection := self._verifier.check(plan, self._verifier.gates[0]):

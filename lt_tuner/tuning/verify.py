@@ -41,10 +41,13 @@ class Verifier:
 
     def draw(self, gate: Gate) -> None:
         """Fresh operands, with no reference."""
-        # Drawing and the reference have temporaries of their own, which take this room.
+        self.make_room()
+        gate.fill(self.operands, self._bench.generator)
+
+    def make_room(self) -> None:
+        """Frees the reference and the workspace, for work that has temporaries of its own."""
         self._expected = None
         self._bench.free_workspace()
-        gate.fill(self.operands, self._bench.generator)
 
     def check(self, plan: Plan, gate: Gate) -> Rejection | None:
         expected = self.load(gate)

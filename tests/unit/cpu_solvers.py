@@ -163,7 +163,8 @@ class CostTimer:
         cost = launch()
         return lambda keep_alive=launch: self.screen(lambda: cost, count)
 
-    def host_us(self, launch):
+    def host_us(self, launch, count):
+        launch()
         return 10.0
 
 

@@ -1,0 +1,44 @@
+"""From a problem and its operands back to the public call that a user would make."""
+
+from collections.abc import Callable
+
+import torch
+
+from lt_tuner.dispatcher.call import Call, Tensors
+from lt_tuner.dispatcher.matmul_calls import describe_linear, describe_matmul
+from lt_tuner.dispatcher.scaled_calls import describe_scaled_matmul
+from lt_tuner.formats.dtypes import TORCH_DTYPES
+from lt_tuner.problems import Problem
+
+Example = tuple[Call, Tensors]
+
+
+def example_of(problem: Problem, operands: Tensors) -> Example:
+    """The call, and its tensors, which are views of `operands`. fp32 follows torch's TF32 switch."""
+    return _EXAMPLES[problem.op](problem, operands)
+
+
+def _matmul(problem: Problem, operands: Tensors) -> Example:
+    a, b = _matrices(problem, operands)
+    out_dtype = TORCH_DTYPES[problem.out_dtype]
+    asked = None if out_dtype in (a.dtype, torch.int32) else out_dtype
+    if problem.epilogue == "none" and problem.layout != "nt":
+        return describe_matmul((a, b), asked), (a, b)
+    tensors = (a, b.mT, *operands[2:])
+    return describe_linear(tensors, problem.activation, asked), tensors
+
+
+def _scaled_matmul(problem: Problem, operands: Tensors) -> Example:
+    tensors = (*_matrices(problem, operands), *operands[2:])
+    options = (problem.activation, TORCH_DTYPES[problem.out_dtype], problem.scale_mode, problem.fast_accum)
+    return describe_scaled_matmul(tensors, *options), tensors
+
+
+def _matrices(problem: Problem, operands: Tensors) -> Tensors:
+    return [each[0] if problem.batch == 1 else each for each in operands[:2]]
+
+
+_EXAMPLES: dict[str, Callable[[Problem, Tensors], Example]] = {
+    "matmul": _matmul,
+    "scaled_matmul": _scaled_matmul,
+}

@@ -1,0 +1,85 @@
+"""Host time is measured on the dispatcher's own routes, and decides where a plan runs."""
+
+import time
+from itertools import product
+
+import pytest
+
+from lt_tuner.cuda.torch_state import tf32
+from lt_tuner.dispatcher import routes
+from lt_tuner.dispatcher.examples import example_of
+from lt_tuner.ops import OPERATIONS
+from tests.helpers import exact_linear, integers, problem
+from tests.unit import cpu_solvers
+
+SMALL = problem("8x24x64", layout="nt")
+SLOW_S = 0.005
+
+KINDS = [
+    *({"dtype": dtype} for dtype in ("fp16", "bf16", "fp32", "tf32", "int8")),
+    *({"layout": layout, "batch": batch} for layout, batch in product(("nn", "nt", "tn", "tt"), (1, 3))),
+    *({"epilogue": name, "batch": batch} for name, batch in product(("relu", "bias_gelu_tanh"), (1, 3))),
+    {"out_dtype": "fp32", "epilogue": "bias"},
+    *({"scale_mode": mode} for mode in ("tensor", "row", "1x128", "128x128", "mxfp8", "nvfp4")),
+    {"dtype": "fp8_e5m2", "batch": 2, "fast_accum": True, "out_dtype": "fp32", "epilogue": "bias_relu"},
+]
+
+
+@pytest.mark.parametrize("shape", ["8x260x272", "1x24x64", "12x1x16"])
+@pytest.mark.parametrize("options", KINDS, ids=lambda options: "-".join(map(str, options.values())))
+def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, options):
+    wanted = problem(shape, **options)
+    operands = [spec.zeros("cpu") for spec in OPERATIONS[wanted.op].operand_specs(wanted)]
+    with tf32(wanted.dtype == "tf32"):
+        call, tensors = example_of(wanted, operands)
+    assert (call.problem, call.untunable, call.ready) == (wanted, None, True)
+    assert [each.data_ptr() for each in tensors] == [each.data_ptr() for each in operands]
+    assert call.through_torch(*tensors).shape == call.shape
+
+
+def test_every_operation_has_an_example():
+    assert {problem("8x8x16", **options).op for options in KINDS} == set(OPERATIONS)
+
+
+class ClockTimer(cpu_solvers.CostTimer):
+    def host_us(self, launch, count):
+        started = time.perf_counter()
+        launch()
+        return (time.perf_counter() - started) * 1e6
+
+
+@pytest.fixture
+def slow_to_launch(solvers, tune, monkeypatch):
+    """Tunes a plan that wins on the device and is slow on the host. Returns the record and its launches."""
+    launches = []
+
+    def slow(*arguments):
+        launches.append(time.sleep(SLOW_S))
+        cpu_solvers.right(*arguments)
+
+    def run(**settings):
+        monkeypatch.setitem(cpu_solvers.BEHAVIOURS, "slow", slow)
+        solvers(("slow", 50), **settings)
+        rig = cpu_solvers.CpuRig()
+        rig.timer = ClockTimer()
+        record = tune(SMALL, rig=rig)
+        launches.clear()
+        return record, launches
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("torch_is", "capturing", "runs_plan"),
+    [("right", False, False), ("right", True, True), ("drops_end_of_k", False, True)],
+)
+def test_a_plan_that_loses_on_the_host_runs_in_graphs_and_where_torch_is_wrong(
+    slow_to_launch, cpu_dispatcher, monkeypatch, torch_is, capturing, runs_plan
+):
+    record, launches = slow_to_launch(torch=torch_is)
+    assert record.host_us > SLOW_S * 1e6 > (record.torch.host_us or 0)
+    monkeypatch.setattr(routes, "is_capturing", lambda: capturing)
+    x, weight = integers(8, 64), integers(24, 64)
+    for _ in range(3):
+        assert cpu_dispatcher.linear(x, weight).equal(exact_linear(x, weight))
+    assert (len(launches), cpu_dispatcher.stats()["hits"]) == (3 * runs_plan, 3)
