@@ -1,7 +1,6 @@
 """One product on one device: the library's answers about it, and its launch."""
 
-import threading
-from ctypes import addressof, byref, c_float, c_int, c_int32, c_void_p, sizeof
+from ctypes import byref, c_float, c_int, c_int32
 from functools import cache
 
 import torch
@@ -14,6 +13,7 @@ from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Launch
 from lt_tuner.solvers.cublaslt.algorithm import ATTRIBUTES, Fields
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
+from lt_tuner.solvers.cublaslt.launch import make_launch
 
 WORKSPACE_LIMIT = 32 * 2**20
 _REFUSALS = (Status.NOT_SUPPORTED, Status.INVALID_VALUE, Status.ARCH_MISMATCH)
@@ -33,11 +33,8 @@ class Product:
         self._handle = _handle(device.index)
         self._descriptors = Descriptors(self.library, problem)
         self._subject = (self._handle.address, *self._descriptors.addresses)
-        scalar = c_int32 if problem.dtype == "int8" else c_float
-        self._one, self._zero = scalar(1), scalar(0)
+        self._scalar = c_int32 if problem.dtype == "int8" else c_float
         self._latest: dict[int, tuple[Algo, Fields]] = {}
-        self._lock = threading.Lock()
-        self._pointers: tuple[int, ...] = ()
 
     def heuristic(self) -> list[Algo]:
         preference = create_preference(self.library)
@@ -85,37 +82,10 @@ class Product:
         return algo is not None and self.workspace_bytes(algo) is not None
 
     def launcher(self, algo: Algo, workspace_bytes: int) -> Launch:
-        """All that can be looked up beforehand is, since this is the hot path."""
-        matmul = self.library.functions["cublasLtMatmul"]
-        set_attribute = self.library.functions["cublasLtMatmulDescSetAttribute"]
-        handle, operation, b_layout, a_layout, out_layout, _ = self._subject
-        one, zero, algo_pointer = addressof(self._one), addressof(self._zero), byref(algo)
-        attributes = [attribute.number for attribute in self._descriptors.pointers]
-        pointer = c_void_p()
-        pointer_address, pointer_size = addressof(pointer), sizeof(pointer)
-
-        def launch(stream: int, workspace: int, out: int, a: int, b: int, keep_alive: object = self) -> None:
-            status = matmul(
-                handle, operation, one, b, b_layout, a, a_layout, zero, out, out_layout, out, out_layout,
-                algo_pointer, workspace, workspace_bytes, stream,
-            )  # fmt: skip
-            if status:
-                raise CublasLtError("cublasLtMatmul", status)
-
-        def set_pointers_and_launch(
-            stream: int, workspace: int, out: int, a: int, b: int, *others: int
-        ) -> None:
-            # The pointers live in the shared descriptor, and ctypes drops the GIL.
-            with self._lock:
-                if others != self._pointers:
-                    self._pointers = ()
-                    for attribute, pointer.value in zip(attributes, others):  # noqa: B905
-                        if status := set_attribute(operation, attribute, pointer_address, pointer_size):
-                            raise CublasLtError("cublasLtMatmulDescSetAttribute", status)
-                    self._pointers = others
-                launch(stream, workspace, out, a, b)
-
-        return set_pointers_and_launch if attributes else launch
+        """At most one for each product, since it takes over the descriptors."""
+        return make_launch(
+            self.library, self._handle.address, self._descriptors, algo, workspace_bytes, self._scalar
+        )
 
     def _accepts(self, name: str, *arguments: object) -> bool:
         status = self.library.functions[name](*arguments)

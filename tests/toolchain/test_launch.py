@@ -1,0 +1,61 @@
+"""What a launch passes, seen by a function with the header's prototype. The descriptors are real."""
+
+import copy
+import ctypes
+import gc
+from ctypes import addressof, c_float, c_int, c_int32
+
+import pytest
+
+from lt_tuner.cuda.cublaslt import CublasLtError
+from lt_tuner.cuda.cublaslt_abi import PROTOTYPES, Algo, MatmulAttribute, Status
+from lt_tuner.solvers.cublaslt.descriptors import Descriptors
+from lt_tuner.solvers.cublaslt.launch import make_launch
+from tests.helpers import problem
+
+# Beyond 32 bits, where ctypes cuts an integer that nobody has converted.
+HANDLE, STREAM, WORKSPACE, OUT, A, B, SIZE, *OTHERS = (0x7F00_0000_0000 + 256 * step for step in range(10))
+
+
+def watched(library, observe):
+    callback = ctypes.CFUNCTYPE(c_int, *PROTOTYPES["cublasLtMatmul"])(observe)
+    library = copy.copy(library)
+    library.unconverted_matmul = ctypes.cast(callback, type(library.unconverted_matmul))
+    return library
+
+
+@pytest.mark.parametrize("scalar", [c_float, c_int32])
+@pytest.mark.parametrize(("stream", "workspace", "size"), [(STREAM, WORKSPACE, SIZE), (0, 0, 0)])
+def test_every_argument_arrives_whole_and_in_the_headers_order(library, scalar, stream, workspace, size):
+    calls = []
+    library = watched(library, lambda *arguments: calls.append([each or 0 for each in arguments]) or 0)
+    described, algo = Descriptors(library, problem("8x24x64")), Algo()
+    launch = make_launch(library, HANDLE, described, algo, size, scalar)
+    gc.collect()
+    launch(stream, workspace, OUT, A, B)
+    ((handle, operation, alpha, *factors, beta, c, c_layout, d, d_layout, its_algo, work, its_size, on),) = (
+        calls
+    )
+    assert (handle, operation, its_algo) == (HANDLE, described.operation.address, addressof(algo))
+    assert factors == [B, described.b.address, A, described.a.address]
+    assert (c, c_layout) == (d, d_layout) == (OUT, described.out.address)
+    assert (scalar.from_address(alpha).value, scalar.from_address(beta).value) == (1, 0)
+    assert (work, its_size, on) == (workspace, size, stream)
+
+
+def test_each_launch_finds_its_own_scales_and_bias_in_the_descriptor(library):
+    described, seen = Descriptors(library, problem("16x32x64", dtype="fp8", epilogue="bias")), []
+    names = (MatmulAttribute.B_SCALE_POINTER, MatmulAttribute.A_SCALE_POINTER, MatmulAttribute.BIAS_POINTER)
+    library = watched(library, lambda *_: seen.append(list(map(described.operation.get, names))) or 0)
+    launch = make_launch(library, HANDLE, described, Algo(), 0, c_float)
+    given = [OTHERS, OTHERS, OTHERS[::-1], OTHERS]
+    for others in given:
+        launch(STREAM, 0, OUT, A, B, *others)
+    assert seen == given
+
+
+def test_a_failed_launch_names_its_status(library):
+    library = watched(library, lambda *_: Status.EXECUTION_FAILED)
+    launch = make_launch(library, HANDLE, Descriptors(library, problem("8x24x64")), Algo(), 0, c_float)
+    with pytest.raises(CublasLtError, match="cublasLtMatmul: CUBLAS_STATUS_EXECUTION_FAILED"):
+        launch(STREAM, 0, OUT, A, B)
