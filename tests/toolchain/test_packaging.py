@@ -25,6 +25,7 @@ def source(tmp_path_factory):
     for path in filter(os.path.isfile, ROOT.iterdir()):
         shutil.copy(path, copy)
     shutil.copy(ROOT / "tests/data/format-1.json", copy / "cache" / SAMPLE)
+    (copy / "cache" / SAMPLE).with_suffix(".damaged-1").touch()
     return copy
 
 
@@ -71,7 +72,8 @@ def test_the_wheel_holds_the_package_its_data_and_the_shipped_records_alone(sour
     assert tops == {"lt_tuner", f"lt_tuner-{lt_tuner.__version__}.dist-info"}
     package = {str(path.relative_to(source)) for path in source.glob("lt_tuner/**/*") if path.is_file()}
     assert names >= package >= {"lt_tuner/py.typed", "lt_tuner/cuda/cublaslt_tiles.txt"}
-    assert names >= {f"lt_tuner/shipped/{path.name}" for path in source.glob("cache/*.json")}
+    shipped = {name for name in names if name.startswith("lt_tuner/shipped/")}
+    assert shipped == {f"lt_tuner/shipped/{path.name}" for path in source.glob("cache/*.json")}
 
 
 def test_the_installed_command_shows_the_shipped_records(run, installed):
