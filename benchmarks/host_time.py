@@ -1,6 +1,5 @@
 """The host's time for a hit and for a miss, beside F.linear's: `python -m benchmarks.host_time`."""
 
-import sys
 import tempfile
 from functools import partial
 
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 import lt_tuner
 from benchmarks import harness
 from lt_tuner import dispatcher
+from lt_tuner.dispatcher.plans import loses_on_the_host
 
 SHAPES = [(1, 1536, 1536), (32, 1024, 4096), (192, 2048, 1024)]
 
@@ -39,10 +39,10 @@ def measure(record: lt_tuner.Record) -> list[list[object]]:
         times = harness.host_us(
             {"torch": partial(F.linear, *tensors), "ours": partial(dispatcher.linear, *tensors)}
         )
-        call = "miss" if dispatcher.stats()["misses"] else f"hit, {record.solver}"
+        plan = f"torch, and in graphs {record.summary}" if loses_on_the_host(record) else record.summary
+        call = "miss" if dispatcher.stats()["misses"] else f"hit: {plan}"
         name = f"{m}x{problem.n}x{problem.k}{' bias' * problem.has_bias}"
         rows.append([name, call, times["torch"], times["ours"], times["ours"] / times["torch"]])
-        print(name, call, record.summary, file=sys.stderr)
     return rows
 
 

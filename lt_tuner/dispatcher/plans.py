@@ -78,11 +78,11 @@ class Plans:
             except LtTunerError as error:
                 warn_once(LtTunerError(f"the record for '{problem}' cannot be replayed: {error}"))
             else:
-                return Choice(problem, operation, plan, record.solver == TORCH, _loses_on_the_host(record))
+                return Choice(problem, operation, plan, record.solver == TORCH, loses_on_the_host(record))
         return reason
 
 
-def _loses_on_the_host(record: Record) -> bool:
+def loses_on_the_host(record: Record) -> bool:
     """Outside a graph, a call takes the longer of its host time and its GPU time."""
     rival = record.torch
     if rival.verdict != "right" or rival.time_us is None or rival.host_us is None:
