@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -24,7 +25,9 @@ def search_with_progress(
         TextColumn("{task.fields[state]}"),
     )
     live = not quiet and (console.is_terminal or console.is_jupyter)
-    with Progress(*columns, console=console, transient=True, disable=not live, redirect_stdout=False) as bar:
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    # Not `disable=`, with which older versions of rich still print an empty line.
+    with bar if live else nullcontext():
         task = bar.add_task("", total=ask.budget_s, state="")
         shown = 0.0
 
