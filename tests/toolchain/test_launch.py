@@ -24,13 +24,15 @@ def watched(library, observe):
     return library
 
 
-@pytest.mark.parametrize("scalar", [c_float, c_int32])
+@pytest.mark.parametrize(("dtype", "scalar"), [("fp16", c_float), ("int8", c_int32)])
 @pytest.mark.parametrize(("stream", "workspace", "size"), [(STREAM, WORKSPACE, SIZE), (0, 0, 0)])
-def test_every_argument_arrives_whole_and_in_the_headers_order(library, scalar, stream, workspace, size):
+def test_every_argument_arrives_whole_and_in_the_headers_order(
+    library, dtype, scalar, stream, workspace, size
+):
     calls = []
     library = watched(library, lambda *arguments: calls.append([each or 0 for each in arguments]) or 0)
-    described, algo = Descriptors(library, problem("8x24x64")), Algo()
-    launch = make_launch(library, HANDLE, described, algo, size, scalar)
+    described, algo = Descriptors(library, problem("8x24x64", dtype=dtype)), Algo()
+    launch = make_launch(HANDLE, described, algo, size)
     gc.collect()
     launch(stream, workspace, OUT, A, B)
     ((handle, operation, alpha, *factors, beta, c, c_layout, d, d_layout, its_algo, work, its_size, on),) = (
@@ -44,10 +46,11 @@ def test_every_argument_arrives_whole_and_in_the_headers_order(library, scalar, 
 
 
 def test_each_launch_finds_its_own_scales_and_bias_in_the_descriptor(library):
-    described, seen = Descriptors(library, problem("16x32x64", dtype="fp8", epilogue="bias")), []
+    seen = []
     names = (MatmulAttribute.B_SCALE_POINTER, MatmulAttribute.A_SCALE_POINTER, MatmulAttribute.BIAS_POINTER)
     library = watched(library, lambda *_: seen.append(list(map(described.operation.get, names))) or 0)
-    launch = make_launch(library, HANDLE, described, Algo(), 0, c_float)
+    described = Descriptors(library, problem("16x32x64", dtype="fp8", epilogue="bias"))
+    launch = make_launch(HANDLE, described, Algo(), 0)
     given = [OTHERS, OTHERS, OTHERS[::-1], OTHERS]
     for others in given:
         launch(STREAM, 0, OUT, A, B, *others)
@@ -56,6 +59,6 @@ def test_each_launch_finds_its_own_scales_and_bias_in_the_descriptor(library):
 
 def test_a_failed_launch_names_its_status(library):
     library = watched(library, lambda *_: Status.EXECUTION_FAILED)
-    launch = make_launch(library, HANDLE, Descriptors(library, problem("8x24x64")), Algo(), 0, c_float)
+    launch = make_launch(HANDLE, Descriptors(library, problem("8x24x64")), Algo(), 0)
     with pytest.raises(CublasLtError, match="cublasLtMatmul: CUBLAS_STATUS_EXECUTION_FAILED"):
         launch(STREAM, 0, OUT, A, B)

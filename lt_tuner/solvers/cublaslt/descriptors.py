@@ -4,6 +4,7 @@ The library is column-major, and its epilogues need a column-major output. So it
 problem, out.T = b.T @ a.T: its A is our b, its rows are our N, and the scales swap with their operands.
 """
 
+from ctypes import c_float, c_int32
 from typing import NamedTuple
 
 from lt_tuner.cuda.cublaslt import CublasLt, Resource, create_layout, create_operation
@@ -69,7 +70,11 @@ class Descriptors:
     def __init__(self, library: CublasLt, problem: Problem) -> None:
         self.library = library
         compute = _COMPUTE.get(problem.dtype, Compute.COMPUTE_32F)
-        scale = DataType.R_32I if problem.dtype == "int8" else DataType.R_32F
+        # The type of alpha and beta, to the library and to ctypes.
+        self.scalar: type[c_int32] | type[c_float]
+        scale, self.scalar = (
+            (DataType.R_32I, c_int32) if problem.dtype == "int8" else (DataType.R_32F, c_float)
+        )
         a, b, out = (_DATA_TYPES[name] for name in (problem.dtype, problem.dtype_b, problem.out_dtype))
         self.types = (compute, scale, b, a, out, out)
 

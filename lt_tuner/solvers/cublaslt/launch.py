@@ -1,26 +1,19 @@
 """The call to cublasLtMatmul. This is the hot path, so all that can be done beforehand is."""
 
 import threading
-from ctypes import addressof, byref, c_float, c_int32, c_size_t, c_void_p, sizeof
+from ctypes import addressof, byref, c_size_t, c_void_p, sizeof
 
-from lt_tuner.cuda.cublaslt import CublasLt, CublasLtError
+from lt_tuner.cuda.cublaslt import CublasLtError
 from lt_tuner.cuda.cublaslt_abi import Algo
 from lt_tuner.solvers.base import Launch
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
 
 
-def make_launch(
-    library: CublasLt,
-    handle: int | None,
-    descriptors: Descriptors,
-    algo: Algo,
-    workspace_bytes: int,
-    scalar: type[c_float] | type[c_int32],
-) -> Launch:
-    """`scalar` is the type of alpha and beta. No other launch may share the descriptors."""
-    matmul, pointer = library.unconverted_matmul, c_void_p.from_param
+def make_launch(handle: int | None, descriptors: Descriptors, algo: Algo, workspace_bytes: int) -> Launch:
+    """No other launch may share the descriptors."""
+    matmul, pointer = descriptors.library.unconverted_matmul, c_void_p.from_param
     context, operation, b_layout, a_layout, out_layout, _ = map(pointer, (handle, *descriptors.addresses))
-    one, zero, algorithm = byref(scalar(1)), byref(scalar(0)), byref(algo)
+    one, zero, algorithm = byref(descriptors.scalar(1)), byref(descriptors.scalar(0)), byref(algo)
     size = c_size_t.from_param(workspace_bytes)
 
     def launch(
@@ -34,12 +27,12 @@ def make_launch(
         if status:
             raise CublasLtError("cublasLtMatmul", status)
 
-    return _setting_pointers(library, descriptors, launch) if descriptors.pointers else launch
+    return _setting_pointers(descriptors, launch) if descriptors.pointers else launch
 
 
-def _setting_pointers(library: CublasLt, descriptors: Descriptors, launch: Launch) -> Launch:
+def _setting_pointers(descriptors: Descriptors, launch: Launch) -> Launch:
     """Scales and the bias are passed in the descriptor, which threads share while ctypes drops the GIL."""
-    set_attribute = library.functions["cublasLtMatmulDescSetAttribute"]
+    set_attribute = descriptors.library.functions["cublasLtMatmulDescSetAttribute"]
     operation, attributes = descriptors.addresses[0], [each.number for each in descriptors.pointers]
     pointer, lock = c_void_p(), threading.Lock()
     pointer_address, pointer_size = addressof(pointer), sizeof(pointer)

@@ -1,6 +1,6 @@
 """One product on one device: the library's answers about it, and its launch."""
 
-from ctypes import byref, c_float, c_int, c_int32
+from ctypes import byref, c_int
 from functools import cache
 
 import torch
@@ -33,7 +33,6 @@ class Product:
         self._handle = _handle(device.index)
         self._descriptors = Descriptors(self.library, problem)
         self._subject = (self._handle.address, *self._descriptors.addresses)
-        self._scalar = c_int32 if problem.dtype == "int8" else c_float
         self._latest: dict[int, tuple[Algo, Fields]] = {}
 
     def heuristic(self) -> list[Algo]:
@@ -77,15 +76,17 @@ class Product:
         size: int = result.workspaceSize
         return size if size <= WORKSPACE_LIMIT else None
 
-    def accepts(self, fields: Fields) -> bool:
+    def checked(self, fields: Fields) -> Algo | None:
+        """The algorithm with these fields, if it suits the problem."""
         algo = self.algorithm(fields)
-        return algo is not None and self.workspace_bytes(algo) is not None
+        return algo if algo is not None and self.workspace_bytes(algo) is not None else None
+
+    def accepts(self, fields: Fields) -> bool:
+        return self.checked(fields) is not None
 
     def launcher(self, algo: Algo, workspace_bytes: int) -> Launch:
         """At most one for each product, since it takes over the descriptors."""
-        return make_launch(
-            self.library, self._handle.address, self._descriptors, algo, workspace_bytes, self._scalar
-        )
+        return make_launch(self._handle.address, self._descriptors, algo, workspace_bytes)
 
     def _accepts(self, name: str, *arguments: object) -> bool:
         status = self.library.functions[name](*arguments)

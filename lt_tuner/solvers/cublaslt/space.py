@@ -77,8 +77,7 @@ class _Family:
         for fields in candidates:
             if fields not in self._offered:
                 self._offered.add(fields)
-                algo = self._product.algorithm(fields)
-                if algo is not None and self._product.workspace_bytes(algo) is not None:
+                if (algo := self._product.checked(fields)) is not None:
                     yield to_config(algo, fields)
         yield None
 
