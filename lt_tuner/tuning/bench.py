@@ -90,10 +90,10 @@ class Bench:
     def launcher(self, plan: Plan, operands: Operands) -> Callable[[], object]:
         """Each launch takes the next copy of the rotated operand, whichever plan took the last."""
         workspace, at = self.workspace(plan.workspace_bytes), self.operation.rotated
-        sets = [operands, *([*operands[:at], copy, *operands[at + 1 :]] for copy in self._extra_copies)]
+        before, copies, after = operands[:at], [operands[at], *self._extra_copies], operands[at + 1 :]
         run, out, turns, address = plan.run, self.out, self._turns, workspace.inside.data_ptr()
 
         def launch(keep_alive: Guarded = workspace) -> object:
-            return run(out, sets[next(turns)], address)
+            return run(out, [*before, copies[next(turns)], *after], address)
 
         return launch
