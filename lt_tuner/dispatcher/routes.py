@@ -154,10 +154,12 @@ class PlanRoute(Route):
     def shortcut(self, tensors: Tensors, matches: Matches) -> Shortcut:
         plan, index = self._plan, self._index
         usual = self._ready and not (self._autocast_converts() or any(map(torch.is_neg, tensors)))
+        if usual and (eager := self._eager):
+            return Shortcut(
+                matches, Tally(), lambda *others: (self if is_capturing() else eager).run(others, None)
+            )
         if not usual or plan.launch is None or index is None:
             return super().shortcut(tensors, matches)
-        if self._eager:
-            return self._eager.shortcut(tensors, lambda *others: matches(*others) and not is_capturing())
         launch, alignment, workspace_bytes = plan.launch, plan.alignment, plan.workspace_bytes
         hits, new_output, data_ptr = self._hits, self._new_output, torch.Tensor.data_ptr
         wants_grad = any(tensor.requires_grad for tensor in tensors)
