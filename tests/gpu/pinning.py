@@ -22,10 +22,10 @@ def configs(problem, solver="cublaslt", most=20_000):
     return filter(None, islice(chain(space.first_picks(), *space.families()), most))
 
 
-def pin(cache, record, solver="cublaslt", config=None):
+def pin(cache, record, solver="cublaslt", config=None, host_us=1.0):
     """By default, the solver's first pick."""
     version = OPERATIONS[record.problem.op].solvers[solver].version
     config = config or next(configs(record.problem, solver))
-    changes = {"solver": solver, "solver_version": version, "config": config, "host_us": 1.0}
+    changes = {"solver": solver, "solver_version": version, "config": config, "host_us": host_us}
     cache_file.save(cache, target_of(GPU), record.model_copy(update=changes))
     locations.note_search(cache)

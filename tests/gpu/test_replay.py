@@ -7,8 +7,6 @@ import torch.nn.functional as F
 from lt_tuner.cuda import torch_state
 from lt_tuner.dispatcher.tallies import Miss
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.solvers.target import target_of
-from lt_tuner.store import cache_file
 from tests.gpu.pinning import GPU, configs, pin
 from tests.helpers import exact_linear, integers, offset, padded, problem
 from tests.views import VIEWS
@@ -162,9 +160,7 @@ def test_the_tf32_switch_chooses_the_record(tune, dispatcher, shared_cache):
 
 def test_a_plan_that_is_slow_to_launch_runs_only_in_graphs(tune, dispatcher, cache):
     record = tune(problem("32x64x256", layout="nt"))
-    config = next(configs(record.problem))
-    changes = {"solver": "cublaslt", "solver_version": "1", "config": config, "host_us": 1e4}
-    cache_file.save(cache, target_of(GPU), record.model_copy(update=changes))
+    pin(cache, record, host_us=1e4)
     dispatcher.configure(cache=cache)
     x, weight, _ = operands(record.problem)
     for _ in range(2):

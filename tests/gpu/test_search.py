@@ -5,11 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lt_tuner.cuda.device import card
+from benchmarks.gemm_suite import memory_allowed
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.product_data import FP8_ACCUMULATOR_BITS
-from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
-from lt_tuner.tuning.bench import Bench, planned_bytes
+from lt_tuner.tuning.bench import Bench
 from lt_tuner.tuning.messages import Ask, Reason
 from lt_tuner.tuning.rig import Rig
 from lt_tuner.tuning.session import Session
@@ -97,12 +96,7 @@ def test_time_and_memory_stay_within_their_bounds(tune, shape):
     large = problem(shape, dtype="bf16", layout="nt")
     effort = tune(large, budget_s=1.5).effort
     assert effort.seconds < 1.5 * 1.25
-    operation = OPERATIONS["matmul"]
-    float64_reference = 8 * large.m * large.n
-    assert (
-        effort.peak_bytes
-        <= planned_bytes(operation, large, card(0).l2_bytes) + float64_reference + WORKSPACE_LIMIT
-    )
+    assert effort.peak_bytes <= memory_allowed(large)
 
 
 @needs_hopper
