@@ -154,10 +154,8 @@ class PlanRoute(Route):
     def shortcut(self, tensors: Tensors, matches: Matches) -> Shortcut:
         plan, index = self._plan, self._index
         usual = self._ready and not (self._autocast_converts() or any(map(torch.is_neg, tensors)))
-        if usual and (eager := self._eager):
-            return Shortcut(
-                matches, Tally(), lambda *others: (self if is_capturing() else eager).run(others, None)
-            )
+        if usual and self._eager:
+            return Shortcut(matches, Tally(), self._only_in_graphs)
         if not usual or plan.launch is None or index is None:
             return super().shortcut(tensors, matches)
         launch, alignment, workspace_bytes = plan.launch, plan.alignment, plan.workspace_bytes
@@ -188,6 +186,12 @@ class PlanRoute(Route):
             return out
 
         return Shortcut(matches, Tally(), hit)
+
+    def _only_in_graphs(self, *tensors: torch.Tensor) -> torch.Tensor:
+        if is_capturing():
+            return self.run(tensors, None)
+        self._hits.count += 1
+        return self._call.through_torch(*tensors)
 
     def _autocast_converts(self) -> bool:
         return self._call.follows_autocast and autocast_dtype(self._device_type) not in (
