@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import lt_tuner
@@ -16,6 +18,10 @@ from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
 from lt_tuner.tuning.bench import planned_bytes
 
 PEERS = {"nvmath": Product.nvmath, "compile": Product.compiled}
+REST_S = 0.2
+LOAD_S = 0.6
+
+Times = dict[str, float]
 
 
 def main() -> None:
@@ -28,15 +34,16 @@ def main() -> None:
 
     records = lt_tuner.search(from_=arguments.suite, cache=arguments.cache, budget=arguments.budget)
     dispatcher.configure(strict=True)
-    times = [measure(record.problem, arguments.peer) for record in records]
-    rivals = ["lt-tuner", *arguments.peer]
+    times, loaded = zip(*(measure(record.problem, arguments.peer) for record in records), strict=True)
     gains = {
-        name: [each["torch"] / each[name] if name in each else None for each in times] for name in rivals
+        "lt-tuner": gains_of("lt-tuner", times),
+        "under load": gains_of("lt-tuner", loaded),
+        **{name: gains_of(name, times) for name in arguments.peer},
     }
 
     print(f"\n{harness.machine()}; times in microseconds, gains over torch\n")
     harness.print_table(
-        ["problem", "torch", "lt-tuner", "gain", *arguments.peer, "plan"],
+        ["problem", "torch", "lt-tuner", "gain", "under load", *arguments.peer, "plan"],
         (
             [name_of(record.problem), each["torch"], each["lt-tuner"], *row, record.summary]
             for record, each, *row in zip(records, times, *gains.values(), strict=True)
@@ -51,17 +58,24 @@ def main() -> None:
     print(f"highest peak of memory: {max(shares):.2f} of rotated operands, reference and workspace")
 
 
-def measure(problem: Problem, peers: list[str]) -> dict[str, float]:
+def measure(problem: Problem, peers: list[str]) -> tuple[Times, Times]:
+    """All rivals in a burst from idle; then torch and lt-tuner under sustained load."""
     product = Product(problem)
-    rivals = {"torch": product.rival(product.torch), "lt-tuner": product.rival(product.ours)}
+    pair = {"torch": product.rival(product.torch), "lt-tuner": product.rival(product.ours)}
+    rivals = dict(pair)
     for name in peers:
         try:
             rivals[name] = product.rival(PEERS[name](product))
         except Exception as error:
             print(f"{name} cannot run {problem}: {first_line(error)}", file=sys.stderr)
+    time.sleep(REST_S)
     times = harness.gpu_us(rivals, len(product.weights))
     print(name_of(problem), *(f"{name} {us:.2f}" for name, us in times.items()), sep=", ", file=sys.stderr)
-    return times
+    return times, harness.gpu_us(pair, len(product.weights), load_s=LOAD_S)
+
+
+def gains_of(name: str, times: Iterable[Times]) -> list[float | None]:
+    return [each["torch"] / each[name] if name in each else None for each in times]
 
 
 def memory_allowed(problem: Problem) -> int:

@@ -24,14 +24,23 @@ def copies_past_l2(nbytes: int) -> int:
     return max(2, min(200, ceil(3 * torch.cuda.get_device_properties().L2_cache_size / nbytes)))
 
 
-def gpu_us(rivals: Mapping[str, Rival], copies: int, rounds: int = 31) -> dict[str, float]:
-    """Median microseconds a call, from CUDA graphs that are replayed in shuffled rounds."""
+def gpu_us(
+    rivals: Mapping[str, Rival], copies: int, rounds: int = 31, load_s: float = 0.0
+) -> dict[str, float]:
+    """Median microseconds a call, from CUDA graphs that are replayed in shuffled rounds.
+
+    The graphs first run for `load_s` untimed, since a card takes a while to settle at its power limit.
+    """
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         rough_us = min(_replay_us(_capture(rival, copies)) / copies for rival in rivals.values())
         launches = copies * max(1, min(ceil(1000 / rough_us / copies), 256 // copies))
         graphs = {name: _capture(rival, launches) for name, rival in rivals.items()}
+        settled = time.monotonic() + load_s
+        while time.monotonic() < settled:
+            for graph in graphs.values():
+                _replay_us(graph)
         times = _shuffled_rounds(graphs, rounds, lambda name: _replay_us(graphs[name]) / launches)
     stream.synchronize()
     return times

@@ -8,7 +8,7 @@ import torch
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import Spec
 from lt_tuner.ops.base import Operation
-from lt_tuner.problems.problem import Problem, ceil_div
+from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Operands, Plan
 from lt_tuner.tuning.rig import Rig
 
@@ -16,6 +16,7 @@ GUARD_BYTES = 2**16
 _GUARDS = 8  # around the output and the workspace, and the verifier's intact copies of them
 _CACHES_ROTATED = 3
 _MOST_COPIES = 128
+_COPY_ALIGNMENT = 512
 
 
 def copies_to_rotate(operation: Operation, problem: Problem, cache_bytes: int) -> int:
@@ -33,6 +34,12 @@ def planned_bytes(operation: Operation, problem: Problem, cache_bytes: int) -> i
     output = operation.output_spec(problem)
     operands = 2 * sum(sizes) + extra_copies * sizes[operation.rotated]
     return operands + output.nbytes + 4 * output.span + _GUARDS * GUARD_BYTES
+
+
+def _copies_of(tensor: torch.Tensor, spec: Spec, count: int) -> list[torch.Tensor]:
+    """In one allocation, since torch's allocator wastes up to a megabyte on each of many."""
+    raw = tensor.new_zeros((count, round_up(spec.nbytes, _COPY_ALIGNMENT)), dtype=torch.uint8)
+    return [row.view(spec.dtype).as_strided(spec.shape, spec.strides).copy_(tensor) for row in raw]
 
 
 class Guarded:
@@ -68,11 +75,8 @@ class Bench:
         self.timed_operands = self.new_operands()
         operation.gates(problem)[-1].fill(self.timed_operands, self.generator)
         self.copies = copies_to_rotate(operation, problem, rig.cache_bytes)
-        spec, first = (
-            operation.operand_specs(problem)[operation.rotated],
-            self.timed_operands[operation.rotated],
-        )
-        self._extra_copies = [spec.zeros(rig.device).copy_(first) for _ in range(self.copies - 1)]
+        spec = operation.operand_specs(problem)[operation.rotated]
+        self._extra_copies = _copies_of(self.timed_operands[operation.rotated], spec, self.copies - 1)
         self._turns = cycle(range(self.copies))
 
     def new_operands(self) -> Operands:
