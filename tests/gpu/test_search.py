@@ -94,7 +94,7 @@ def test_match_torch_keeps_torchs_bits(tune, dispatcher):
 @pytest.mark.parametrize("shape", ["2000x4096x4096", "900x1003x1004"])
 def test_time_and_memory_stay_within_their_bounds(tune, shape):
     large = problem(shape, dtype="bf16", layout="nt")
-    tune(large)  # the library's first use of a family of kernels can take seconds
+    tune(large)  # so that loading the library's kernels is not counted
     effort = tune(large, budget_s=1.5).effort
     assert effort.seconds < 1.5 * 1.25
     assert effort.peak_bytes <= memory_allowed(large)
