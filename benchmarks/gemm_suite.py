@@ -15,6 +15,8 @@ from lt_tuner.errors import first_line
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.problems.limits import DEFAULT_BUDGET_S
 from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
+from lt_tuner.solvers.rewrites.recipes import unaligned_sizes
+from lt_tuner.solvers.rewrites.solver import scratch_limit
 from lt_tuner.tuning.bench import planned_bytes
 
 PEERS = {"nvmath": Product.nvmath, "compile": Product.compiled}
@@ -81,7 +83,8 @@ def gains_of(name: str, times: Iterable[Times]) -> list[float | None]:
 def memory_allowed(problem: Problem) -> int:
     """With the reference counted in float64, where the search's own plan counts it in fp32."""
     planned = planned_bytes(OPERATIONS[problem.op], problem, card(0).l2_bytes)
-    return planned + 4 * problem.batch * problem.m * problem.n + WORKSPACE_LIMIT
+    workspace = max(WORKSPACE_LIMIT, scratch_limit(problem) if unaligned_sizes(problem) else 0)
+    return planned + 4 * problem.batch * problem.m * problem.n + workspace
 
 
 def name_of(problem: Problem) -> str:

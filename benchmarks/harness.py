@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from math import ceil
 from statistics import geometric_mean, median
 
@@ -25,18 +26,27 @@ def copies_past_l2(nbytes: int) -> int:
 
 
 def gpu_us(
-    rivals: Mapping[str, Rival], copies: int, rounds: int = 31, load_s: float = 0.0
+    rivals: Mapping[str, Rival],
+    copies: int,
+    rounds: int = 31,
+    load_s: float = 0.0,
+    captured_under: Mapping[str, Callable[[], AbstractContextManager[None]]] | None = None,
 ) -> dict[str, float]:
     """Median microseconds a call, from CUDA graphs that are replayed in shuffled rounds.
 
     The graphs first run for `load_s` untimed, since a card takes a while to settle at its power limit.
     """
+
+    def capture(name: str, launches: int) -> torch.cuda.CUDAGraph:
+        with (captured_under or {}).get(name, nullcontext)():
+            return _capture(rivals[name], launches)
+
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        rough_us = min(_replay_us(_capture(rival, copies)) / copies for rival in rivals.values())
+        rough_us = min(_replay_us(capture(name, copies)) / copies for name in rivals)
         launches = copies * max(1, min(ceil(1000 / rough_us / copies), 256 // copies))
-        graphs = {name: _capture(rival, launches) for name, rival in rivals.items()}
+        graphs = {name: capture(name, launches) for name in rivals}
         settled = time.monotonic() + load_s
         while time.monotonic() < settled:
             for graph in graphs.values():

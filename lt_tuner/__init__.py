@@ -1,6 +1,6 @@
 """Search, verify, cache and replay the fastest correct way to run a product on an NVIDIA GPU.
 
-The names in `__all__` and `dispatcher.__all__` are the public interface.
+The names in `__all__`, `dispatcher.__all__` and `nvfp4.__all__` are the public interface.
 """
 
 from importlib import import_module
@@ -19,7 +19,7 @@ from lt_tuner.errors import (
 from lt_tuner.problems import Problem
 
 if TYPE_CHECKING:
-    from lt_tuner import dispatcher
+    from lt_tuner import dispatcher, nvfp4
     from lt_tuner.api import search
     from lt_tuner.store.record import Record
 
@@ -37,6 +37,7 @@ __all__ = [
     "SearchError",
     "UnsupportedError",
     "dispatcher",
+    "nvfp4",
     "search",
 ]
 
@@ -45,8 +46,8 @@ _LAZY = {"search": "lt_tuner.api", "Record": "lt_tuner.store.record"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "dispatcher":
-        return import_module("lt_tuner.dispatcher")
+    if name in ("dispatcher", "nvfp4"):
+        return import_module(f"lt_tuner.{name}")
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'lt_tuner' has no attribute {name!r}")

@@ -33,6 +33,8 @@ def search(
     fast_accum: bool = False,
     epilogue: str | None = None,
     batch: int = 1,
+    scale_layout: str | None = None,
+    dim: int | None = None,
     budget: float = DEFAULT_BUDGET_S,
     match_torch: bool = False,
     force: bool = False,
@@ -56,6 +58,8 @@ def search(
         fast_accum=fast_accum,
         epilogue=epilogue,
         batch=batch,
+        scale_layout=scale_layout,
+        dim=dim,
     )
     files = [] if from_ is None else [from_] if isinstance(from_, str | os.PathLike) else from_
     problems = collect_problems(_shapes(shape), files, options)

@@ -14,7 +14,12 @@ def _problem(*names: str, help: str, metavar: str | None = None) -> Any:
 
 
 Shapes = Annotated[
-    list[str] | None, _problem("--shape", metavar="MxNxK", help="(M, K) @ (K, N). May be repeated.")
+    list[str] | None,
+    _problem(
+        "--shape",
+        metavar="MxNxK",
+        help="(M, K) @ (K, N); MxK for nvfp4_gemv; the tensor's for cumsum. May be repeated.",
+    ),
 ]
 Files = Annotated[
     list[Path] | None,
@@ -23,10 +28,14 @@ Files = Annotated[
     ),
 ]
 Op = Annotated[
-    str | None, _problem(help="matmul (default), linear (matmul with layout nt) or scaled_matmul.")
+    str | None,
+    _problem(
+        help="matmul (default), linear or gemv (matmul with layout nt), scaled_matmul, nvfp4_gemv or cumsum."
+    ),
 ]
 Dtype = Annotated[
-    str | None, _problem(help="fp16 (default), bf16, fp32, tf32, int8, fp8_e4m3, fp8_e5m2 or fp4_e2m1.")
+    str | None,
+    _problem(help="fp16 (default), bf16, fp32, tf32, int8, fp8_e4m3, fp8_e5m2, fp4_e2m1, int32 or int64."),
 ]
 DtypeB = Annotated[str | None, _problem(help="The type of b, for FP8 only: fp8_e4m3 (default) or fp8_e5m2.")]
 Layout = Annotated[
@@ -46,6 +55,8 @@ Epilogue = Annotated[
     str | None, _problem(help="none (default), bias, relu, gelu_tanh, bias_relu or bias_gelu_tanh.")
 ]
 Batch = Annotated[str | None, _problem(metavar="COUNT", help="Products in one strided batch (default 1).")]
+ScaleLayout = Annotated[str | None, _problem(help="For nvfp4_gemv: plain (default) or tiled.")]
+Dim = Annotated[str | None, _problem(metavar="INDEX", help="For cumsum: the dimension (default -1).")]
 
 Cache = Annotated[
     Path | None,

@@ -28,6 +28,8 @@ def search(
     fast_accum: options.FastAccum = None,
     epilogue: options.Epilogue = None,
     batch: options.Batch = None,
+    scale_layout: options.ScaleLayout = None,
+    dim: options.Dim = None,
     budget: Annotated[float, typer.Option(metavar="SECONDS", help="For each problem.")] = DEFAULT_BUDGET_S,
     match_torch: Annotated[
         bool, typer.Option("--match-torch", help="Admit only plans whose bits equal torch's on random data.")

@@ -1,7 +1,6 @@
 """`lt-tuner show`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import groupby
 from typing import Annotated
 
@@ -10,8 +9,9 @@ import typer
 from lt_tuner.commands import options
 from lt_tuner.commands.exits import say
 from lt_tuner.errors import InputError
-from lt_tuner.problems import Problem, ProblemOptions, make_problem, spelling
+from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.problem import canonical_layout
+from lt_tuner.problems.rules import OPTION_PARSERS, parse_op
 
 
 def show(
@@ -27,6 +27,8 @@ def show(
     fast_accum: options.FastAccum = None,
     epilogue: options.Epilogue = None,
     batch: options.Batch = None,
+    scale_layout: options.ScaleLayout = None,
+    dim: options.Dim = None,
     cache: options.Cache = None,
     shipped: Annotated[bool, typer.Option(help="Also list the records that come with lt-tuner.")] = True,
     as_json: options.Json = False,
@@ -73,20 +75,13 @@ def show(
 def _selector(
     shapes: list[str], from_files: list[Problem], given: ProblemOptions
 ) -> Callable[[Problem], bool]:
-    sizes = {make_problem(shape, ProblemOptions(op=given.op)).shape for shape in shapes}
-    parsers: dict[str, Callable[[object], object]] = {
-        "op": lambda op: make_problem("2x2x256", replace(given, op=op)).op,
-        "dtype": spelling.parse_dtype,
-        "dtype_b": spelling.parse_dtype,
-        "out_dtype": spelling.parse_dtype,
-        "layout": spelling.parse_layout,
-        "scale_mode": spelling.parse_scale_mode,
-        "epilogue": spelling.parse_epilogue,
-        "fast_accum": bool,
-        "batch": lambda batch: spelling.parse_size("batch", batch),
+    sizes = {make_problem(shape, ProblemOptions(op=given.op, dim=given.dim)).shape for shape in shapes}
+    required = {
+        name: parse(value) for name, parse in OPTION_PARSERS.items() if (value := getattr(given, name))
     }
-    required = {name: parse(value) for name, parse in parsers.items() if (value := getattr(given, name))}
-    layout = str(required.pop("layout", "nt" if spelling.squeeze(given.op) == "linear" else ""))
+    if given.op:
+        required["op"] = make_problem("2x1x256", given).op
+    layout = str(required.pop("layout", "nt" if parse_op(given.op) == "linear" else ""))
 
     def wanted(problem: Problem) -> bool:
         if problem in from_files:

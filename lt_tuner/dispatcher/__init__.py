@@ -1,18 +1,31 @@
 """Replays tuned plans.
 
 Every function returns what torch would, on the current stream, and takes `out=`. A call with no tuned plan
-is a miss: it goes to torch and is counted. Nothing here tunes, and nothing happens before the first call.
+is a miss: it is counted, and goes to our own kernel, untuned, where that is faster, or else to torch.
+Nothing here tunes, and nothing happens before the first call.
 """
 
 import torch
 
+from lt_tuner.dispatcher.cumsum_calls import describe_cumsum, implied_dtype
 from lt_tuner.dispatcher.matmul_calls import describe_linear, describe_matmul
+from lt_tuner.dispatcher.nvfp4_calls import describe_nvfp4_gemv
 from lt_tuner.dispatcher.router import Router
 from lt_tuner.dispatcher.scaled_calls import describe_scaled_matmul
 from lt_tuner.dispatcher.tallies import Stats
 from lt_tuner.store.locations import PathLike
 
-__all__ = ["Stats", "configure", "linear", "matmul", "reload", "scaled_matmul", "stats"]
+__all__ = [
+    "Stats",
+    "configure",
+    "cumsum",
+    "linear",
+    "matmul",
+    "nvfp4_gemv",
+    "reload",
+    "scaled_matmul",
+    "stats",
+]
 
 _router = Router()
 
@@ -70,6 +83,37 @@ def scaled_matmul(
     options = (activation, out_dtype, scale_mode, fast_accum)
     tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, scale_a, scale_b, bias)
     return _router.dispatch(describe_scaled_matmul, options, tensors, out)
+
+
+def nvfp4_gemv(
+    a: torch.Tensor,
+    x: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_x: torch.Tensor,
+    *,
+    alpha: float | torch.Tensor = 1.0,
+    scale_layout: str = "plain",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`alpha * (a @ x)` as fp16 (L, M), for packed NVFP4 a (L, M, K/2) and x (L, K/2). L is optional.
+
+    Scales are e4m3: (L, M, K/16) and (L, K/16), or if "tiled" (L, bytes) from `nvfp4.tile_scales`.
+    Any tensor may have any stride along L. `alpha` is applied in fp32, and may be a tensor on their device.
+    """
+    tensors = (a, x, scale_a, scale_x)
+    if isinstance(alpha, torch.Tensor):
+        return _router.dispatch(describe_nvfp4_gemv, (1.0, scale_layout), (*tensors, alpha), out)
+    return _router.dispatch(describe_nvfp4_gemv, (alpha, scale_layout), tensors, out)
+
+
+def cumsum(
+    x: torch.Tensor, dim: int, *, out_dtype: torch.dtype | None = None, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`torch.cumsum(x, dim, dtype=out_dtype)`, with the same bits on every run. `out=x` scans in place.
+
+    16-bit floats are summed in fp32. As in torch, int32 gives int64 unless `out_dtype` or `out` is int32.
+    """
+    return _router.dispatch(describe_cumsum, (dim, out_dtype or implied_dtype(x, out)), (x,), out)
 
 
 def stats(*, reset: bool = False) -> Stats:

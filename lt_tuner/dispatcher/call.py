@@ -7,6 +7,7 @@ import torch
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem
+from lt_tuner.solvers.base import Extras
 
 # A function's tensor arguments, in the order of its operation's operands.
 Tensors = Sequence[torch.Tensor]
@@ -43,6 +44,11 @@ class Call:
 
     follows_autocast: bool = False
 
+    # Whether a plan's output may be the first tensor itself.
+    in_place: bool = False
+
+    extras: Extras | None = None
+
 
 def check_tensors(names: str, values: Sequence[object]) -> None:
     for name, value in zip(names.split(), values, strict=False):
@@ -53,6 +59,10 @@ def check_tensors(names: str, values: Sequence[object]) -> None:
 def check_product_options(activation: object, out_dtype: object) -> None:
     if activation not in (None, "relu", "gelu_tanh"):
         raise InputError(f"activation must be None, 'relu' or 'gelu_tanh', not {activation!r}")
+    check_out_dtype(out_dtype)
+
+
+def check_out_dtype(out_dtype: object) -> None:
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise InputError(f"out_dtype must be a torch.dtype, not {out_dtype!r}")
 

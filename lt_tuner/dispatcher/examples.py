@@ -5,7 +5,9 @@ from collections.abc import Callable
 import torch
 
 from lt_tuner.dispatcher.call import Call, Tensors
+from lt_tuner.dispatcher.cumsum_calls import describe_cumsum
 from lt_tuner.dispatcher.matmul_calls import describe_linear, describe_matmul
+from lt_tuner.dispatcher.nvfp4_calls import describe_nvfp4_gemv
 from lt_tuner.dispatcher.scaled_calls import describe_scaled_matmul
 from lt_tuner.formats.dtypes import TORCH_DTYPES
 from lt_tuner.problems import Problem
@@ -34,6 +36,18 @@ def _scaled_matmul(problem: Problem, operands: Tensors) -> Example:
     return describe_scaled_matmul(tensors, *options), tensors
 
 
+def _nvfp4_gemv(problem: Problem, operands: Tensors) -> Example:
+    a, x, scale_a, scale_x, alpha = operands
+    if problem.scale_layout == "plain":
+        scale_a = scale_a.view(problem.batch, problem.m, -1)
+    tensors = (a, x[..., 0], scale_a, scale_x, alpha)
+    return describe_nvfp4_gemv(tensors, 1.0, problem.scale_layout), tensors
+
+
+def _cumsum(problem: Problem, operands: Tensors) -> Example:
+    return describe_cumsum(operands, 1, TORCH_DTYPES[problem.out_dtype]), operands
+
+
 def _matrices(problem: Problem, operands: Tensors) -> Tensors:
     return [each[0] if problem.batch == 1 else each for each in operands[:2]]
 
@@ -41,4 +55,6 @@ def _matrices(problem: Problem, operands: Tensors) -> Tensors:
 _EXAMPLES: dict[str, Callable[[Problem, Tensors], Example]] = {
     "matmul": _matmul,
     "scaled_matmul": _scaled_matmul,
+    "nvfp4_gemv": _nvfp4_gemv,
+    "cumsum": _cumsum,
 }

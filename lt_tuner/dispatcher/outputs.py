@@ -25,7 +25,11 @@ def takes_directly(out: torch.Tensor, call: Call, tensors: Tensors) -> bool:
     end = start + out.nbytes
     return all(
         type(tensor) in PLAIN_TYPES
-        and (end <= (first := tensor.data_ptr()) or first + _extent(tensor) <= start)
+        and (
+            end <= (first := tensor.data_ptr())
+            or first + _extent(tensor) <= start
+            or (call.in_place and call.ready and first == start)
+        )
         for tensor in tensors
     ) and not torch_state.needs_grad(tensors)
 

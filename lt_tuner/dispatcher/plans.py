@@ -9,7 +9,7 @@ import torch
 
 from lt_tuner.cuda.driver import setting_up
 from lt_tuner.dispatcher.tallies import Miss
-from lt_tuner.errors import LtTunerError, LtTunerWarning
+from lt_tuner.errors import LtTunerError, LtTunerWarning, UnsupportedError
 from lt_tuner.ops.base import Operation
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Plan
@@ -50,6 +50,7 @@ class Plans:
         self._device = device
         self._operations = operations
         self._built: dict[str, Choice | str] = {}
+        self._broken: set[str] = set()
         self.catalog = Catalog(directories, target, warn_once)
 
     def find(self, problem: Problem) -> Choice | str:
@@ -65,6 +66,20 @@ class Plans:
         choices = (self.find(replace(problem, layout=layout)) for layout in ("nt", "nn", "tn", "tt"))
         return next((choice for choice in choices if isinstance(choice, Choice)), None)
 
+    def default(self, problem: Problem) -> Choice | None:
+        """The first plan that a solver offers untuned. None is kept here, since shapes may never recur."""
+        operation = self._operations[problem.op]
+        for name, solver in operation.solvers.items():
+            try:
+                if name not in self._broken and (config := solver.default(problem, self._device)):
+                    return Choice(problem, operation, solver.build(problem, config, self._device))
+            except UnsupportedError:
+                continue
+            except LtTunerError as error:
+                self._broken.add(name)
+                warn_once(LtTunerError(f"the {name} kernel cannot run: {error}"))
+        return None
+
     def _build(self, problem: Problem) -> Choice | str:
         operation, reason = self._operations[problem.op], Miss.REFUSED
         for record in self.catalog.records(problem.key):
@@ -78,7 +93,8 @@ class Plans:
             except LtTunerError as error:
                 warn_once(LtTunerError(f"the record for '{problem}' cannot be replayed: {error}"))
             else:
-                return Choice(problem, operation, plan, record.solver == TORCH, loses_on_the_host(record))
+                graphs_only = operation.torch_may_win and loses_on_the_host(record)
+                return Choice(problem, operation, plan, record.solver == TORCH, graphs_only)
         return reason
 
 

@@ -54,8 +54,9 @@ class Router:
             return eagerly(describe, options, tensors, out)
         if out is None:
             try:
+                count = len(tensors)
                 shortcuts = self._shortcuts[
-                    describe, options, tensors[0].shape, tensors[1].shape, len(tensors)
+                    describe, options, tensors[0].shape, tensors[count > 1].shape, count
                 ]
             except (KeyError, AttributeError, RuntimeError, TypeError):
                 pass
@@ -87,7 +88,7 @@ class Router:
             return self._learn(key, describe, options, tensors)
         # Only on second sight, so that shapes which never return pay nothing for it.
         if may_cut:
-            coarse = (describe, options, first.shape, tensors[1].shape, len(tensors))
+            coarse = (describe, options, first.shape, tensors[len(tensors) > 1].shape, len(tensors))
             known = self._shortcuts.get(coarse, ())
             if len(known) < _MOST_ALIKE and (matches := guard_for(tensors)):
                 with self._lock:
@@ -157,6 +158,9 @@ def _route(misses: Misses, plans: Plans | None, device: torch.device) -> Route:
     if misses.torch_is_wrong and not isinstance(choice, Choice):
         choice = plans.find_in_any_layout(call.problem) or choice
     if not isinstance(choice, Choice):
+        may_run = not misses.strict and (call.ready or call.worth_copying or misses.torch_is_wrong)
+        if may_run and (default := plans.default(call.problem)):
+            return PlanRoute(misses, default, device, misses.tallies.miss(choice, call.problem.key, True))
         return misses.route(choice)
     if choice.is_torch and not misses.torch_is_wrong:
         return TorchRoute(call, misses.tallies.hits)

@@ -88,15 +88,20 @@ class _Refusal(Route):
 
 
 class PlanRoute(Route):
-    def __init__(self, misses: Misses, choice: Choice, device: torch.device) -> None:
+    def __init__(
+        self, misses: Misses, choice: Choice, device: torch.device, tally: Tally | None = None
+    ) -> None:
         call = misses.call
-        self._call, self._misses, self._choice, self._plan = call, misses, choice, choice.plan
-        self._hits = misses.tallies.hits
+        self._call, self._misses, self._tally = call, misses, tally or misses.tallies.hits
+        self._plan = self._plan_for_copies = choice.plan
+        if call.extras and (given := choice.plan.given):
+            self._plan_for_copies = given(call.extras._replace(batch_strides=None))
+            self._plan = given(call.extras) if call.ready else self._plan_for_copies
         self._device_type, self._index = device.type, device.index if device.type == "cuda" else None
         self._ready = call.ready and choice.problem == call.problem and not choice.is_torch
         self._may_copy = call.worth_copying or misses.torch_is_wrong
         self._eager = (
-            TorchRoute(call, self._hits) if choice.graphs_only and not misses.torch_is_wrong else None
+            TorchRoute(call, self._tally) if choice.graphs_only and not misses.torch_is_wrong else None
         )
         self._specs = choice.operation.operand_specs(choice.problem)
         self._output_shape = choice.operation.output_spec(choice.problem).shape
@@ -132,7 +137,8 @@ class PlanRoute(Route):
         if addresses % plan.alignment or not self._ready:
             if not self._may_copy:
                 return self._misses.route(Miss.MISALIGNED if self._ready else Miss.VIEW).run(tensors, out)
-            pairs = zip(self._specs, self._call.arrange(*tensors), strict=True)
+            plan = self._plan_for_copies
+            pairs = zip(self._specs, self._call.arrange(*tensors), strict=False)
             operands = [spec.conform(operand, plan.alignment) for spec, operand in pairs]
         if out is None:
             out = self._new_output()
@@ -148,7 +154,7 @@ class PlanRoute(Route):
                 release(workspace)
         else:
             plan.run(target, operands, 0)
-        self._hits.count += 1
+        self._tally.count += 1
         return out
 
     def shortcut(self, tensors: Tensors, matches: Matches) -> Shortcut:
@@ -159,7 +165,7 @@ class PlanRoute(Route):
         if not usual or plan.launch is None or index is None:
             return super().shortcut(tensors, matches)
         launch, alignment, workspace_bytes = plan.launch, plan.alignment, plan.workspace_bytes
-        hits, new_output, data_ptr = self._hits, self._new_output, torch.Tensor.data_ptr
+        tally, new_output, data_ptr = self._tally, self._new_output, torch.Tensor.data_ptr
         wants_grad = any(tensor.requires_grad for tensor in tensors)
         many_devices = torch.cuda.device_count() > 1
 
@@ -182,7 +188,7 @@ class PlanRoute(Route):
                     release(workspace)
             else:
                 launch(stream, 0, data_ptr(out), *addresses)
-            hits.count += 1
+            tally.count += 1
             return out
 
         return Shortcut(matches, Tally(), hit)
@@ -190,7 +196,7 @@ class PlanRoute(Route):
     def _only_in_graphs(self, *tensors: torch.Tensor) -> torch.Tensor:
         if is_capturing():
             return self.run(tensors, None)
-        self._hits.count += 1
+        self._tally.count += 1
         return self._call.through_torch(*tensors)
 
     def _autocast_converts(self) -> bool:

@@ -26,6 +26,7 @@ class Miss:
 class Stats(TypedDict):
     hits: int
     misses: int
+    defaults: int  # the misses that ran a default config of our own kernel, and not torch
     reasons: dict[str, int]  # reason -> misses
     problems: dict[str, int]  # problem key -> misses, for the first few thousand problems
 
@@ -42,19 +43,21 @@ class Tally:
 class Tallies:
     def __init__(self) -> None:
         self.hits = Tally()
-        self._misses: dict[tuple[str, str | None], Tally] = {}
+        self._misses: dict[tuple[str, str | None, bool], Tally] = {}
 
-    def miss(self, reason: str, key: str | None) -> Tally:
-        if (reason, key) not in self._misses and len(self._misses) >= _MOST_NAMED_PROBLEMS:
+    def miss(self, reason: str, key: str | None, by_default: bool = False) -> Tally:
+        if (reason, key, by_default) not in self._misses and len(self._misses) >= _MOST_NAMED_PROBLEMS:
             key = None
-        return self._misses.setdefault((reason, key), Tally())
+        return self._misses.setdefault((reason, key, by_default), Tally())
 
     def stats(self, reset: bool) -> Stats:
         reasons: Counter[str] = Counter()
         problems: Counter[str] = Counter()
-        for (reason, key), tally in self._misses.copy().items():
+        defaults = 0
+        for (reason, key, by_default), tally in self._misses.copy().items():
             if count := tally.count:
                 reasons[reason] += count
+                defaults += count * by_default
                 if key is not None:
                     problems[key] += count
                 tally.count -= count if reset else 0
@@ -63,6 +66,7 @@ class Tallies:
         return Stats(
             hits=hits,
             misses=reasons.total(),
+            defaults=defaults,
             reasons=dict(reasons.most_common()),
             problems=dict(problems.most_common()),
         )

@@ -12,6 +12,15 @@ def tiled_size(rows: int, columns: int) -> int:
     return ceil_div(rows, TILE_ROWS) * ceil_div(columns, TILE_COLUMNS) * TILE_ROWS * TILE_COLUMNS
 
 
+def places(rows: torch.Tensor, columns: torch.Tensor, width: int) -> torch.Tensor:
+    """Where the scales at these indices lie, among the tiles of a matrix with `width` columns of them."""
+    tile_bytes = TILE_ROWS * TILE_COLUMNS
+    down = (
+        rows // TILE_ROWS * ceil_div(width, TILE_COLUMNS) * tile_bytes + rows % 32 * 16 + rows // 32 % 4 * 4
+    )
+    return down + (columns // TILE_COLUMNS * tile_bytes + columns % TILE_COLUMNS)
+
+
 def tile(scales: torch.Tensor) -> torch.Tensor:
     """One-byte scales (..., rows, columns) as (..., tiled_size), padded with zero bytes."""
     *batch, rows, columns = scales.shape

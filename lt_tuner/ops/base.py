@@ -34,6 +34,9 @@ class Operation(ABC):
     # The operand that real use finds cold in L2, and that timing therefore rotates.
     rotated: int
 
+    # If not, torch is timed as a rival, and kept only where its bits are asked for or nothing else runs.
+    torch_may_win = True
+
     def __init__(self, solvers: Sequence[Solver]) -> None:
         self.solvers = {solver.name: solver for solver in (TorchSolver(self.through_torch), *solvers)}
 

@@ -11,12 +11,16 @@ from lt_tuner.ops.product_data import Data
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Operands, Solver
 from lt_tuner.solvers.cublaslt import CublasLtSolver
+from lt_tuner.solvers.kernels.gemv import GemvSolver
+from lt_tuner.solvers.rewrites import RewriteSolver
+
+_SOLVERS = (CublasLtSolver(), GemvSolver(), RewriteSolver(CublasLtSolver()))
 
 
 class Matmul(ProductOperation):
     name = "matmul"
 
-    def __init__(self, solvers: Sequence[Solver] = (CublasLtSolver(),)) -> None:
+    def __init__(self, solvers: Sequence[Solver] = _SOLVERS) -> None:
         super().__init__(solvers)
 
     def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:

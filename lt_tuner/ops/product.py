@@ -35,6 +35,18 @@ def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
     return result
 
 
+def fill_scales(
+    scales: torch.Tensor, size: float, data: product_data.Data, generator: torch.Generator
+) -> None:
+    """From `size` to twice that."""
+    values = torch.empty(scales.shape, dtype=torch.float32, device=scales.device)
+    if data.whole:
+        values.random_(1, 3, generator=generator)
+    else:
+        values.uniform_(1, 2, generator=generator)
+    scales.copy_(values.mul_(size))
+
+
 class ProductOperation(Operation):
     """Operands are a (batch, M, K), b (batch, K, N), any scales, and last any bias (N,)."""
 

@@ -7,7 +7,7 @@ import torch
 from lt_tuner.errors import UnsupportedError, first_line
 from lt_tuner.formats import scale_modes
 from lt_tuner.formats.spec import Spec
-from lt_tuner.ops.product import ProductOperation, activate, bias_of
+from lt_tuner.ops.product import ProductOperation, activate, bias_of, fill_scales
 from lt_tuner.ops.product_data import Data
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Operands, Solver
@@ -27,13 +27,8 @@ class ScaledMatmul(ProductOperation):
 
     def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
         self.fill_matrices(problem, data, operands, generator, 1.0)
-        for scale, size in ((operands[SCALE_A], 2 * data.unit), (operands[SCALE_B], 0.25)):
-            values = torch.empty(scale.shape, dtype=torch.float32, device=scale.device)
-            if data.whole:
-                values.random_(1, 3, generator=generator)
-            else:
-                values.uniform_(1, 2, generator=generator)
-            scale.copy_(values * size)
+        fill_scales(operands[SCALE_A], 2 * data.unit, data, generator)
+        fill_scales(operands[SCALE_B], 0.25, data, generator)
 
     def factor(
         self, problem: Problem, operands: Operands, side: int, at: tuple[slice, slice, slice]

@@ -1,4 +1,5 @@
 """Sizes and times that bound a search."""
 
 MAX_SIZE = 2**31 - 1
+MAX_SCAN_ELEMENTS = 2**40
 DEFAULT_BUDGET_S = 8.0

@@ -30,7 +30,10 @@ EPILOGUE_NAMES = {parts: name for name, parts in EPILOGUES.items()}
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """`batch` products of (m, k) @ (k, n), with everything else that decides which plan is right for them."""
+    """`batch` products of (m, k) @ (k, n), with everything else that decides which plan is right for them.
+
+    A scan runs along the middle dimension of (m, n, k), and has no layout.
+    """
 
     op: str
     m: int
@@ -44,6 +47,7 @@ class Problem:
     epilogue: str = "none"
     scale_mode: str = "none"
     fast_accum: bool = False
+    scale_layout: str = "plain"
 
     @property
     def shape(self) -> str:
@@ -53,14 +57,16 @@ class Problem:
     def key(self) -> str:
         """The problem's name in a cache file: equal keys mean equal problems."""
         details = (
+            (bool(self.layout), self.layout),
             (self.dtype_b != self.dtype, f"b={self.dtype_b}"),
             (self.out_dtype != storage_dtype(self.dtype), f"out={self.out_dtype}"),
             (self.batch != 1, f"batch={self.batch}"),
             (self.scale_mode != "none", f"scale={self.scale_mode}"),
+            (self.scale_layout != "plain", self.scale_layout),
             (self.fast_accum, "fast_accum"),
             (self.epilogue != "none", self.epilogue),
         )
-        return " ".join([self.op, self.shape, self.dtype, self.layout, *(text for on, text in details if on)])
+        return " ".join([self.op, self.shape, self.dtype, *(text for on, text in details if on)])
 
     @property
     def has_bias(self) -> bool:

@@ -1,11 +1,13 @@
 """Turns a shape and options into a problem: each operation's defaults, and what it refuses."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import partial
+from math import prod
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
-from lt_tuner.problems.limits import MAX_SIZE
+from lt_tuner.problems.limits import MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import FP8, Problem, canonical_layout
 
 # Operand type -> output types, the default first.
@@ -17,6 +19,13 @@ MATMUL_OUTPUTS = {
     "int8": ("int32",),
 }
 SCALED_OUTPUTS = ("bf16", "fp16", "fp32")
+SCAN_OUTPUTS = {
+    "fp32": ("fp32",),
+    "fp16": ("fp16", "fp32"),
+    "bf16": ("bf16", "fp32"),
+    "int32": ("int64", "int32"),
+    "int64": ("int64",),
+}
 _SCALED_OPERANDS = (*FP8, "fp4_e2m1")
 
 
@@ -33,13 +42,84 @@ class ProblemOptions:
     fast_accum: object = None
     epilogue: object = None
     batch: object = None
+    scale_layout: object = None
+    dim: object = None
 
 
 def make_problem(shape: spelling.Shape, options: ProblemOptions | None = None) -> Problem:
     options = options or ProblemOptions()
     sizes = spelling.parse_shape(shape)
-    op = "matmul" if options.op is None else spelling.choose("operation", options.op, _SPELLINGS)
-    return _RULES[op](sizes, options)
+    return _RULES[parse_op(options.op)](sizes, options)
+
+
+def parse_op(value: object) -> str:
+    return "matmul" if value is None else spelling.choose("operation", value, _SPELLINGS)
+
+
+def scan_problem(outer: int, length: int, inner: int, dtype: str, out_dtype: str) -> Problem:
+    return Problem(
+        op="cumsum", m=outer, n=length, k=inner, dtype=dtype, dtype_b=dtype, out_dtype=out_dtype, layout=""
+    )
+
+
+def nvfp4_gemv_problem(m: int, k: int, batch: int, scale_layout: str) -> Problem:
+    return Problem(
+        op="nvfp4_gemv",
+        m=m,
+        n=1,
+        k=k,
+        batch=batch,
+        dtype="fp4_e2m1",
+        dtype_b="fp4_e2m1",
+        out_dtype="fp16",
+        layout="nt",
+        scale_mode="nvfp4",
+        scale_layout=scale_layout,
+    )
+
+
+def _cumsum(sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    dim = -1 if options.dim is None else spelling.parse_dim(options.dim)
+    if not -len(sizes) <= dim < len(sizes):
+        raise InputError(f"dim {dim} is out of range for a shape of {len(sizes)} sizes")
+    if prod(sizes) > MAX_SCAN_ELEMENTS:
+        raise InputError(f"a scan may have at most {MAX_SCAN_ELEMENTS:,} elements")
+    dtype = _given(options.dtype, spelling.parse_dtype, "fp16")
+    if dtype not in SCAN_OUTPUTS:
+        raise InputError(f"cumsum takes {', '.join(SCAN_OUTPUTS)}, not {dtype}")
+    out_dtype = _given(options.out_dtype, spelling.parse_dtype, SCAN_OUTPUTS[dtype][0])
+    if out_dtype not in SCAN_OUTPUTS[dtype]:
+        raise InputError(f"sums of {dtype} are {' or '.join(SCAN_OUTPUTS[dtype])}, not {out_dtype}")
+    dim %= len(sizes)
+    problem = scan_problem(prod(sizes[:dim]), sizes[dim], prod(sizes[dim + 1 :]), dtype, out_dtype)
+    return _with_nothing_ignored(problem, options, has_dim=True)
+
+
+def _nvfp4_gemv(sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    if len(sizes) < 2 or tuple(sizes[1:-1]) not in ((), (1,)):
+        raise InputError("nvfp4_gemv takes a shape MxK or Mx1xK, and the number of matrices as its batch")
+    m, k, batch = sizes[0], sizes[-1], _batch(options)
+    _check_sizes(m, k, batch)
+    if k % 16:
+        raise InputError(f"NVFP4 has a scale for each 16 values along K, so K cannot be {k}")
+    scale_layout = _given(options.scale_layout, spelling.parse_scale_layout, "plain")
+    return _with_nothing_ignored(nvfp4_gemv_problem(m, k, batch, scale_layout), options)
+
+
+def _with_nothing_ignored(problem: Problem, options: ProblemOptions, has_dim: bool = False) -> Problem:
+    """Refuses an option that the operation does not have, unless it asks for what is so anyway."""
+    for name in (field.name for field in fields(options) if field.name != "op"):
+        given = getattr(options, name)
+        if given is None or (name == "dim" and has_dim):
+            continue
+        if name == "dim" or OPTION_PARSERS[name](given) != getattr(problem, name):
+            raise InputError(f"{problem.op} does not take {name} {given}")
+    return problem
+
+
+def _check_sizes(*sizes: int) -> None:
+    if max(sizes) > MAX_SIZE:
+        raise InputError(f"M, N, K and the batch may each be at most {MAX_SIZE:,}")
 
 
 def _matmul(sizes: Sequence[int], options: ProblemOptions, layout: str = "nn") -> Problem:
@@ -102,8 +182,9 @@ def _product(
         )
     m, n, k = sizes
     batch = _batch(options)
-    if max(m, n, k, batch) > MAX_SIZE:
-        raise InputError(f"M, N, K and the batch may each be at most {MAX_SIZE:,}")
+    _check_sizes(m, n, k, batch)
+    if options.dim is not None or options.scale_layout is not None:
+        raise InputError("dim belongs to cumsum and scale_layout to nvfp4_gemv, not to a matrix product")
     out_dtype = _given(options.out_dtype, spelling.parse_dtype, outputs[0])
     if out_dtype not in outputs:
         raise InputError(f"{dtypes[0]} products give {' or '.join(outputs)}, not {out_dtype}")
@@ -139,5 +220,26 @@ _RULES: dict[str, Callable[[Sequence[int], ProblemOptions], Problem]] = {
     "matmul": _matmul,
     "linear": _linear,
     "scaled_matmul": _scaled_matmul,
+    "nvfp4_gemv": _nvfp4_gemv,
+    "cumsum": _cumsum,
 }
-_SPELLINGS = {"matmul": "mm bmm gemm", "linear": "", "scaled_matmul": "scaledmm"}
+_SPELLINGS = {
+    "matmul": "mm bmm gemm",
+    "linear": "gemv",
+    "scaled_matmul": "scaledmm",
+    "nvfp4_gemv": "",
+    "cumsum": "scan prefixsum",
+}
+
+# For the options that are also fields of a problem.
+OPTION_PARSERS: dict[str, Callable[[object], object]] = {
+    "dtype": spelling.parse_dtype,
+    "dtype_b": spelling.parse_dtype,
+    "out_dtype": spelling.parse_dtype,
+    "layout": spelling.parse_layout,
+    "scale_mode": spelling.parse_scale_mode,
+    "scale_layout": spelling.parse_scale_layout,
+    "epilogue": spelling.parse_epilogue,
+    "fast_accum": partial(spelling.parse_switch, "fast_accum"),
+    "batch": partial(spelling.parse_size, "batch"),
+}

@@ -33,6 +33,7 @@ _SCALE_MODES = {
     "nvfp4": "",
 }
 _LAYOUTS = dict.fromkeys(("nn", "nt", "tn", "tt"), "")
+_SCALE_LAYOUTS = {"plain": "", "tiled": "swizzled blocked"}
 _SWITCH = {"true": "1 yes y on", "false": "0 no n off"}
 _WHOLE_NUMBER = re.compile(r"(\d{1,19})(?:\.0*)?|2\^(\d{1,2})")
 _SCIENTIFIC = re.compile(r"[1-9](?:\.(\d{1,19}))?e\+?(\d{1,2})")
@@ -63,6 +64,16 @@ def parse_layout(value: object) -> str:
 
 def parse_scale_mode(value: object) -> str:
     return choose("scale mode", value, _SCALE_MODES)
+
+
+def parse_scale_layout(value: object) -> str:
+    return choose("scale layout", value, _SCALE_LAYOUTS)
+
+
+def parse_dim(value: object) -> int:
+    if not re.fullmatch(r"[-+]?\d{1,3}(\.0*)?", text := _plain(value).replace("\u2212", "-")):
+        raise InputError(f"dim must be a whole number, such as 0 or -1, not {_quoted(value)}")
+    return int(float(text))
 
 
 def parse_switch(what: str, value: object) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -21,6 +22,13 @@ Launch = Callable[..., None]
 Configs = Iterator[Config | None]
 
 
+class Extras(NamedTuple):
+    """Arguments of a call that decide neither which plan is right nor which is fast."""
+
+    alpha: float = 1.0
+    batch_strides: tuple[int, ...] | None = None  # of each operand, in elements, where they are not dense
+
+
 @dataclass(frozen=True)
 class Plan:
     """`run(out, operands, workspace)` enqueues the work on the current stream.
@@ -35,6 +43,7 @@ class Plan:
     workspace_bytes: int = 0
     alignment: int = ALIGNMENT  # that every tensor's address needs
     launch: Launch | None = None  # the same work given bare addresses, which the hot path prefers
+    given: Callable[[Extras], "Plan"] | None = None  # every plan of an operation with extras has it
 
     @classmethod
     def of_launch(
@@ -93,6 +102,10 @@ class Solver(ABC):
     def version(self) -> str:
         """Records made with another version are stale."""
         return "1"
+
+    def default(self, problem: Problem, device: torch.device) -> Config | None:
+        """A config that needs no search to be right and to beat torch. May raise as `space` does."""
+        return None
 
     @abstractmethod
     def space(self, problem: Problem, device: torch.device) -> Space:

@@ -140,20 +140,24 @@ class _Contest:
     def _winner(self, challenger: Candidate | None, times: Times) -> Candidate:
         """The stored winner holds its place, or else torch does, until something surely beats it."""
         holder: Candidate | None = None
+        torch_competes = self._operation.torch_may_win or self._job.ask.match_torch or not challenger
         for candidate in (self._incumbent, TORCH_CANDIDATE, challenger):
+            if candidate == TORCH_CANDIDATE and not torch_competes:
+                continue
             if candidate and self._trials.stands(candidate):
                 needed = GAIN_OVER_STORED if holder == self._incumbent else GAIN_OVER_TORCH
                 if holder is None or race.assured_gain(times[holder.key], times[candidate.key]) > needed:
                     holder = candidate
         # A torch that is only less precise loses a tie, but nobody is made slower for the sake of it.
         imprecise = self._trials.is_timed(TORCH_CANDIDATE) and not self._trials.stands(TORCH_CANDIDATE)
-        if imprecise and (
+        if (imprecise and torch_competes) and (
             not holder or race.gain(times[holder.key], times[TORCH_CANDIDATE.key]) > GAIN_OVER_TORCH
         ):
             return TORCH_CANDIDATE
         if holder:
             return holder
-        causes = self._refusals.values() or [f"all {len(self._trials.known)} candidates were rejected"]
+        rejected = [f"all {len(self._trials.known)} candidates were rejected"]
+        causes = rejected if len(self._spaces) > 1 or not self._refusals else self._refusals.values()
         raise UnsupportedError(f"{'; '.join(causes)}; torch is {self._torch_trouble()}")
 
     def _record(self, winner: Candidate, times: Times, exhausted: bool) -> Record:

@@ -32,6 +32,8 @@ _MOST_SCREEN_LAUNCHES = 12
 _PROMISING = 1.06
 _SAMPLE_US = 500
 _MOST_SAMPLE_LAUNCHES = 128
+_OUTCLASSED = 8  # times the leader's time, beyond which a rough figure will do
+_LONG_US = 10_000
 _IDLE_LIMIT_S = 600.0
 _SLOWEST_FLOP_PER_S = 1e11
 # Another order of summation changes about one 16-bit output in a thousand.
@@ -94,7 +96,7 @@ class Trials:
         """The exact gate, and then a cheap timing."""
         if candidate.key not in self.known:
             self._verifier.load(self._verifier.gates[0])
-            result = self._watched(candidate, self._gate_and_time)
+            result = self._watched(candidate, partial(self._gate_and_time, candidate))
             if isinstance(result, Rejection):
                 self._note(Trial(candidate, rejection=result))
             else:
@@ -164,7 +166,7 @@ class Trials:
         self._bench.workspace(max((self.plan(each).workspace_bytes for each in rivals.values()), default=0))
         samplers: dict[str, Sampler] = {}
         for key, candidate in rivals.items():
-            sampler = self._watched(candidate, partial(self._sampler, places))
+            sampler = self._watched(candidate, partial(self._sampler, places, self.known[key].time_us or 0))
             if isinstance(sampler, Rejection):
                 self._note(Trial(candidate, rejection=sampler))
             else:
@@ -173,11 +175,13 @@ class Trials:
 
     def host_costs(self, candidates: Iterable[Candidate], deadline: float) -> dict[str, float]:
         """By solver, for those that run."""
-        plans = {each.solver: self.plan(each) for each in candidates if self.is_timed(each)}
+        timed = [each for each in candidates if self.is_timed(each)]
+        plans = {each.solver: self.plan(each) for each in timed}
+        slowest_us = max(self.known[each.key].time_us or 0 for each in timed)
         self._verifier.make_room()
-        return host_costs(self._bench, self._rig.timer, plans, self._ranked[0][0], deadline)
+        return host_costs(self._bench, self._rig.timer, plans, slowest_us, deadline)
 
-    def _gate_and_time(self, plan: Plan) -> Rejection | float:
+    def _gate_and_time(self, candidate: Candidate, plan: Plan) -> Rejection | float:
         if rejection := self._verifier.check(plan, self._verifier.gates[0]):
             return rejection
         expected = self._torch_output
@@ -185,15 +189,19 @@ class Trials:
             return Rejection(Reason.DIFFERS)
         screen = partial(self._rig.timer.screen, self._bench.launcher(plan, self._bench.timed_operands))
         # One count for all, so that the timer's fixed cost weighs on all alike.
-        self._screen_launches = self._screen_launches or _launches_to_screen(screen(1))
-        first = screen(self._screen_launches)
-        if any(first > _PROMISING * (best.time_us or 0) for best in self.leaders(1)):
+        launches = self._screen_launches or _launches_to_screen(screen(1))
+        if candidate.solver != TORCH:  # which can be thousands of times slower than the rest
+            self._screen_launches = launches
+        first = screen(launches)
+        if first > _LONG_US or any(first > _PROMISING * (best.time_us or 0) for best in self.leaders(1)):
             return first
-        return median([first, screen(self._screen_launches), screen(self._screen_launches)])
+        return median([first, screen(launches), screen(launches)])
 
-    def _sampler(self, places: Sequence[Operands], plan: Plan) -> Sampler:
+    def _sampler(self, places: Sequence[Operands], time_us: float, plan: Plan) -> Sampler:
         bench = self._bench
         launches = round_up(min(_MOST_SAMPLE_LAUNCHES, ceil(_SAMPLE_US / self._ranked[0][0])), bench.copies)
+        if time_us > _OUTCLASSED * self._ranked[0][0]:
+            launches = min(launches, ceil(_LONG_US / time_us))
         turns = cycle([self._rig.timer.sampler(bench.launcher(plan, each), launches) for each in places])
         return lambda: next(turns)()
 

@@ -1,0 +1,72 @@
+"""Times our own kernels and the rewrites, untuned and tuned: `python -m benchmarks.kernels`."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import geometric_mean
+from unittest.mock import patch
+
+from benchmarks import harness
+from benchmarks.kernel_cases import GROUPS, Field
+from lt_tuner import Problem, dispatcher
+from lt_tuner.api import make_ask
+from lt_tuner.problems.limits import DEFAULT_BUDGET_S
+from lt_tuner.store import locations
+from lt_tuner.tuning.session import Session
+
+LIMITS = ("read", "copy")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--group", action="append", choices=GROUPS, help="by default, all")
+    parser.add_argument("--tune", action="append", default=[], choices=GROUPS, help="also time it tuned")
+    parser.add_argument("--cache", help="records that it already holds are not tuned again")
+    parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S)
+    parser.add_argument("--peers", action="store_true", help="also torch.compile and CUB")
+    arguments = parser.parse_args()
+
+    if tuned := [problem for group in arguments.tune for problem in GROUPS[group][1]]:
+        with Session(locations.user_cache(arguments.cache)) as session:
+            for outcome in session.search(tuned, make_ask(arguments.budget, match_torch=False, force=False)):
+                print(f"{outcome.problem}: {outcome.record.summary if outcome.record else outcome.failure}")
+    print(f"\n{harness.machine()}; times in microseconds")
+    for group in arguments.group or GROUPS:
+        field_of, problems = GROUPS[group]
+        times = [measure(field_of(problem, arguments.peers), problem in tuned) for problem in problems]
+        report(problems, times)
+
+
+@contextmanager
+def no_records() -> Iterator[None]:
+    with patch.object(locations, "lookup_order", return_value=[]):
+        dispatcher.reload()
+        yield
+    dispatcher.reload()
+
+
+def measure(field: Field, tuned: bool) -> dict[str, float]:
+    rivals = {**field.rivals, "untuned": field.ours, **({"tuned": field.ours} if tuned else {})}
+    return harness.gpu_us(rivals, field.copies, rounds=15, captured_under={"untuned": no_records})
+
+
+def report(problems: list[Problem], times: list[dict[str, float]]) -> None:
+    names = list(dict.fromkeys(name for each in times for name in each))
+    ours = [name for name in ("untuned", "tuned") if name in names]
+    columns = [*(name for name in names if name not in ours), *ours]
+    limit = next((name for name in LIMITS if name in names), None)
+    ratios = [(name, limit) for name in ours] if limit else [("torch", ours[-1])]
+    print()
+    harness.print_table(
+        ["problem", *columns, *map(" / ".join, ratios)],
+        (
+            [problem.key.partition(" ")[2], *map(each.get, columns), *(each[a] / each[b] for a, b in ratios)]
+            for problem, each in zip(problems, times, strict=True)
+        ),
+    )
+    for a, b in ratios:
+        print(f"{a} / {b}: geometric mean {geometric_mean(each[a] / each[b] for each in times):.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""Compiles the .cu files, and keeps the results on disk."""
+
+import hashlib
+import os
+import re
+import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from platformdirs import user_cache_path
+
+from lt_tuner.errors import CudaError, NoGpuError, UnsupportedError, first_line
+
+CACHE_VARIABLE = "LT_TUNER_KERNEL_CACHE"
+KERNELS = Path(__file__).resolve().parents[1] / "kernels"
+OLDEST = (8, 0)
+
+_DIGEST_BYTES = 32
+_MOST_THREADS = 8
+
+
+class Variant(NamedTuple):
+    """A file, whose one kernel has the file's name, and the macros that it is compiled with."""
+
+    path: Path
+    defines: tuple[tuple[str, int | str], ...]
+
+    @classmethod
+    def of(cls, name: str, /, **defines: int | str) -> "Variant":
+        for macro, value in defines.items():
+            if not (isinstance(value, int) or re.fullmatch(r"\w+", value, re.ASCII)):
+                raise UnsupportedError(f"the kernel constant {macro} is neither a whole number nor a type")
+        plain = {macro: int(value) if isinstance(value, int) else value for macro, value in defines.items()}
+        return cls(KERNELS / f"{name}.cu", tuple(sorted(plain.items())))
+
+
+def architecture(capability: tuple[int, int]) -> str:
+    if capability < OLDEST:
+        raise UnsupportedError("lt-tuner's kernels need compute capability 8.0 or later")
+    return f"sm_{capability[0]}{capability[1]}{'a' if capability in ((9, 0), (10, 0)) else ''}"
+
+
+@cache
+def sources(path: Path) -> dict[str, str]:
+    """The text of a file and of all that it includes, by name."""
+    found = {path.name: path.read_text(encoding="utf-8")}
+    for name in re.findall(r'^#include "(.+)"', found[path.name], re.MULTILINE):
+        found |= sources(KERNELS / name)
+    return found
+
+
+def fingerprint(*paths: Path) -> str:
+    texts = sorted({item for path in paths for item in sources(path).items()})
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:12]
+
+
+_pending: dict[tuple[Variant, str], Future[bytes]] = {}
+_lock = threading.Lock()
+
+
+def compile_ahead(variant: Variant, arch: str) -> None:
+    """Starts on what `cubin` will soon be asked for."""
+    with _lock:
+        if (variant, arch) not in _pending:
+            _pending[variant, arch] = _pool().submit(_from_disk_or_compiler, variant, arch)
+
+
+def cubin(variant: Variant, arch: str) -> bytes:
+    future = _pending.get((variant, arch))
+    if future is None or future.cancel():  # it need not wait its turn
+        return _from_disk_or_compiler(variant, arch)
+    return future.result()
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+
+
+def cache_directory() -> Path:
+    chosen = os.environ.get(CACHE_VARIABLE)
+    return Path(chosen).expanduser() if chosen else user_cache_path("lt-tuner") / "kernels"
+
+
+def _from_disk_or_compiler(variant: Variant, arch: str) -> bytes:
+    identity = repr((fingerprint(variant.path), variant.defines, arch, version())).encode()
+    path = cache_directory() / f"{variant.path.stem}-{hashlib.sha256(identity).hexdigest()[:32]}.bin"
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == hashlib.sha256(identity + stored[_DIGEST_BYTES:]).digest():
+            return stored[_DIGEST_BYTES:]
+    binary, _ = compile_source(variant, arch)
+    with suppress(OSError):  # a cache that cannot be written only costs time
+        _write(path, hashlib.sha256(identity + binary).digest() + binary)
+    return binary
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Needs no lock: processes that race write the same file, and each replaces it whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
+        draft = Path(drafts, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
+def compile_source(variant: Variant, arch: str, *options: str) -> tuple[bytes, str]:
+    """The machine code, and the compiler's log."""
+    headers = {name.encode(): text.encode() for name, text in sources(variant.path).items()}
+    name = variant.path.name.encode()
+    source = headers.pop(name)
+    macros = (f"-D{macro}={value}" for macro, value in variant.defines)
+    flags = [flag.encode() for flag in ("-std=c++17", f"-arch={arch}", *macros, *options)]
+    program = _call("nvrtcCreateProgram", source, name, len(headers), list(headers.values()), list(headers))
+    try:
+        (status,) = _api().nvrtcCompileProgram(program, len(flags), flags)
+        log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise CudaError(f"NVRTC cannot compile {variant.path.name} for {arch}: {log or status.name}")
+        return _read(program, "CUBIN"), log
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+@cache
+def version() -> tuple[int, int]:
+    try:
+        _, major, minor = _api().nvrtcVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise NoGpuError(f"NVRTC cannot be loaded: {first_line(error)}") from None
+    return major, minor
+
+
+def _api() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _call(name: str, *arguments: object) -> Any:
+    status, *results = getattr(_api(), name)(*arguments)
+    if status:
+        raise CudaError(f"{name}: {status.name}")
+    return results[0] if results else None
+
+
+def _read(program: object, what: str) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
+    _call(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)

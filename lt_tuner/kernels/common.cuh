@@ -1,0 +1,115 @@
+// Types, loads and launch overlap. No toolkit header is included: users have none, and they slow NVRTC down.
+#pragma once
+
+using i32 = int;
+using i64 = long long;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using fp32 = float;
+struct fp16 { unsigned short bits; };
+struct bf16 { unsigned short bits; };
+
+constexpr u32 WHOLE_WARP = 0xffffffff;
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+template <class T> __device__ T widen(T value) { return value; }
+__device__ inline float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+__device__ inline float widen(fp16 value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+}
+
+template <class T, class Wide> __device__ T narrow(Wide value) {
+    T result;
+    if constexpr (SAME<T, fp16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+    else if constexpr (SAME<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+    else result = T(value);
+    return result;
+}
+
+// Neighbouring elements that move in as few instructions as the hardware allows.
+template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack {
+    T at[COUNT];
+};
+
+using Vector = Pack<u32, 4>;
+
+template <class T> __device__ auto unpack(const Vector& vector) {
+    Pack<T, 16 / sizeof(T)> elements;
+    memcpy(&elements, &vector, 16);
+    return elements;
+}
+
+// 16 bytes in pieces of PIECE, to which the address is aligned. Bytes from `valid` on read as zero.
+// ONCE keeps data that is never reread out of L1. No load is `.nc`: those may be moved above `await_inputs`.
+template <int PIECE, bool ONCE = false> __device__ Vector load(const char* address, int valid) {
+    Vector vector{};
+    if constexpr (PIECE == 16 && ONCE) {
+        asm volatile(
+            "{ .reg .pred wanted; setp.gt.s32 wanted, %5, 0;\n"
+            "  @wanted ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+            : "+r"(vector.at[0]), "+r"(vector.at[1]), "+r"(vector.at[2]), "+r"(vector.at[3])
+            : "l"(address), "r"(valid));
+    } else if constexpr (PIECE == 16) {
+        if (valid > 0) vector = *reinterpret_cast<const Vector*>(address);
+    } else {
+#pragma unroll
+        for (int at = 0; at < 16; at += PIECE) {
+            if (at >= valid) continue;
+            if constexpr (PIECE == 8) {
+                const auto pair = *reinterpret_cast<const Pack<u32, 2>*>(address + at);
+                vector.at[at / 4] = pair.at[0], vector.at[at / 4 + 1] = pair.at[1];
+            } else if constexpr (PIECE == 4) {
+                vector.at[at / 4] = *reinterpret_cast<const u32*>(address + at);
+            } else if constexpr (PIECE == 2) {
+                vector.at[at / 4] |= u32(*reinterpret_cast<const unsigned short*>(address + at)) << at % 4 * 8;
+            } else {
+                vector.at[at / 4] |= u32(*reinterpret_cast<const unsigned char*>(address + at)) << at % 4 * 8;
+            }
+        }
+    }
+    return vector;
+}
+
+// Keeps an address in registers, where the compiler would work it out again in every turn of a loop.
+__device__ inline const char* pinned(const char* address) {
+    u64 global = __cvta_generic_to_global(address);
+    asm("" : "+l"(global));
+    return static_cast<const char*>(__cvta_global_to_generic(global));
+}
+
+// Unlike __byte_perm, this heeds a selector's fourth bit, which asks for the byte's sign in place of the byte.
+__device__ inline u32 permute(u32 low, u32 high, u32 selectors) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+
+// Over each run of LANES lanes, in a fixed order.
+template <int LANES = 32> __device__ float lane_sum(float value) {
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+    return value;
+}
+
+// From Hopper on, a kernel starts while the one before it still runs, and may touch no memory until this returns.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Only after `await_inputs`, so that whatever starts next overlaps this kernel and no earlier one.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before `await_inputs`: L2 is where the running kernel's writes land too.
+__device__ inline void prefetch(const char* address, int valid) {
+    if (valid > 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}

@@ -1,0 +1,113 @@
+// What the gemv kernels share: out = activation(x @ weights + bias), for x of (m, k) and out of (m, n).
+// IN and OUT are types. X_ACCESS and W_ACCESS are the bytes to which rows of x and of the weights are aligned.
+#pragma once
+#include "skinny.cuh"
+
+enum Activation : i64 { NONE, RELU, GELU_TANH };
+
+struct Arguments {
+    OUT* out;
+    const char* x;
+    const char* weights;
+    const OUT* bias;
+    i64 m, n;
+    Activation activation;
+    Schedule schedule;
+};
+
+constexpr i64 SIZE = sizeof(IN);
+constexpr int ELEMENTS = 16 / SIZE;
+
+__device__ inline float activate(float value, Activation activation) {
+    if (activation == RELU) return value < 0 ? 0 : value;  // keeps NaN, as torch does
+    if (activation == NONE) return value;
+    return 0.5f * value * (1 + tanhf(0.7978845608f * (value + 0.044715f * value * value * value)));
+}
+
+struct Place {
+    const char* address;
+    int valid;
+};
+
+// A lane's view of COUNT rows that run along K, from `offset` on.
+template <int COUNT> struct AlongK {
+    const char* starts[COUNT];
+    int length;
+
+    // Rows past the last repeat it, and their sums are never stored.
+    __device__ AlongK(const char* matrix, i64 rows, i64 k, i64 first_row, int row_step, int offset) : length(k - offset) {
+#pragma unroll
+        for (int index = 0; index < COUNT; ++index)
+            starts[index] = pinned(matrix + (min(first_row + index * row_step, rows - 1) * k + offset) * SIZE);
+    }
+
+    __device__ Place operator()(int index, u32 at, int ahead) const {
+        return {starts[index] + u64(at) * SIZE + ahead * SIZE, min(length - int(at) - ahead, ELEMENTS) * int(SIZE)};
+    }
+};
+
+// A lane's view of one vector's width of weights stored as (k, n), from `offset` on. The index counts along K.
+struct AlongN {
+    const char* start;
+    i64 pitch;
+    int length, valid;
+
+    __device__ AlongN(const char* matrix, i64 rows, i64 k, i64 first_row, int offset)
+        : start(pinned(matrix + (offset * rows + first_row) * SIZE)), pitch(rows * SIZE), length(k - offset),
+          valid(min(rows - first_row, i64(ELEMENTS)) * SIZE) {}
+
+    __device__ Place operator()(int index, u32 at, int ahead) const {
+        return {start + at * pitch + (ahead + index) * pitch, ahead + index < length - int(at) ? valid : 0};
+    }
+};
+
+// What a lane reads in one step.
+template <int WEIGHT_VECTORS, int X_VECTORS> struct Step {
+    Vector weights[WEIGHT_VECTORS], x[X_VECTORS];
+
+    template <class Weights> __device__ static void prefetch(const Weights& weights_at, u32 at, int ahead) {
+#pragma unroll
+        for (int index = 0; index < WEIGHT_VECTORS; ++index) {
+            const Place place = weights_at(index, at, ahead);
+            ::prefetch(place.address, place.valid);
+        }
+    }
+
+    template <class Weights>
+    __device__ static Step load(const Weights& weights_at, const AlongK<X_VECTORS>& x_at, u32 at, int ahead) {
+        Step step;
+#pragma unroll
+        for (int index = 0; index < WEIGHT_VECTORS; ++index) {
+            const Place place = weights_at(index, at, ahead);
+            step.weights[index] = ::load<W_ACCESS, true>(place.address, place.valid);
+        }
+#pragma unroll
+        for (int index = 0; index < X_VECTORS; ++index) {
+            const Place place = x_at(index, at, ahead);
+            step.x[index] = ::load<X_ACCESS>(place.address, place.valid);
+        }
+        return step;
+    }
+};
+
+// One block's operands. A "row" of weights is one output feature, however they are stored.
+template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
+    static constexpr int ROWS = ROW_COUNT, TOKENS = TOKEN_COUNT;
+    const Arguments& arguments;
+    const i64 m, n, k, batch, first_row;
+    const char* const all_x;
+    const char* const all_weights;
+    const int lane = threadIdx.x % 32;
+
+    __device__ Block(const Arguments& given, u32 batch_index, u32 block)
+        : arguments(given), m(given.m), n(given.n), k(given.schedule.k), batch(batch_index),
+          first_row(i64(block) * ROWS), all_x(given.x + batch * m * k * SIZE),
+          all_weights(given.weights + batch * n * k * SIZE) {}
+
+    __device__ void store(int token, int row, float sum) const {
+        const i64 column = first_row + row;
+        if (token >= m || column >= n) return;
+        if (arguments.bias) sum += widen(arguments.bias[column]);
+        arguments.out[(batch * m + token) * n + column] = narrow<OUT>(activate(sum, arguments.activation));
+    }
+};

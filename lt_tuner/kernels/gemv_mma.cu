@@ -1,0 +1,73 @@
+// 16-bit weights on tensor cores, stored as (n, k) or, with K_MAJOR 0, as (k, n).
+//
+// The weights are mma's 16-row operand and the tokens its 8 columns. Any order along K is free if both share it,
+// so a lane's 16 bytes go straight from global memory into two instructions, with no shared memory.
+#include "gemv.cuh"
+
+// Lane 4g + t holds rows g (`upper`) and g + 8 (`lower`) and token g, and gets tokens 2t and 2t + 1 of both rows.
+__device__ inline void mma(float (&sums)[4], const u32* upper, const u32* lower, const u32* x) {
+#define MMA(TYPE)                                                                              \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"                          \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                           \
+        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(x[0]), "r"(x[1]))
+    if constexpr (SAME<IN, fp16>) MMA("f16");
+    else MMA("bf16");
+}
+
+struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
+    using Block::Block;
+    static constexpr int DEPTH = 32, LANE_ROWS = ROWS / 8, TOKEN_TILES = TOKENS / 8;
+    using Loaded = Step<LANE_ROWS, TOKEN_TILES>;
+    const int group = lane / 4, member = lane % 4;
+#if K_MAJOR
+    const AlongK<LANE_ROWS> weights_at{all_weights, n, k, first_row + group, 8, 8 * member};
+#else
+    static_assert(ROWS == 64, "eight lanes span 128 bytes of n");
+    const AlongN weights_at{all_weights, n, k, first_row + 8 * group, 8 * member};
+#endif
+    const AlongK<TOKEN_TILES> x_at{all_x, m, k, group, 8, 8 * member};
+    float sums[LANE_ROWS / 2][TOKEN_TILES][4] = {};
+
+    __device__ int row(int index) const { return K_MAJOR ? 8 * index + group : 8 * group + index; }
+
+    __device__ void prefetch(u32 at, int ahead) const { Loaded::prefetch(weights_at, at, ahead); }
+    __device__ Loaded load(u32 at, int ahead) const { return Loaded::load(weights_at, x_at, at, ahead); }
+
+    // Eight values along K of `row(index)`. From (k, n), that is a column of the lane's 8x8 square.
+    __device__ static Vector along_row(const Loaded& loaded, int index) {
+        Vector values = loaded.weights[index];
+#pragma unroll
+        for (int pair = 0; !K_MAJOR && pair < 4; ++pair) {
+            const Vector &even = loaded.weights[2 * pair], &odd = loaded.weights[2 * pair + 1];
+            values.at[pair] = permute(even.at[index / 2], odd.at[index / 2], index % 2 ? 0x7632 : 0x5410);
+        }
+        return values;
+    }
+
+    __device__ void add(const Loaded& loaded) {
+#pragma unroll
+        for (int pair = 0; pair < LANE_ROWS / 2; ++pair) {
+            const Vector upper = along_row(loaded, 2 * pair), lower = along_row(loaded, 2 * pair + 1);
+#pragma unroll
+            for (int tile = 0; tile < TOKEN_TILES; ++tile) {
+                mma(sums[pair][tile], upper.at, lower.at, loaded.x[tile].at);
+                mma(sums[pair][tile], upper.at + 2, lower.at + 2, loaded.x[tile].at + 2);
+            }
+        }
+    }
+
+    __device__ void spill(float (&to)[TOKENS][ROWS]) const {
+#pragma unroll
+        for (int index = 0; index < LANE_ROWS; ++index) {
+#pragma unroll
+            for (int token = 0; token < 2 * TOKEN_TILES; ++token)
+                to[token / 2 * 8 + 2 * member + token % 2][row(index)] =
+                    sums[index / 2][token / 2][index % 2 * 2 + token % 2];
+        }
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32) gemv_mma(const __grid_constant__ Arguments given) {
+    skinny_product<Part>(given);
+}

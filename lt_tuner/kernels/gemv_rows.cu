@@ -1,0 +1,39 @@
+// Weights stored as (n, k), on plain cores: a warp reads 512 bytes of each of its rows at a time.
+#include "gemv.cuh"
+
+struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
+    using Block::Block;
+    static constexpr int DEPTH = 32 * ELEMENTS;
+    using Loaded = Step<ROWS, TOKENS>;
+    const AlongK<ROWS> weights_at{all_weights, n, k, first_row, 1, lane * ELEMENTS};
+    const AlongK<TOKENS> x_at{all_x, m, k, 0, 1, lane * ELEMENTS};
+    float sums[TOKENS][ROWS] = {};
+
+    __device__ void prefetch(u32 at, int ahead) const { Loaded::prefetch(weights_at, at, ahead); }
+    __device__ Loaded load(u32 at, int ahead) const { return Loaded::load(weights_at, x_at, at, ahead); }
+
+    __device__ void add(const Loaded& loaded) {
+#pragma unroll
+        for (int token = 0; token < TOKENS; ++token) {
+            const auto x = unpack<IN>(loaded.x[token]);
+#pragma unroll
+            for (int row = 0; row < ROWS; ++row) {
+                const auto weights = unpack<IN>(loaded.weights[row]);
+#pragma unroll
+                for (int at = 0; at < ELEMENTS; ++at) sums[token][row] += widen(x.at[at]) * widen(weights.at[at]);
+            }
+        }
+    }
+
+    __device__ void spill(float (&to)[TOKENS][ROWS]) const {
+#pragma unroll
+        for (int output = 0; output < TOKENS * ROWS; ++output) {
+            const float sum = lane_sum(sums[output / ROWS][output % ROWS]);
+            if (lane == 0) to[output / ROWS][output % ROWS] = sum;
+        }
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32) gemv_rows(const __grid_constant__ Arguments given) {
+    skinny_product<Part>(given);
+}

@@ -1,0 +1,160 @@
+// out = alpha * (a @ x) for e2m1 values with an e4m3 scale for each 16. TILED says how the scales are stored,
+// and ACCESS to how many bytes all rows are aligned; with 16, plain scales are aligned to 2 and tiled ones to 16.
+//
+// Doubled e2m1 values are the integers up to 12, so dp4a sums each 16 exactly.
+#include "skinny.cuh"
+
+struct Arguments {
+    fp16* out;
+    const char *a, *x, *scale_a, *scale_x;
+    const float* device_alpha;
+    double alpha;
+    i64 m, stride_a, stride_x, stride_scale_a, stride_scale_x;
+    Schedule schedule;
+};
+
+// Four doubled magnitudes from the low four nibbles. A negative one selects its byte's sign, and so gives zero.
+// threadIdx.y is zero, but keeps half of the table in a register: ptxas would load a constant again for each use.
+__device__ inline u32 positives(u32 nibbles) { return permute(0x03020100 + threadIdx.y, 0x0c080604, nibbles); }
+constexpr u32 SIGNS = 0x88888888;
+
+__device__ inline u32 signed_bytes(u32 nibbles) {
+    return positives(nibbles) | ((0x80808080 - positives(nibbles ^ SIGNS)) ^ 0x80808080);
+}
+
+// Two e4m3 in the low half, as two fp16.
+__device__ inline u32 scale_pair(u32 codes) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)codes));
+#else
+    // Moved into fp16's fields, a code is its value over 256. Only NaN carries out of its seven bits.
+    const u32 spread = permute(codes, 0, 0x4140), size = spread & 0x007f007f;
+    const u32 bits = (spread & 0x00800080) << 8 | size << 7 | ((size + 0x00010001) & 0x00800080) << 7;
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(bits), "r"(0x5c005c00));
+#endif
+    return pair;
+}
+
+__device__ inline u32 times(u32 first, u32 second) {
+    u32 pair;
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(first), "r"(second));
+    return pair;
+}
+
+struct Part {
+    static constexpr int ROWS = BLOCK_ROWS, TOKENS = 1, DEPTH = 32 * 32;
+    static constexpr bool WHOLE_TILE_ROWS = TILED && ACCESS == 16;
+    static_assert(ROWS % 4 == 0, "a scale tile keeps four rows together");
+    // Of each four rows, tiled scales come as the tile has them, and plain ones in a word for each row.
+    struct Loaded {
+        Vector a[ROWS], x, scale_a[ROWS / 4];
+        u32 scale_x;
+    };
+    const Arguments& arguments;
+    const i64 k, batch, block;
+    const int lane = threadIdx.x % 32, length = k - 32 * lane;
+    const char *a[ROWS], *scale_a[ROWS], *x, *scale_x;  // at the lane's first 32 values
+    float sums[ROWS] = {};
+
+    __device__ Part(const Arguments& given, u32 batch_index, u32 block_index)
+        : arguments(given), k(given.schedule.k), batch(batch_index), block(block_index) {
+        const int first_scale = TILED ? lane / 2 * 512 + lane % 2 * 2 : lane * 2;
+        x = pinned(given.x + batch * given.stride_x + 16 * lane);
+        scale_x = pinned(given.scale_x + batch * given.stride_scale_x + first_scale);
+#pragma unroll
+        for (int index = 0; index < ROWS; ++index) {
+            // Rows past the last repeat it, and are never stored. Tiles are padded, and so have their scales.
+            const u64 wanted = row(index), kept = min(row(index), given.m - 1);
+            const u64 tiled = wanted / 128 * ((k + 63) / 64) * 512 + wanted % 32 * 16 + index % 4 * 4;
+            const u64 scales = (TILED ? tiled : kept * (k / 16)) + (WHOLE_TILE_ROWS ? lane / 2 * 512 : first_scale);
+            a[index] = pinned(given.a + batch * given.stride_a + kept * (k / 2) + 16 * lane);
+            scale_a[index] = pinned(given.scale_a + batch * given.stride_scale_a + scales);
+        }
+    }
+
+    __device__ i64 row(int index) const {
+        const u64 four = block * (ROWS / 4) + index / 4;
+        return TILED ? four / 32 * 128 + four % 32 + index % 4 * 32 : four * 4 + index % 4;
+    }
+
+    __device__ static const char* values_at(const char* first, u32 at, int ahead) { return first + at / 2 + ahead / 2; }
+
+    __device__ static const char* scales_at(const char* first, u32 at, int ahead) {
+        return TILED ? first + u64(at) * 8 + ahead * 8 : first + at / 16 + ahead / 16;
+    }
+
+    __device__ int valid_bytes(u32 at, int ahead) const { return (length - int(at) - ahead) >> 1; }
+
+    __device__ static u32 load_scales(const char* address, int valid) {
+        const auto* codes = reinterpret_cast<const unsigned char*>(address);
+        if constexpr (ACCESS == 16) return valid > 0 ? *reinterpret_cast<const unsigned short*>(codes) : 0;
+        else return (valid > 0 ? codes[0] : 0) | (valid > 8 ? codes[1] << 8 : 0);
+    }
+
+    __device__ void prefetch(u32 at, int ahead) const {
+#pragma unroll
+        for (int index = 0; index < ROWS; ++index) {
+            ::prefetch(values_at(a[index], at, ahead), valid_bytes(at, ahead));
+            if (!TILED || index % 4 == 0) ::prefetch(scales_at(scale_a[index], at, ahead), valid_bytes(at, ahead));
+        }
+    }
+
+    __device__ Loaded load(u32 at, int ahead) const {
+        const int valid = valid_bytes(at, ahead);
+        Loaded loaded;
+        loaded.x = ::load<ACCESS>(values_at(x, at, ahead), valid);
+        loaded.scale_x = load_scales(scales_at(scale_x, at, ahead), valid);
+#pragma unroll
+        for (int index = 0; index < ROWS; ++index) {
+            loaded.a[index] = ::load<ACCESS, true>(values_at(a[index], at, ahead), valid);
+            const char* scales = scales_at(scale_a[index], at, ahead);
+            if (!WHOLE_TILE_ROWS) loaded.scale_a[index / 4].at[index % 4] = load_scales(scales, valid);
+            else if (index % 4 == 0) loaded.scale_a[index / 4] = ::load<16>(scales, valid);
+        }
+        return loaded;
+    }
+
+    __device__ void add(const Loaded& loaded) {
+        int x_bytes[8];
+#pragma unroll
+        for (int four = 0; four < 8; ++four) x_bytes[four] = signed_bytes(loaded.x.at[four / 2] >> four % 2 * 16);
+        // A quarter undoes both doublings, and keeps every product of two scales exact in fp16.
+        const u32 x_scales = times(scale_pair(loaded.scale_x), 0x34003400);
+#pragma unroll
+        for (int index = 0; index < ROWS; ++index) {
+            const u32 codes = loaded.scale_a[index / 4].at[index % 4] >> (WHOLE_TILE_ROWS ? lane % 2 * 16 : 0);
+            const u32 scales = times(scale_pair(codes), x_scales);
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                // Added to the bits of 1.5 * 2^23, an integer is a float with no conversion, which is slow.
+                int plus = 0x4b400000, minus = 0x4b400000;
+#pragma unroll
+                for (int four = 4 * half; four < 4 * half + 4; ++four) {
+                    const u32 nibbles = loaded.a[index].at[four / 2];
+                    plus = __dp4a(int(positives(nibbles >> four % 2 * 16)), x_bytes[four], plus);
+                    minus = __dp4a(int(positives((nibbles ^ SIGNS) >> four % 2 * 16)), x_bytes[four], minus);
+                }
+                const float scale = widen(fp16{(unsigned short)(scales >> 16 * half)});
+                sums[index] += (__int_as_float(plus) - __int_as_float(minus)) * scale;
+            }
+        }
+    }
+
+    __device__ void spill(float (&to)[TOKENS][ROWS]) const {
+#pragma unroll
+        for (int index = 0; index < ROWS; ++index) {
+            const float sum = lane_sum(sums[index]);
+            if (lane == 0) to[0][index] = sum;
+        }
+    }
+
+    __device__ void store(int, int index, float sum) const {
+        const float alpha = arguments.device_alpha ? *arguments.device_alpha : float(arguments.alpha);
+        if (row(index) < arguments.m) arguments.out[batch * arguments.m + row(index)] = narrow<fp16>(sum * alpha);
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32) nvfp4_gemv(const __grid_constant__ Arguments given) {
+    skinny_product<Part>(given);
+}

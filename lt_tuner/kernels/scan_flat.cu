@@ -1,0 +1,115 @@
+// Sums along the last dimension. Tiles ignore where the rows end, so every access is a whole aligned vector.
+//
+// A tile waits for the sum before it in shared memory, which holds more than registers do and so keeps more
+// loads in flight. Each thread scans VECTORS neighbouring vectors of it.
+#include "scan.cuh"
+
+constexpr int IN_ELEMENTS = 16 / sizeof(IN), OUT_ELEMENTS = 16 / sizeof(OUT);
+constexpr int ITEMS = VECTORS * IN_ELEMENTS, OUT_VECTORS = ITEMS / OUT_ELEMENTS;
+constexpr int SPAN = 32 * ITEMS, TILE = WARPS * SPAN;
+// A thread's slot has an odd length, against bank conflicts. Its input lies at the end, so that a wider output
+// never overtakes it.
+constexpr int SLOT = OUT_VECTORS | 1, INPUT_AT = OUT_VECTORS - VECTORS;
+
+template <int COUNT> __device__ int in_slots(int vector) {
+    return COUNT == SLOT ? vector : vector / COUNT * SLOT + vector % COUNT;
+}
+
+__device__ inline void fetch(Vector* slots, const IN* in, int elements) {
+#pragma unroll
+    for (int turn = 0; turn < VECTORS; ++turn) {
+        const int vector = turn * 32 + threadIdx.x % 32;
+        const int bytes = max(0, min(16, elements * int(sizeof(IN)) - vector * 16));
+        Vector* slot = slots + INPUT_AT + in_slots<VECTORS>(vector);
+        if (bytes)
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                         ::"r"(u32(__cvta_generic_to_shared(slot))), "l"(in + vector * IN_ELEMENTS), "r"(bytes) : "memory");
+        else *slot = Vector{};
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncwarp();
+}
+
+__device__ inline void deliver(const Vector* slots, OUT* out, int elements) {
+    __syncwarp();
+#pragma unroll
+    for (int turn = 0; turn < OUT_VECTORS; ++turn) {
+        const int vector = turn * 32 + threadIdx.x % 32;
+        if ((vector + 1) * OUT_ELEMENTS <= elements)
+            reinterpret_cast<Vector*>(out)[vector] = slots[in_slots<OUT_VECTORS>(vector)];
+    }
+    const int last = elements / OUT_ELEMENTS, lane = threadIdx.x % 32;
+    if (lane < elements % OUT_ELEMENTS)
+        out[last * OUT_ELEMENTS + lane] = reinterpret_cast<const OUT*>(slots + in_slots<OUT_VECTORS>(last))[lane];
+}
+
+__device__ inline SUM sum_slot(const Vector* slot, int reach) {
+    SUM sum = 0;
+#pragma unroll
+    for (int vector = 0; vector < VECTORS; ++vector) {
+        const auto values = unpack<IN>(Vector(slot[INPUT_AT + vector]));
+#pragma unroll
+        for (int at = 0; at < IN_ELEMENTS; ++at)
+            if (!SEGMENTED || ITEMS - 1 - (vector * IN_ELEMENTS + at) <= reach) sum += SUM(widen(values.at[at]));
+    }
+    return sum;
+}
+
+__device__ inline void scan_slot(Vector* slot, SUM before, int next_head, int period) {
+    SUM own = 0;  // apart from `before`, so that small terms are not rounded one by one against a large sum
+#pragma unroll
+    for (int vector = 0; vector < VECTORS; ++vector) {
+        const auto values = unpack<IN>(Vector(slot[INPUT_AT + vector]));
+        OUT sums[IN_ELEMENTS];
+#pragma unroll
+        for (int at = 0; at < IN_ELEMENTS; ++at) {
+            if (SEGMENTED && vector * IN_ELEMENTS + at == next_head) before = own = 0, next_head += period;
+            own += SUM(widen(values.at[at]));
+            sums[at] = narrow<OUT>(before + own);
+        }
+#pragma unroll
+        for (int part = 0; part < OUT_VECTORS / VECTORS; ++part) {
+            Vector packed;
+            memcpy(&packed, sums + part * OUT_ELEMENTS, 16);
+            slot[vector * (OUT_VECTORS / VECTORS) + part] = packed;
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32) scan_flat(const __grid_constant__ Arguments arguments) {
+    extern __shared__ Vector all_slots[];
+    __shared__ SUM totals[WARPS], before_tile;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, own_row = threadIdx.x * ITEMS;
+    const i64 start = i64(blockIdx.x) * TILE + warp * SPAN;
+    const int elements = max(0ll, min(i64(SPAN), arguments.rows - start));
+    Vector* const slots = all_slots + warp * 32 * SLOT;
+    const Heads<TILE> heads(arguments, blockIdx.x);
+
+    // With LEVELS, the kernel before is the one that clears the entries, and it has awaited the input already.
+    if (!LEVELS) await_inputs(), let_next_kernel_start();
+    fetch(slots, arguments.in + start, elements);
+    const int reach = heads.since(own_row + ITEMS - 1);
+    const SUM through_lane = scan_lanes<1>(sum_slot(slots + lane * SLOT, reach), reach, ITEMS);
+    if (lane == 31) totals[warp] = through_lane;
+    __syncthreads();
+
+    if (LEVELS) {
+        await_inputs(), let_next_kernel_start();
+        if (warp == 0) {
+            const int tile_reach = heads.since(TILE - 1);
+            const SUM total = sum_warps<1>(totals, WARPS, tile_reach, SPAN);
+            const SUM prefix =
+                look_back<1>(arguments, arguments.entries, blockIdx.x, heads.first_tile, total, tile_reach < TILE);
+            if (lane == 0) before_tile = prefix;
+        }
+        __syncthreads();
+    }
+
+    const int since = heads.since(own_row);
+    SUM before = __shfl_up_sync(WHOLE_WARP, through_lane, 1);
+    if (lane == 0 || since == 0) before = 0;
+    if (since > lane * ITEMS) before += sum_warps<1>(totals, warp, since - lane * ITEMS - 1, SPAN);
+    if (LEVELS && since > own_row) before += before_tile;
+    scan_slot(slots + lane * SLOT, before, since ? heads.period - since : 0, heads.period);
+    deliver(slots, arguments.out + start, elements);
+}

@@ -1,0 +1,99 @@
+// The frame of every product with few tokens: a block owns a few rows of weights, and its warps share K.
+// With `split` above 1, so do the blocks of a cluster. All sums are added in a fixed order.
+//
+// A Part has ROWS (of weights), TOKENS, DEPTH (of K in one step), and for the calling lane:
+//   prefetch(at, ahead) and load(at, ahead) -> Loaded, for the step at K = at + ahead, where `ahead` is a constant
+//   add(Loaded), spill(sums[TOKENS][ROWS]) and store(token, row, sum)
+#pragma once
+#include "common.cuh"
+
+constexpr int MOST_SPLITS = 8;
+
+struct Schedule {
+    i64 k, blocks_a_batch, split, prefetched_turns;
+};
+
+#if __CUDA_ARCH__ >= 900
+__device__ inline void send(float* slot, u32 rank, float value) {
+    asm volatile(
+        "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1; st.shared::cluster.f32 [remote], %2; }"
+        ::"r"(u32(__cvta_generic_to_shared(slot))), "r"(rank), "f"(value) : "memory");
+}
+#endif
+
+template <int OUTPUTS> __device__ float warps_sum(const float* sums, int output) {
+    float total = sums[output];
+#pragma unroll
+    for (int warp = 1; warp < WARPS; ++warp) total += sums[warp * OUTPUTS + output];
+    return total;
+}
+
+template <class Part> __device__ void finish(const Part& part, const float* sums, u32 split, u32 rank) {
+    constexpr int OUTPUTS = Part::TOKENS * Part::ROWS;
+#if __CUDA_ARCH__ >= 900
+    if (split > 1) {
+        // Each block adds up a share of the outputs, which the others write into its shared memory.
+        __shared__ float inbox[OUTPUTS + MOST_SPLITS];
+        const u32 share = (OUTPUTS + split - 1) / split;
+        asm volatile("barrier.cluster.wait;" ::: "memory");
+#pragma unroll 1
+        for (u32 output = threadIdx.x; output < OUTPUTS; output += WARPS * 32)
+            send(&inbox[rank * share + output % share], output / share, warps_sum<OUTPUTS>(sums, output));
+        asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+#pragma unroll 1
+        for (u32 at = threadIdx.x; at < share && rank * share + at < OUTPUTS; at += WARPS * 32) {
+            float total = inbox[at];
+#pragma unroll
+            for (u32 sender = 1; sender < MOST_SPLITS; ++sender)
+                if (sender < split) total += inbox[sender * share + at];
+            const u32 output = rank * share + at;
+            part.store(output / Part::ROWS, output % Part::ROWS, total);
+        }
+        return;
+    }
+#endif
+#pragma unroll 1
+    for (int output = threadIdx.x; output < OUTPUTS; output += WARPS * 32)
+        part.store(output / Part::ROWS, output % Part::ROWS, warps_sum<OUTPUTS>(sums, output));
+}
+
+template <class Part, class Arguments> __device__ void skinny_product(const Arguments& arguments) {
+    const Schedule& schedule = arguments.schedule;
+    const u32 split = schedule.split, rank = blockIdx.x % split, block = blockIdx.x / split;
+    const u32 warp = threadIdx.x / 32, blocks_a_batch = schedule.blocks_a_batch;
+    Part part(arguments, block / blocks_a_batch, block % blocks_a_batch);
+    constexpr int TURN = UNROLL * Part::DEPTH;
+    const u32 k = schedule.k, first = (rank * WARPS + warp) * TURN, stride = split * WARPS * TURN;
+
+#if __CUDA_ARCH__ >= 900
+    // A block's shared memory may be written only once it has started, which the first barrier tells.
+    if (split > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#pragma unroll 1
+    for (u32 at = first; at < min(k, u32(schedule.prefetched_turns) * stride); at += stride) {
+#pragma unroll
+        for (int step = 0; step < UNROLL; ++step) part.prefetch(at, step * Part::DEPTH);
+    }
+#endif
+    await_inputs();
+    if (!LATE) let_next_kernel_start();
+
+    // Each turn ends with the next one's loads. Within a turn, ptxas would move each load down to its use.
+    typename Part::Loaded loaded[UNROLL];
+    const auto load_turn = [&](u32 at) {
+#pragma unroll
+        for (int step = 0; step < UNROLL; ++step) loaded[step] = part.load(at, step * Part::DEPTH);
+    };
+    load_turn(first);
+#pragma unroll 1
+    for (u32 next = first + stride; next - stride < k; next += stride) {
+        if (LATE && next >= k) let_next_kernel_start();
+#pragma unroll
+        for (int step = 0; step < UNROLL; ++step) part.add(loaded[step]);
+        load_turn(next);
+    }
+
+    __shared__ float sums[WARPS][Part::TOKENS][Part::ROWS];
+    part.spill(sums[warp]);
+    __syncthreads();
+    finish(part, &sums[0][0][0], split, rank);
+}

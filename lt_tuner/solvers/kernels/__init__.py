@@ -1,0 +1,1 @@
+"""Solvers for the CUDA kernels in `lt_tuner/kernels/`."""

@@ -1,0 +1,154 @@
+"""What the solvers of our own kernels share: a config is a few named constants, each from a short list."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import torch
+
+from lt_tuner.cuda import nvrtc
+from lt_tuner.cuda.device import Card, card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.errors import CacheError, UnsupportedError
+from lt_tuner.problems import Problem
+from lt_tuner.solvers.base import Configs, Plan, Solver, Space
+from lt_tuner.store.record import Config
+
+# A config that has been checked.
+Settings = dict[str, Any]
+
+# For one kernel, the values that each setting may take, in their natural order. "kernel" names the file.
+Choices = Mapping[str, tuple[int | str, ...]]
+
+C_TYPES = {"fp16": "fp16", "bf16": "bf16", "fp32": "fp32", "tf32": "fp32", "int32": "i32", "int64": "i64"}
+
+_COMPILED_AHEAD = 8
+
+
+class KernelSolver(Solver):
+    files: tuple[str, ...]
+
+    # Raise it when a config comes to mean another launch, though no kernel's source has changed.
+    revision = 1
+
+    @cached_property
+    def version(self) -> str:
+        paths = (nvrtc.KERNELS / f"{name}.cu" for name in self.files)
+        return f"{self.revision}-{nvrtc.fingerprint(*paths)}"
+
+    @abstractmethod
+    def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
+        """Raises UnsupportedError if no kernel suits the problem."""
+
+    @abstractmethod
+    def guess(self, problem: Problem, gpu: Card) -> Settings:
+        """A config that is good without a search."""
+
+    @abstractmethod
+    def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
+        """Raises UnsupportedError if the settings do not go together."""
+
+    def beats_torch(self, problem: Problem) -> bool:
+        """Whether the guess is known to."""
+        return True
+
+    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+        return plan_of(self.kernel(problem, card(device.index), settings), device, settings)
+
+    def default(self, problem: Problem, device: torch.device) -> Config | None:
+        gpu = _card_of(device)
+        self.choices(problem, gpu)
+        return self.guess(problem, gpu) if self.beats_torch(problem) else None
+
+    def space(self, problem: Problem, device: torch.device) -> Space:
+        return KernelSpace(self, problem, _card_of(device))
+
+    def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
+        return self.plan(problem, device, self.checked(problem, _card_of(device), config))
+
+    def checked(self, problem: Problem, gpu: Card, config: Config) -> Settings:
+        """Only what is in the lists may reach the compiler."""
+        for choices in self.choices(problem, gpu):
+            if config.keys() == choices.keys() and all(
+                type(value) in (int, str) and value in choices[name] for name, value in config.items()
+            ):
+                return {name: config[name] for name in choices}
+        raise CacheError(f"the {self.name} solver has no such config for this problem")
+
+
+def plan_of(kernel: Kernel, device: torch.device, settings: Settings) -> Plan:
+    """For a kernel that takes the output and then the operands, and no workspace."""
+    enqueue = kernel.launcher(device)
+
+    def launch(stream: int, workspace: int, *addresses: int) -> None:
+        enqueue(stream, *addresses)
+
+    return Plan.of_launch(launch, device, summary_of(settings))
+
+
+def summary_of(settings: Settings) -> str:
+    return ", ".join(
+        str(value) if name == "kernel" else f"{name} {value}" for name, value in settings.items()
+    )
+
+
+def _card_of(device: torch.device) -> Card:
+    gpu = card(device.index)
+    nvrtc.architecture(gpu.capability)
+    return gpu
+
+
+class KernelSpace(Space):
+    def __init__(self, solver: KernelSolver, problem: Problem, gpu: Card) -> None:
+        self._solver, self._problem, self._gpu = solver, problem, gpu
+        self._choices = {choices["kernel"][0]: choices for choices in solver.choices(problem, gpu)}
+        self._guess = solver.guess(problem, gpu)
+        self._compile_ahead([self._guess])
+
+    def first_picks(self) -> list[Config]:
+        return [self._guess]
+
+    def families(self) -> list[Configs]:
+        return [self._offer(self.every_config(choices)) for choices in self._choices.values()]
+
+    def neighbours(self, config: Config) -> Configs:
+        choices = self._choices[str(config["kernel"])]
+        return self._offer(
+            {**config, name: value}
+            for name, values in choices.items()
+            for value in values
+            if value != config[name]
+        )
+
+    def every_config(self, choices: Choices) -> Iterable[Settings]:
+        """The nearest to the guess first."""
+
+        def distance(settings: Settings) -> int:
+            return sum(
+                abs(values.index(settings[name]) - values.index(self._guess[name]))
+                for name, values in choices.items()
+                if self._guess.get(name) in values
+            )
+
+        yield from sorted(
+            (dict(zip(choices, values, strict=True)) for values in product(*choices.values())), key=distance
+        )
+
+    def _offer(self, candidates: Iterable[Settings]) -> Configs:
+        fitting = [settings for settings in candidates if self._fits(settings)]
+        for at, settings in enumerate(fitting):
+            self._compile_ahead(fitting[at : at + _COMPILED_AHEAD])
+            yield settings
+
+    def _fits(self, settings: Settings) -> bool:
+        with suppress(UnsupportedError):
+            return bool(self._solver.kernel(self._problem, self._gpu, settings))
+        return False
+
+    def _compile_ahead(self, upcoming: Iterable[Settings]) -> None:
+        arch = nvrtc.architecture(self._gpu.capability)
+        for settings in upcoming:
+            nvrtc.compile_ahead(self._solver.kernel(self._problem, self._gpu, settings).variant, arch)

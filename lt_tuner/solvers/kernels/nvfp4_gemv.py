@@ -1,0 +1,71 @@
+"""A batch of NVFP4 matrices, each times its vector."""
+
+from dataclasses import replace
+from math import gcd
+
+import torch
+
+from lt_tuner.cuda.device import Card, card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats import nvfp4, scale_tiles
+from lt_tuner.problems.problem import Problem, ceil_div, round_up
+from lt_tuner.solvers.base import Extras, Plan
+from lt_tuner.solvers.kernels.base import Choices, KernelSolver, Settings, plan_of
+from lt_tuner.solvers.kernels.skinny import has_clusters, power_of_two_below, schedule_choices, skinny_kernel
+
+_DEPTH = 1024
+_MOST_ROW_STEPS = 16  # in flight
+
+
+class Nvfp4GemvSolver(KernelSolver):
+    name = "nvfp4_gemv"
+    files = ("nvfp4_gemv",)
+
+    def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
+        return [{"kernel": self.files, "rows": (4, 8, 16), **schedule_choices(problem, gpu)}]
+
+    def guess(self, problem: Problem, gpu: Card) -> Settings:
+        return {
+            "kernel": self.name,
+            "rows": 4,
+            "warps": power_of_two_below(ceil_div(problem.k, _DEPTH), 2),
+            "unroll": 1,
+            "split": 1,
+            "prefetch": int(has_clusters(gpu)),
+            "late": 0,
+        }
+
+    def kernel(self, problem: Problem, gpu: Card, settings: Settings, extras: Extras | None = None) -> Kernel:
+        extras, rows, tiled = extras or Extras(), settings["rows"], problem.scale_layout == "tiled"
+        if rows * settings["unroll"] > _MOST_ROW_STEPS // (2 if settings["warps"] > 8 else 1):
+            raise UnsupportedError("the loads in flight do not fit in registers")
+        strides = extras.batch_strides or _dense_strides(problem)
+        access = gcd(16, problem.k // 2, *strides[:2])
+        if any(stride % (16 if tiled else 2) for stride in strides[2:]):
+            access = min(access, 8)
+        # A tile's rows are dealt out in turns, so a part of a tile takes up to all its blocks.
+        covered = min(round_up(problem.m, scale_tiles.TILE_ROWS), 4 * problem.m) if tiled else problem.m
+        return skinny_kernel(
+            problem,
+            settings,
+            blocks_a_batch=ceil_div(covered, rows),
+            outputs=rows,
+            depth=_DEPTH,
+            pointers=6,
+            constants=(float(extras.alpha), problem.m, *strides),
+            TILED=tiled,
+            ACCESS=access,
+        )
+
+    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+        def given(extras: Extras) -> Plan:
+            return plan_of(self.kernel(problem, card(device.index), settings, extras), device, settings)
+
+        return replace(given(Extras()), given=given)
+
+
+def _dense_strides(problem: Problem) -> tuple[int, ...]:
+    rows, k = (problem.m, 1), problem.k
+    scales = (nvfp4.scale_count(count, k, problem.scale_layout) for count in rows)
+    return (*(count * k // 2 for count in rows), *scales)

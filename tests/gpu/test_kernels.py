@@ -1,0 +1,101 @@
+"""Each kernel and rewrite takes every gate, in several configs."""
+
+from itertools import islice
+
+import pytest
+import torch
+
+from lt_tuner.cuda.device import card
+from lt_tuner.ops import OPERATIONS
+from lt_tuner.solvers.rewrites.solver import scratch_limit
+from lt_tuner.tuning.bench import Bench
+from lt_tuner.tuning.rig import Rig
+from lt_tuner.tuning.verify import Verifier
+from tests.gpu.pinning import GPU, configs, pin
+from tests.helpers import exact_linear, integers, problem, python
+from tests.kernel_cases import KERNEL_CASES, REWRITES, some_configs
+
+
+def rejections(name, tuned, chosen, gates=slice(None)):
+    operation, rig = OPERATIONS[tuned.op], Rig()
+    rig.device = GPU
+    verifier = Verifier(Bench(tuned, operation, rig))
+    plans = [operation.solvers[name].build(tuned, config, GPU) for config in chosen]
+    found = [(plan.summary, verifier.check(plan, gate)) for gate in verifier.gates[gates] for plan in plans]
+    found += [(plan.summary, verifier.check_repeats(plan)) for plan in plans]
+    return [f"{summary}: {rejection}" for summary, rejection in found if rejection]
+
+
+@pytest.mark.parametrize(("name", "tuned"), KERNEL_CASES, ids=str)
+def test_a_kernels_configs_pass_every_gate(name, tuned):
+    assert rejections(name, tuned, some_configs(name, tuned, card(0), 4)) == []
+
+
+@pytest.mark.parametrize("tuned", REWRITES, ids=str)
+def test_a_rewrite_is_exact_and_within_one_padded_copy(tuned):
+    solver = OPERATIONS["matmul"].solvers["rewrite"]
+    firsts = {
+        (each["recipe"], each["row_bytes"]): each for each in reversed(solver.space(tuned, GPU).first_picks())
+    }
+    assert len(firsts) == (4 if tuned.layout == "nt" and tuned.k % 8 == 0 else 2)
+    assert rejections("rewrite", tuned, firsts.values(), slice(1)) == []
+    assert all(
+        solver.build(tuned, each, GPU).workspace_bytes <= scratch_limit(tuned) for each in firsts.values()
+    )
+
+
+@pytest.mark.parametrize("recipe", ["tail", "pad"])
+def test_a_rewrite_keeps_no_copy_of_the_weights(tune, dispatcher, cache, recipe):
+    vocabulary = problem("40x5003x64", layout="nt")
+    config = next(each for each in islice(configs(vocabulary, "rewrite"), 50) if each["recipe"] == recipe)
+    pin(cache, tune(vocabulary), "rewrite", config)
+    x, weight = integers(40, 64, device=GPU), integers(5003, 64, device=GPU)
+    for _ in range(3):
+        weight.data.copy_(integers(5003, 64, device=GPU))  # unseen by the version counter
+        expected, before = exact_linear(x, weight), torch.cuda.memory_allocated()
+        result = dispatcher.linear(x, weight)
+        assert result.is_contiguous()
+        assert torch.equal(result, expected)
+        del result
+        assert torch.cuda.memory_allocated() == before
+    assert dispatcher.stats()["hits"] == 3
+
+
+@pytest.mark.parametrize(
+    ("tuned", "solver"),
+    [
+        (problem("256x20001x512", layout="nt"), "rewrite"),
+        (problem("2x512x2048", layout="nt"), "gemv"),
+        (problem("512x2048", op="nvfp4_gemv"), "nvfp4_gemv"),
+        (problem("2^20", op="cumsum", dtype="fp32"), "scan"),
+    ],
+    ids=str,
+)
+def test_a_search_finds_our_solver_where_it_is_far_ahead(tune, tuned, solver):
+    assert tune(tuned, budget_s=1.5).solver == solver
+
+
+def test_first_calls_compile_inside_a_capture_and_take_under_three_seconds(tmp_path):
+    script = """
+import time, torch
+from lt_tuner import dispatcher, nvfp4
+x, weight = torch.ones(1, 2048, device="cuda").half(), torch.ones(512, 2048, device="cuda").half()
+(a, scale_a, _), (v, scale_v, _) = nvfp4.quantize(weight * 6, alpha=1), nvfp4.quantize(x[0] * 3, alpha=1)
+ones = torch.ones(100_000, device="cuda")
+for call, last in [
+    (lambda: dispatcher.linear(x, weight), 2048),
+    (lambda: dispatcher.nvfp4_gemv(a, v, scale_a, scale_v), 18 * 2048),
+    (lambda: dispatcher.cumsum(ones, 0), 100_000),
+]:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        started = time.monotonic()
+        out = call()
+        print(time.monotonic() - started)
+    graph.replay()
+    assert out.flatten()[-1] == last
+assert dispatcher.stats()["defaults"] == 3
+"""
+    done = python("-c", script, LT_TUNER_KERNEL_CACHE=str(tmp_path / "kernels"))
+    assert done.returncode == 0, done.stderr
+    print(done.stdout)
+    assert max(map(float, done.stdout.split())) < 3

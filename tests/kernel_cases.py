@@ -1,0 +1,81 @@
+"""Small problems that between them reach every branch of every kernel, and a few configs for each."""
+
+import random
+
+from lt_tuner.cuda.device import Card
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.ops import OPERATIONS
+from lt_tuner.solvers.kernels.base import KernelSpace
+from tests.helpers import problem
+
+HOPPER = Card("Hopper", (9, 0), 132, 50 * 2**20, 80 * 2**30)
+AMPERE = Card("Ampere", (8, 0), 108, 40 * 2**20, 40 * 2**30)
+BLACKWELL = Card("Blackwell", (10, 0), 148, 126 * 2**20, 180 * 2**30)
+
+
+def scan(shape, dtype, out_dtype=None):
+    return problem(shape, op="cumsum", dim=1, dtype=dtype, out_dtype=out_dtype)
+
+
+GEMV = [
+    problem("1x1000x4104", layout="nt", dtype="bf16"),
+    problem("2x77x1001", layout="nt", epilogue="bias_relu"),
+    problem("13x130x2052", layout="nt", out_dtype="fp32", epilogue="bias"),
+    problem("16x70x100000", layout="nt", dtype="bf16", epilogue="bias_gelu_tanh"),
+    problem("5x200x1030", batch=3),
+    problem("9x131x777", dtype="bf16", epilogue="gelu_tanh"),
+    problem("3x50x2050", layout="nt", dtype="fp32", batch=2, epilogue="bias_gelu_tanh"),
+    problem("16x36x1024", layout="nt", dtype="tf32"),
+    problem("7x101x1500", dtype="fp32", epilogue="bias"),
+    problem("1x1x1"),
+]
+NVFP4 = [
+    problem("1000x4096", op="nvfp4_gemv", batch=2),
+    problem("131x2064", op="nvfp4_gemv", batch=3),
+    problem("300x8224", op="nvfp4_gemv", batch=2, scale_layout="tiled"),
+    problem("5x1040", op="nvfp4_gemv", scale_layout="tiled"),
+]
+SCAN = [
+    scan("1x1023", "fp32"),
+    scan("1x1500001", "fp32"),
+    scan("37x40003", "bf16"),
+    scan("100001x3", "fp16", "fp32"),
+    scan("3x300001", "int32"),
+    scan("2x100000", "int64"),
+    scan("1x300001x3", "fp16"),
+    scan("5x20001x8", "int32", "int32"),
+    scan("3x9001x33", "int32"),
+    scan("1x40000x20", "fp32"),
+    scan("700x7x24", "bf16"),
+    scan("2x300x1001", "int64"),
+]
+REWRITES = [
+    problem("33x1001x64", layout="nt", epilogue="bias_relu"),
+    problem("40x131x72", layout="nt", dtype="bf16", out_dtype="fp32", epilogue="bias"),
+    problem("70x203x101", layout="nn", batch=3, epilogue="bias"),
+    problem("71x200x130", layout="tt", dtype="bf16"),
+    problem("65x67x69", layout="tn", dtype="tf32"),
+    problem("48x131x250", dtype="int8"),
+]
+KERNEL_CASES = [
+    *(("gemv", each) for each in GEMV),
+    *(("nvfp4_gemv", each) for each in NVFP4),
+    *(("scan", each) for each in SCAN),
+]
+
+
+def some_configs(name, tuned, card, count):
+    """The guess, and `count` others for each kernel."""
+    solver = OPERATIONS[tuned.op].solvers[name]
+    space, chosen = KernelSpace(solver, tuned, card), [solver.guess(tuned, card)]
+
+    def fits(config):
+        try:
+            return solver.kernel(tuned, card, config)
+        except UnsupportedError:
+            return False
+
+    for choices in solver.choices(tuned, card):
+        fitting = list(filter(fits, space.every_config(choices)))
+        chosen += random.Random(tuned.key).sample(fitting, min(count, len(fitting)))
+    return chosen
