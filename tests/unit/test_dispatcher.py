@@ -80,6 +80,7 @@ def test_other_options_on_the_same_shape_miss_with_their_keys(tuned):
     assert tuned.stats() == {
         "hits": 0,
         "misses": 5,
+        "defaults": 0,
         "reasons": {Miss.NO_RECORD: 5},
         "problems": {
             "matmul 8x24x64 bf16 nt": 1,

@@ -22,13 +22,16 @@ KINDS = [
     {"out_dtype": "fp32", "epilogue": "bias"},
     *({"scale_mode": mode} for mode in ("tensor", "row", "1x128", "128x128", "mxfp8", "nvfp4")),
     {"dtype": "fp8_e5m2", "batch": 2, "fast_accum": True, "out_dtype": "fp32", "epilogue": "bias_relu"},
+    *({"op": "nvfp4_gemv", "batch": 2, "scale_layout": layout} for layout in ("plain", "tiled")),
+    {"op": "cumsum", "dim": 1, "dtype": "int32"},
 ]
 
 
 @pytest.mark.parametrize("shape", ["8x260x272", "1x24x64", "12x1x16"])
 @pytest.mark.parametrize("options", KINDS, ids=lambda options: "-".join(map(str, options.values())))
 def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, options):
-    wanted = problem(shape, **options)
+    m, n, k = shape.split("x")
+    wanted = problem(f"{m}x{1 if options.get('op') == 'nvfp4_gemv' else n}x{k}", **options)
     operands = [spec.zeros("cpu") for spec in OPERATIONS[wanted.op].operand_specs(wanted)]
     with tf32(wanted.dtype == "tf32"):
         call, tensors = example_of(wanted, operands)
@@ -38,7 +41,7 @@ def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, op
 
 
 def test_every_operation_has_an_example():
-    assert {problem("8x8x16", **options).op for options in KINDS} == set(OPERATIONS)
+    assert {problem("8x1x16", **options).op for options in KINDS} == set(OPERATIONS)
 
 
 class ClockTimer(cpu_solvers.CostTimer):

@@ -1,0 +1,136 @@
+"""NVRTC, its disk cache, and a launch's arguments. None of it needs a GPU."""
+
+import ctypes
+import re
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lt_tuner.cuda import nvrtc
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.cuda.nvrtc import Variant
+from lt_tuner.errors import CudaError, UnsupportedError
+from lt_tuner.ops import OPERATIONS
+from lt_tuner.solvers.kernels.copy import Copy, Rows, copy_kernel
+from tests.helpers import python
+from tests.kernel_cases import AMPERE, BLACKWELL, HOPPER, KERNEL_CASES, some_configs
+
+CLEAR = Variant.of("clear")
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    monkeypatch.setenv(nvrtc.CACHE_VARIABLE, str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+@pytest.mark.parametrize(("card", "arch"), [(AMPERE, "sm_80"), (HOPPER, "sm_90a"), (BLACKWELL, "sm_100a")])
+def test_every_kernel_compiles_with_no_warning_and_takes_the_bytes_that_it_is_given(card, arch):
+    assert nvrtc.architecture(card.capability) == arch
+    row = Rows(1, 4, 4)
+    kernels = [Kernel(CLEAR, 1, 32, 1, (1,)), *(copy_kernel([Copy(row, row)], size) for size in (1, 2, 4))]
+    for name, tuned in KERNEL_CASES:
+        solver = OPERATIONS[tuned.op].solvers[name]
+        kernels += [solver.kernel(tuned, card, config) for config in some_configs(name, tuned, card, 1)[1:]]
+    assert {kernel.variant.path for kernel in kernels} == set(nvrtc.KERNELS.glob("*.cu"))
+
+    def check(kernel):
+        size = 8 * (kernel.pointers + len(kernel.constants))
+        binary, log = nvrtc.compile_source(kernel.variant, arch, f"-DARGUMENT_BYTES={size}")
+        assert (binary[:4], log) == (b"\x7fELF", "")
+
+    texts = nvrtc.sources
+
+    def with_assertion(path):
+        return {
+            **texts(path),
+            path.name: texts(path)[path.name] + "static_assert(sizeof(Arguments) == ARGUMENT_BYTES);",
+        }
+
+    for kernel in kernels:
+        texts(kernel.variant.path)
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(4) as pool:
+        patch.setattr(nvrtc, "sources", with_assertion)
+        list(pool.map(check, kernels))
+
+
+def test_an_older_card_is_refused():
+    with pytest.raises(UnsupportedError, match=r"compute capability 8\.0"):
+        nvrtc.architecture((7, 5))
+
+
+def test_a_failure_to_compile_says_why():
+    with pytest.raises(CudaError, match=re.compile("scan_walk.cu for sm_80.*undefined", re.DOTALL)):
+        nvrtc.compile_source(Variant.of("scan_walk"), "sm_80")
+
+
+@pytest.mark.parametrize("value", ["4; asm(trap)", "a b", "", "4\n#include <x>"])
+def test_text_never_becomes_a_macro(value):
+    with pytest.raises(UnsupportedError, match="WARPS"):
+        Variant.of("clear", WARPS=value)
+
+
+def test_the_disk_cache_is_reused_and_a_damaged_file_is_replaced(disk, monkeypatch):
+    binary = nvrtc.cubin(CLEAR, "sm_80")
+    (stored,) = disk.iterdir()
+    sound = stored.read_bytes()
+    for damage in (b"", sound[:-1], sound[:100] + b"\xff" * 8 + sound[108:]):
+        stored.write_bytes(damage)
+        assert nvrtc.cubin(CLEAR, "sm_80") == binary
+        assert stored.read_bytes() == sound
+    assert nvrtc.cubin(CLEAR, "sm_90a") != binary
+    monkeypatch.setattr(nvrtc, "compile_source", None)
+    assert nvrtc.cubin(CLEAR, "sm_80") == binary
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(disk):
+    disk.write_text("not a directory")
+    assert nvrtc.cubin(CLEAR, "sm_80").startswith(b"\x7fELF")
+
+
+def test_processes_that_race_all_get_whole_files(disk):
+    script = """
+import hashlib
+from lt_tuner.cuda import nvrtc
+binaries = [nvrtc.cubin(nvrtc.Variant.of("clear", UNUSED=number), "sm_80") for number in range(6)]
+print(hashlib.sha256(b"".join(binaries)).hexdigest())
+"""
+    with ThreadPoolExecutor(6) as pool:
+        runs = list(pool.map(lambda _: python("-c", script), range(6)))
+    assert len({(done.returncode, done.stdout, done.stderr) for done in runs}) == 1
+    assert runs[0].returncode == 0
+    assert [path.suffix for path in disk.iterdir()] == [".bin"] * 6
+
+
+def test_a_change_to_an_included_file_changes_the_fingerprint(tmp_path, monkeypatch):
+    for path in nvrtc.KERNELS.glob("*.cu*"):
+        (tmp_path / path.name).write_text(path.read_text() + "\n" * (path.name == "scan.cuh"))
+    names = ("scan_flat.cu", "gemv_mma.cu")
+    before = [nvrtc.fingerprint(nvrtc.KERNELS / name) for name in names]
+    monkeypatch.setattr(nvrtc, "KERNELS", tmp_path)
+    assert [nvrtc.fingerprint(tmp_path / name) == old for name, old in zip(names, before, strict=True)] == [
+        False,
+        True,
+    ]
+
+
+def test_a_launch_passes_its_shape_stream_and_64_bit_arguments():
+    seen = []
+
+    def enqueue(config, function, parameters, extra):
+        arguments = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, 40)
+        shape = config.gridDimX, config.blockDimX, config.sharedMemBytes, config.attrs[1].value.clusterDim.x
+        seen.append((shape, int(config.hStream), struct.unpack("3Qqd", arguments)))
+        return (0,)
+
+    launch = Kernel(CLEAR, 2**31 - 8, 64, 3, (2**40, 0.5), 1024, 8).bound_to(enqueue, None, overlaps=True)
+    launch(2**45, 2**47, 2, 3)
+    launch(0, 4, 5)
+    shape = (2**31 - 8, 64, 1024, 8)
+    assert seen == [(shape, 2**45, (2**47, 2, 3, 2**40, 0.5)), (shape, 0, (4, 5, 0, 2**40, 0.5))]
+
+
+def test_too_many_blocks_are_refused():
+    with pytest.raises(UnsupportedError, match="more than CUDA allows"):
+        Kernel(CLEAR, 2**31, 32, 1, ())

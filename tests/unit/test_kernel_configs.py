@@ -1,0 +1,115 @@
+"""What the kernel solvers offer and accept, for cards that need not be here."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lt_tuner.errors import CacheError, UnsupportedError
+from lt_tuner.ops import OPERATIONS
+from lt_tuner.solvers.base import Extras
+from tests.helpers import problem
+from tests.kernel_cases import AMPERE, HOPPER, scan
+
+CARDS = st.sampled_from([AMPERE, HOPPER])
+GEMV = OPERATIONS["matmul"].solvers["gemv"]
+
+
+def sizes(most_bits):
+    return st.integers(0, most_bits).flatmap(lambda bits: st.integers(2**bits // 2 + 1, 2**bits))
+
+
+def guessed_kernel(name, tuned, card):
+    solver = OPERATIONS[tuned.op].solvers[name]
+    return solver.kernel(tuned, card, solver.checked(tuned, card, solver.guess(tuned, card)))
+
+
+@settings(max_examples=500)
+@given(
+    sizes(4),
+    sizes(18),
+    sizes(18),
+    sizes(9),
+    st.sampled_from(["bf16", "fp32"]),
+    st.sampled_from(["nn", "nt"]),
+    CARDS,
+)
+def test_every_gemv_has_a_default_that_its_solver_accepts(m, n, k, batch, dtype, layout, card):
+    kernel = guessed_kernel("gemv", problem((m, n, k), batch=batch, dtype=dtype, layout=layout), card)
+    assert kernel.blocks % kernel.cluster == 0
+    assert kernel.cluster == 1 or card is HOPPER
+
+
+@settings(max_examples=300)
+@given(sizes(18), sizes(14), sizes(9), st.sampled_from(["plain", "tiled"]), CARDS)
+def test_every_nvfp4_gemv_has_one(m, sixteens, batch, layout, card):
+    tuned = problem((m, 16 * sixteens), op="nvfp4_gemv", batch=batch, scale_layout=layout)
+    kernel = guessed_kernel("nvfp4_gemv", tuned, card)
+    assert kernel.blocks * dict(kernel.variant.defines)["BLOCK_ROWS"] >= m * batch * kernel.cluster
+
+
+@settings(max_examples=1000)
+@given(
+    st.just(1) | sizes(10),
+    sizes(18),
+    st.just(1) | sizes(8),
+    st.sampled_from(["fp16", "fp32", "int32", "int64"]),
+    st.booleans(),
+)
+def test_every_scan_has_one_within_the_limit_on_scratch_memory(outer, length, inner, dtype, widens):
+    out_dtype = {"fp16": "fp32", "int32": "int64"}.get(dtype, dtype) if widens else dtype
+    assert guessed_kernel("scan", scan((outer, length, inner), dtype, out_dtype), HOPPER).blocks > 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"warps": "4"},
+        {"warps": "4\n#define X"},
+        {"warps": 4.0},
+        {"warps": True},
+        {"warps": 3},
+        {"warps": [4]},
+        {"kernel": "../clear"},
+        {"more": 1},
+    ],
+    ids=str,
+)
+def test_nothing_outside_the_lists_reaches_the_compiler(change):
+    tuned = problem("1x4096x4096", layout="nt")
+    with pytest.raises(CacheError, match="no such config"):
+        GEMV.checked(tuned, HOPPER, {**GEMV.guess(tuned, HOPPER), **change})
+
+
+@pytest.mark.parametrize(
+    "tuned",
+    [
+        problem("17x64x64"),
+        problem("4x64x64", layout="tn"),
+        problem("4x64x64", dtype="int8"),
+        problem("1x1x2000000000"),
+    ],
+    ids=str,
+)
+def test_what_gemv_does_not_take_is_refused_with_a_reason(tuned):
+    with pytest.raises(UnsupportedError, match="gemv"):
+        GEMV.choices(tuned, HOPPER)
+
+
+@pytest.mark.parametrize(
+    ("strides", "access"),
+    [
+        (None, 16),
+        ((4096, 32, 512, 4), 16),
+        ((4104, 32, 512, 4), 8),
+        ((4096, 33, 512, 4), 1),
+        ((4096, 0, 513, 0), 8),
+    ],
+)
+def test_batch_strides_decide_how_wide_the_nvfp4_loads_are(strides, access):
+    tuned, solver = (
+        problem("128x64", op="nvfp4_gemv", batch=2),
+        OPERATIONS["nvfp4_gemv"].solvers["nvfp4_gemv"],
+    )
+    kernel = solver.kernel(tuned, HOPPER, solver.guess(tuned, HOPPER), Extras(2.0, strides))
+    assert dict(kernel.variant.defines)["ACCESS"] == access
+    assert kernel.constants[:6] == (2.0, 128, *(strides or (4096, 32, 512, 4)))
