@@ -46,6 +46,8 @@ SCAN = [
     scan("5x20001x8", "int32", "int32"),
     scan("3x9001x33", "int32"),
     scan("1x40000x20", "fp32"),
+    scan("7x9001x11", "bf16"),
+    scan("30001x9x6", "fp32"),
     scan("700x7x24", "bf16"),
     scan("2x300x1001", "int64"),
 ]

@@ -88,13 +88,6 @@ __device__ inline u32 permute(u32 low, u32 high, u32 selectors) {
     return bytes;
 }
 
-// Over each run of LANES lanes, in a fixed order.
-template <int LANES = 32> __device__ float lane_sum(float value) {
-#pragma unroll
-    for (int distance = LANES / 2; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
-    return value;
-}
-
 // From Hopper on, a kernel starts while the one before it still runs, and may touch no memory until this returns.
 __device__ inline void await_inputs() {
 #if __CUDA_ARCH__ >= 900
@@ -109,7 +102,11 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
-// Safe before `await_inputs`: L2 is where the running kernel's writes land too.
-__device__ inline void prefetch(const char* address, int valid) {
-    if (valid > 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// Asks for memory to be brought into L2. Safe before `await_inputs`, since the running kernel writes there too.
+// Only whole aligned vectors inside the range are asked for.
+__device__ inline void prefetch(const char* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    const int skipped = -u64(address) % 16, whole = (bytes - skipped) & ~15;
+    if (whole > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + skipped), "r"(whole));
+#endif
 }

@@ -1,5 +1,6 @@
 // What the gemv kernels share: out = activation(x @ weights + bias), for x of (m, k) and out of (m, n).
 // IN and OUT are types. X_ACCESS and W_ACCESS are the bytes to which rows of x and of the weights are aligned.
+// K_MAJOR is 1 for weights stored as (n, k), and 0 for (k, n).
 #pragma once
 #include "skinny.cuh"
 
@@ -65,14 +66,6 @@ struct AlongN {
 template <int WEIGHT_VECTORS, int X_VECTORS> struct Step {
     Vector weights[WEIGHT_VECTORS], x[X_VECTORS];
 
-    template <class Weights> __device__ static void prefetch(const Weights& weights_at, u32 at, int ahead) {
-#pragma unroll
-        for (int index = 0; index < WEIGHT_VECTORS; ++index) {
-            const Place place = weights_at(index, at, ahead);
-            ::prefetch(place.address, place.valid);
-        }
-    }
-
     template <class Weights>
     __device__ static Step load(const Weights& weights_at, const AlongK<X_VECTORS>& x_at, u32 at, int ahead) {
         Step step;
@@ -103,6 +96,15 @@ template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
         : arguments(given), m(given.m), n(given.n), k(given.schedule.k), batch(batch_index),
           first_row(i64(block) * ROWS), all_x(given.x + batch * m * k * SIZE),
           all_weights(given.weights + batch * n * k * SIZE) {}
+
+    __device__ void prefetch(u32 at, int length) const {
+        const int rows = min(n - first_row, i64(ROWS));
+#pragma unroll 1
+        for (int line = threadIdx.x % 32 * WARPS + threadIdx.x / 32; line < (K_MAJOR ? rows : length); line += WARPS * 32) {
+            if (K_MAJOR) ::prefetch(all_weights + ((first_row + line) * k + at) * SIZE, length * SIZE);
+            else asm volatile("prefetch.global.L2 [%0];" ::"l"(all_weights + ((at + line) * n + first_row) * SIZE));
+        }
+    }
 
     __device__ void store(int token, int row, float sum) const {
         const i64 column = first_row + row;

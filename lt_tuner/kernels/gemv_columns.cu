@@ -8,9 +8,8 @@ struct Part : Block<8 * ELEMENTS, BLOCK_TOKENS> {
     const int row = lane / 4 * ELEMENTS, offset = lane % 4 * ELEMENTS;
     const AlongN weights_at{all_weights, n, k, first_row + row, offset};
     const AlongK<TOKENS> x_at{all_x, m, k, 0, 1, offset};
-    float sums[TOKENS][ELEMENTS] = {};
+    float sums[TOKENS * ELEMENTS] = {};
 
-    __device__ void prefetch(u32 at, int ahead) const { Loaded::prefetch(weights_at, at, ahead); }
     __device__ Loaded load(u32 at, int ahead) const { return Loaded::load(weights_at, x_at, at, ahead); }
 
     __device__ void add(const Loaded& loaded) {
@@ -21,17 +20,13 @@ struct Part : Block<8 * ELEMENTS, BLOCK_TOKENS> {
             for (int step = 0; step < ELEMENTS; ++step) {
                 const auto weights = unpack<IN>(loaded.weights[step]);
 #pragma unroll
-                for (int at = 0; at < ELEMENTS; ++at) sums[token][at] += widen(x.at[step]) * widen(weights.at[at]);
+                for (int at = 0; at < ELEMENTS; ++at) sums[token * ELEMENTS + at] += widen(x.at[step]) * widen(weights.at[at]);
             }
         }
     }
 
-    __device__ void spill(float (&to)[TOKENS][ROWS]) const {
-#pragma unroll
-        for (int output = 0; output < TOKENS * ELEMENTS; ++output) {
-            const float sum = lane_sum<4>(sums[output / ELEMENTS][output % ELEMENTS]);
-            if (offset == 0) to[output / ELEMENTS][row + output % ELEMENTS] = sum;
-        }
+    __device__ void spill(float (&to)[TOKENS][ROWS]) {
+        lane_sums<4>(sums, [&](int index, float total) { to[index / ELEMENTS][row + index % ELEMENTS] = total; });
     }
 };
 

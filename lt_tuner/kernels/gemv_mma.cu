@@ -31,7 +31,6 @@ struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
 
     __device__ int row(int index) const { return K_MAJOR ? 8 * index + group : 8 * group + index; }
 
-    __device__ void prefetch(u32 at, int ahead) const { Loaded::prefetch(weights_at, at, ahead); }
     __device__ Loaded load(u32 at, int ahead) const { return Loaded::load(weights_at, x_at, at, ahead); }
 
     // Eight values along K of `row(index)`. From (k, n), that is a column of the lane's 8x8 square.

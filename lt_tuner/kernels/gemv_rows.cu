@@ -7,9 +7,8 @@ struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
     using Loaded = Step<ROWS, TOKENS>;
     const AlongK<ROWS> weights_at{all_weights, n, k, first_row, 1, lane * ELEMENTS};
     const AlongK<TOKENS> x_at{all_x, m, k, 0, 1, lane * ELEMENTS};
-    float sums[TOKENS][ROWS] = {};
+    float sums[TOKENS * ROWS] = {};
 
-    __device__ void prefetch(u32 at, int ahead) const { Loaded::prefetch(weights_at, at, ahead); }
     __device__ Loaded load(u32 at, int ahead) const { return Loaded::load(weights_at, x_at, at, ahead); }
 
     __device__ void add(const Loaded& loaded) {
@@ -20,17 +19,13 @@ struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
             for (int row = 0; row < ROWS; ++row) {
                 const auto weights = unpack<IN>(loaded.weights[row]);
 #pragma unroll
-                for (int at = 0; at < ELEMENTS; ++at) sums[token][row] += widen(x.at[at]) * widen(weights.at[at]);
+                for (int at = 0; at < ELEMENTS; ++at) sums[token * ROWS + row] += widen(x.at[at]) * widen(weights.at[at]);
             }
         }
     }
 
-    __device__ void spill(float (&to)[TOKENS][ROWS]) const {
-#pragma unroll
-        for (int output = 0; output < TOKENS * ROWS; ++output) {
-            const float sum = lane_sum(sums[output / ROWS][output % ROWS]);
-            if (lane == 0) to[output / ROWS][output % ROWS] = sum;
-        }
+    __device__ void spill(float (&to)[TOKENS][ROWS]) {
+        lane_sums<32>(sums, [&](int index, float total) { to[index / ROWS][index % ROWS] = total; });
     }
 };
 

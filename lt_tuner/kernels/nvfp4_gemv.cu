@@ -52,31 +52,35 @@ struct Part {
         u32 scale_x;
     };
     const Arguments& arguments;
-    const i64 k, batch, block;
+    const u32 k, batch, first_row, last_offset;
     const int lane = threadIdx.x % 32, length = k - 32 * lane;
+    const char *block_a, *block_scales;
     const char *a[ROWS], *scale_a[ROWS], *x, *scale_x;  // at the lane's first 32 values
     float sums[ROWS] = {};
 
-    __device__ Part(const Arguments& given, u32 batch_index, u32 block_index)
-        : arguments(given), k(given.schedule.k), batch(batch_index), block(block_index) {
+    __device__ Part(const Arguments& given, u32 batch_index, u32 block)
+        : arguments(given), k(given.schedule.k), batch(batch_index),
+          first_row(TILED ? block * (ROWS / 4) / 32 * 128 + block * (ROWS / 4) % 32 : block * ROWS),
+          last_offset(given.m - 1 - first_row) {
+        const u64 tiles = u64(first_row / 128) * ((k + 63) / 64) * 512 + first_row % 32 * 16;
+        block_a = given.a + batch * given.stride_a + u64(first_row) * (k / 2);
+        block_scales = given.scale_a + batch * given.stride_scale_a + (TILED ? tiles : u64(first_row) * (k / 16));
         const int first_scale = TILED ? lane / 2 * 512 + lane % 2 * 2 : lane * 2;
         x = pinned(given.x + batch * given.stride_x + 16 * lane);
         scale_x = pinned(given.scale_x + batch * given.stride_scale_x + first_scale);
 #pragma unroll
         for (int index = 0; index < ROWS; ++index) {
-            // Rows past the last repeat it, and are never stored. Tiles are padded, and so have their scales.
-            const u64 wanted = row(index), kept = min(row(index), given.m - 1);
-            const u64 tiled = wanted / 128 * ((k + 63) / 64) * 512 + wanted % 32 * 16 + index % 4 * 4;
-            const u64 scales = (TILED ? tiled : kept * (k / 16)) + (WHOLE_TILE_ROWS ? lane / 2 * 512 : first_scale);
-            a[index] = pinned(given.a + batch * given.stride_a + kept * (k / 2) + 16 * lane);
-            scale_a[index] = pinned(given.scale_a + batch * given.stride_scale_a + scales);
+            a[index] = pinned(block_a + 16 * lane + u64(kept(index)) * (k / 2));
+            const char* scales = block_scales + (WHOLE_TILE_ROWS ? lane / 2 * 512 : first_scale);
+            scale_a[index] = pinned(scales + (TILED ? index * 4 : u64(kept(index)) * (k / 16)));
         }
     }
 
-    __device__ i64 row(int index) const {
-        const u64 four = block * (ROWS / 4) + index / 4;
-        return TILED ? four / 32 * 128 + four % 32 + index % 4 * 32 : four * 4 + index % 4;
-    }
+    // From the block's first row. With tiles, a block takes the rows whose scales lie together.
+    __device__ static u32 offset(u32 index) { return TILED ? index / 4 + index % 4 * 32 : index; }
+
+    // Rows past the last repeat it, and are never stored. Tiles are padded, and so have scales for them.
+    __device__ u32 kept(u32 index) const { return min(offset(index), last_offset); }
 
     __device__ static const char* values_at(const char* first, u32 at, int ahead) { return first + at / 2 + ahead / 2; }
 
@@ -92,12 +96,11 @@ struct Part {
         else return (valid > 0 ? codes[0] : 0) | (valid > 8 ? codes[1] << 8 : 0);
     }
 
-    __device__ void prefetch(u32 at, int ahead) const {
-#pragma unroll
-        for (int index = 0; index < ROWS; ++index) {
-            ::prefetch(values_at(a[index], at, ahead), valid_bytes(at, ahead));
-            if (!TILED || index % 4 == 0) ::prefetch(scales_at(scale_a[index], at, ahead), valid_bytes(at, ahead));
-        }
+    __device__ void prefetch(u32 at, int count) const {
+        const u32 index = lane * WARPS + threadIdx.x / 32;
+        if (index >= ROWS) return;
+        ::prefetch(block_a + u64(kept(index)) * (k / 2) + at / 2, count / 2);
+        if (!TILED) ::prefetch(block_scales + u64(kept(index)) * (k / 16) + at / 16, count / 16);
     }
 
     __device__ Loaded load(u32 at, int ahead) const {
@@ -141,17 +144,14 @@ struct Part {
         }
     }
 
-    __device__ void spill(float (&to)[TOKENS][ROWS]) const {
-#pragma unroll
-        for (int index = 0; index < ROWS; ++index) {
-            const float sum = lane_sum(sums[index]);
-            if (lane == 0) to[0][index] = sum;
-        }
+    __device__ void spill(float (&to)[TOKENS][ROWS]) {
+        lane_sums<32>(sums, [&](int index, float total) { to[0][index] = total; });
     }
 
     __device__ void store(int, int index, float sum) const {
+        if (offset(index) > last_offset) return;
         const float alpha = arguments.device_alpha ? *arguments.device_alpha : float(arguments.alpha);
-        if (row(index) < arguments.m) arguments.out[batch * arguments.m + row(index)] = narrow<fp16>(sum * alpha);
+        arguments.out[batch * arguments.m + first_row + offset(index)] = narrow<fp16>(sum * alpha);
     }
 };
 

@@ -1,4 +1,5 @@
-// Sums along the last dimension. Tiles ignore where the rows end, so every access is a whole aligned vector.
+// Sums down COLUMNS columns, which are all there are: one, for the last dimension, or a few. A tile is then one
+// range of memory. Tiles ignore where the sums end, so every access is a whole aligned vector.
 //
 // A tile waits for the sum before it in shared memory, which holds more than registers do and so keeps more
 // loads in flight. Each thread scans VECTORS neighbouring vectors of it.
@@ -6,7 +7,8 @@
 
 constexpr int IN_ELEMENTS = 16 / sizeof(IN), OUT_ELEMENTS = 16 / sizeof(OUT);
 constexpr int ITEMS = VECTORS * IN_ELEMENTS, OUT_VECTORS = ITEMS / OUT_ELEMENTS;
-constexpr int SPAN = 32 * ITEMS, TILE = WARPS * SPAN;
+constexpr int ROWS = ITEMS / COLUMNS, SPAN = 32 * ROWS, TILE = WARPS * SPAN;  // of a thread, a warp and a block
+static_assert(ITEMS % COLUMNS == 0, "a thread takes whole rows");
 // A thread's slot has an odd length, against bank conflicts. Its input lies at the end, so that a wider output
 // never overtakes it.
 constexpr int SLOT = OUT_VECTORS | 1, INPUT_AT = OUT_VECTORS - VECTORS;
@@ -26,8 +28,6 @@ __device__ inline void fetch(Vector* slots, const IN* in, int elements) {
                          ::"r"(u32(__cvta_generic_to_shared(slot))), "l"(in + vector * IN_ELEMENTS), "r"(bytes) : "memory");
         else *slot = Vector{};
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncwarp();
 }
 
 __device__ inline void deliver(const Vector* slots, OUT* out, int elements) {
@@ -43,29 +43,34 @@ __device__ inline void deliver(const Vector* slots, OUT* out, int elements) {
         out[last * OUT_ELEMENTS + lane] = reinterpret_cast<const OUT*>(slots + in_slots<OUT_VECTORS>(last))[lane];
 }
 
-__device__ inline SUM sum_slot(const Vector* slot, int reach) {
-    SUM sum = 0;
+// Adds the rows that are within `reach` of the last.
+__device__ inline void sum_slot(const Vector* slot, int reach, SUM (&sums)[COLUMNS]) {
 #pragma unroll
     for (int vector = 0; vector < VECTORS; ++vector) {
         const auto values = unpack<IN>(Vector(slot[INPUT_AT + vector]));
 #pragma unroll
-        for (int at = 0; at < IN_ELEMENTS; ++at)
-            if (!SEGMENTED || ITEMS - 1 - (vector * IN_ELEMENTS + at) <= reach) sum += SUM(widen(values.at[at]));
+        for (int at = 0; at < IN_ELEMENTS; ++at) {
+            const int item = vector * IN_ELEMENTS + at;
+            if (!SEGMENTED || ROWS - 1 - item / COLUMNS <= reach) sums[item % COLUMNS] += SUM(widen(values.at[at]));
+        }
     }
-    return sum;
 }
 
-__device__ inline void scan_slot(Vector* slot, SUM before, int next_head, int period) {
-    SUM own = 0;  // apart from `before`, so that small terms are not rounded one by one against a large sum
+__device__ inline void scan_slot(Vector* slot, SUM (&before)[COLUMNS], int next_head, int period) {
+    SUM own[COLUMNS] = {};  // apart from `before`, so that small terms are not rounded one by one against a large sum
 #pragma unroll
     for (int vector = 0; vector < VECTORS; ++vector) {
         const auto values = unpack<IN>(Vector(slot[INPUT_AT + vector]));
         OUT sums[IN_ELEMENTS];
 #pragma unroll
         for (int at = 0; at < IN_ELEMENTS; ++at) {
-            if (SEGMENTED && vector * IN_ELEMENTS + at == next_head) before = own = 0, next_head += period;
-            own += SUM(widen(values.at[at]));
-            sums[at] = narrow<OUT>(before + own);
+            const int item = vector * IN_ELEMENTS + at, column = item % COLUMNS;
+            if (SEGMENTED && item / COLUMNS == next_head) {
+                before[column] = own[column] = 0;
+                if (column == COLUMNS - 1) next_head += period;
+            }
+            own[column] += SUM(widen(values.at[at]));
+            sums[at] = narrow<OUT>(before[column] + own[column]);
         }
 #pragma unroll
         for (int part = 0; part < OUT_VECTORS / VECTORS; ++part) {
@@ -78,38 +83,37 @@ __device__ inline void scan_slot(Vector* slot, SUM before, int next_head, int pe
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32) scan_flat(const __grid_constant__ Arguments arguments) {
     extern __shared__ Vector all_slots[];
-    __shared__ SUM totals[WARPS], before_tile;
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, own_row = threadIdx.x * ITEMS;
-    const i64 start = i64(blockIdx.x) * TILE + warp * SPAN;
-    const int elements = max(0ll, min(i64(SPAN), arguments.rows - start));
+    __shared__ Totals totals;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, own_row = threadIdx.x * ROWS;
+    const i64 first_row = i64(blockIdx.x) * TILE + warp * SPAN;
+    const int elements = max(0ll, min(i64(SPAN), arguments.rows - first_row)) * COLUMNS;
     Vector* const slots = all_slots + warp * 32 * SLOT;
     const Heads<TILE> heads(arguments, blockIdx.x);
 
     // With LEVELS, the kernel before is the one that clears the entries, and it has awaited the input already.
     if (!LEVELS) await_inputs(), let_next_kernel_start();
-    fetch(slots, arguments.in + start, elements);
-    const int reach = heads.since(own_row + ITEMS - 1);
-    const SUM through_lane = scan_lanes<1>(sum_slot(slots + lane * SLOT, reach), reach, ITEMS);
-    if (lane == 31) totals[warp] = through_lane;
-    __syncthreads();
+    fetch(slots, arguments.in + first_row * COLUMNS, elements);
+    prefetch_ahead(arguments);
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncwarp();
 
-    if (LEVELS) {
-        await_inputs(), let_next_kernel_start();
-        if (warp == 0) {
-            const int tile_reach = heads.since(TILE - 1);
-            const SUM total = sum_warps<1>(totals, WARPS, tile_reach, SPAN);
-            const SUM prefix =
-                look_back<1>(arguments, arguments.entries, blockIdx.x, heads.first_tile, total, tile_reach < TILE);
-            if (lane == 0) before_tile = prefix;
-        }
-        __syncthreads();
+    const int reach = heads.since(own_row + ROWS - 1), since = heads.since(own_row);
+    SUM sums[COLUMNS] = {};
+    sum_slot(slots + lane * SLOT, reach, sums);
+#pragma unroll
+    for (int column = 0; column < COLUMNS; ++column) {
+        const SUM through_lane = scan_lanes<1>(sums[column], reach, ROWS);
+        if (lane == 31) totals.of_warp[warp][column] = through_lane;
+        sums[column] = __shfl_up_sync(WHOLE_WARP, through_lane, 1);
+        if (lane == 0 || since == 0) sums[column] = 0;
     }
+    if (LEVELS) await_inputs(), let_next_kernel_start();
+    totals.complete(arguments, heads, blockIdx.x, 0);
 
-    const int since = heads.since(own_row);
-    SUM before = __shfl_up_sync(WHOLE_WARP, through_lane, 1);
-    if (lane == 0 || since == 0) before = 0;
-    if (since > lane * ITEMS) before += sum_warps<1>(totals, warp, since - lane * ITEMS - 1, SPAN);
-    if (LEVELS && since > own_row) before += before_tile;
-    scan_slot(slots + lane * SLOT, before, since ? heads.period - since : 0, heads.period);
-    deliver(slots, arguments.out + start, elements);
+    if (since > lane * ROWS) {
+#pragma unroll
+        for (int column = 0; column < COLUMNS; ++column) sums[column] += totals.before(warp, column, since - lane * ROWS, SPAN);
+    }
+    scan_slot(slots + lane * SLOT, sums, since ? heads.period - since : 0, heads.period);
+    deliver(slots, arguments.out + first_row * COLUMNS, elements);
 }

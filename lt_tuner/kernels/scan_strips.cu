@@ -3,66 +3,79 @@
 #include "scan.cuh"
 
 constexpr int STEP_ROWS = 32 / COLUMNS, SPAN = STEPS * STEP_ROWS, TILE = WARPS * SPAN;
-constexpr int BATCH = 16;  // loads in flight
+template <bool PLAIN> constexpr int LOADS_IN_FLIGHT = PLAIN && sizeof(IN) < 8 && STEPS > 16 ? 32 : 16;
 
-// BATCH steps from `row` on. Rows outside [least, rows) read as zero.
-__device__ inline void fetch(IN (&values)[BATCH], const IN* in, i64 stride, int row, int least, int rows) {
+// A lane's column in a warp's rows. PLAIN means that they all exist and that none is a head, which is most often so.
+struct Walk {
+    const IN* in;
+    OUT* out;
+    i64 stride;
+    int place, rows;
+    bool works;
+
+    // Rows before `least` read as zero. Idle lanes of a plain walk repeat another's loads.
+    template <bool PLAIN, int BATCH> __device__ void fetch(IN (&values)[BATCH], int step, int least) const {
+        const IN* next = in + step * stride;
 #pragma unroll
-    for (int step = 0; step < BATCH; ++step, row += STEP_ROWS, in += stride)
-        values[step] = row >= least && row < rows ? *in : IN{};
-}
-
-extern "C" __global__ void __launch_bounds__(WARPS * 32) scan_strips(const __grid_constant__ Arguments arguments) {
-    __shared__ SUM totals[WARPS][COLUMNS], before_tile[COLUMNS];
-    const u32 strips = (arguments.inner + COLUMNS - 1) / COLUMNS, tile = blockIdx.x / strips;
-    const int warp = threadIdx.x / 32, place = threadIdx.x % 32 / COLUMNS, in_strip = threadIdx.x % 32 % COLUMNS;
-    const i64 column = i64(blockIdx.x % strips) * COLUMNS + in_strip, first_row = i64(tile) * TILE + warp * SPAN;
-    const bool works = place < STEP_ROWS && column < arguments.inner;
-    const int rows = works ? max(0ll, min(i64(SPAN), arguments.rows - first_row)) : 0;
-    const i64 start = (first_row + place) * arguments.inner + column, stride = STEP_ROWS * arguments.inner;
-    const Heads<TILE> heads(arguments, tile);
-    IN values[BATCH];
-    await_inputs(), let_next_kernel_start();
-
-    const int last_head = SEGMENTED ? SPAN - 1 - heads.since(warp * SPAN + SPAN - 1) : 0;
-    SUM sum = 0;
-#pragma unroll 2
-    for (int step = 0; step < STEPS; step += BATCH) {
-        fetch(values, arguments.in + start + step * stride, stride, step * STEP_ROWS + place, last_head, rows);
-#pragma unroll
-        for (int at = 0; at < BATCH; ++at) sum += SUM(widen(values[at]));
-    }
-    sum = scan_lanes<COLUMNS>(sum);
-    if (place == STEP_ROWS - 1) totals[warp][in_strip] = sum;
-    __syncthreads();
-
-    if (LEVELS) {
-        if (warp == 0) {
-            const int reach = heads.since(TILE - 1);
-            const SUM total = sum_warps<COLUMNS>(&totals[0][in_strip], WARPS, reach, SPAN);
-            Entry* entries = works ? arguments.entries + column : nullptr;
-            const SUM prefix = look_back<COLUMNS>(arguments, entries, tile, heads.first_tile, total, reach < TILE);
-            if (place == 0) before_tile[in_strip] = prefix;
+        for (int at = 0; at < BATCH; ++at, next += stride) {
+            const int row = (step + at) * STEP_ROWS + place;
+            values[at] = PLAIN || (row >= least && row < rows) ? *next : IN{};
         }
-        __syncthreads();
     }
 
-    const int warp_since = heads.since(warp * SPAN), advance = STEP_ROWS % heads.period;
-    SUM carry = sum_warps<COLUMNS>(&totals[0][in_strip], warp, warp_since - 1, SPAN);
-    if (LEVELS && warp_since > warp * SPAN) carry += before_tile[in_strip];
-    int since = heads.since(warp * SPAN + place);
-    OUT* out = arguments.out + start;
+    template <bool PLAIN, int BATCH = LOADS_IN_FLIGHT<PLAIN>> __device__ SUM sum_from(int least) const {
+        SUM sum = 0;
 #pragma unroll 1
-    for (int step = 0; step < STEPS; step += BATCH) {
-        fetch(values, arguments.in + start + step * stride, stride, step * STEP_ROWS + place, 0, rows);
+        for (int step = 0; step < STEPS; step += BATCH) {
+            IN values[BATCH];
+            fetch<PLAIN>(values, step, least);
 #pragma unroll
-        for (int at = 0; at < BATCH; ++at, out += stride) {
-            sum = scan_lanes<COLUMNS>(SUM(widen(values[at])), since, 1);
-            if (!SEGMENTED || since > place) sum += carry;
-            if ((step + at) * STEP_ROWS + place < rows) *out = narrow<OUT>(sum);
-            carry = from_last_lane<COLUMNS>(sum);
-            since += advance;
-            if (since >= int(heads.period)) since -= heads.period;
+            for (int at = 0; at < BATCH; ++at) sum += SUM(widen(values[at]));
+        }
+        return sum;
+    }
+
+    template <bool PLAIN, int BATCH = LOADS_IN_FLIGHT<PLAIN>>
+    __device__ void scan(SUM carry, int since, int period) const {
+        const int advance = STEP_ROWS % period;
+        OUT* next = out;
+#pragma unroll 1
+        for (int step = 0; step < STEPS; step += BATCH) {
+            IN values[BATCH];
+            fetch<PLAIN>(values, step, 0);
+#pragma unroll
+            for (int at = 0; at < BATCH; ++at, next += stride) {
+                SUM sum = scan_lanes<COLUMNS>(SUM(widen(values[at])), PLAIN ? 0 : since, !PLAIN);
+                if (PLAIN || !SEGMENTED || since > place) sum += carry;
+                if (works && (PLAIN || (step + at) * STEP_ROWS + place < rows)) *next = narrow<OUT>(sum);
+                carry = from_last_lane(sum);
+                since += advance;
+                if (since >= period) since -= period;
+            }
         }
     }
+};
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 24 / WARPS) scan_strips(const __grid_constant__ Arguments arguments) {
+    __shared__ Totals totals;
+    const u32 strips = (arguments.inner + COLUMNS - 1) / COLUMNS, tile = blockIdx.x / strips;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, in_strip = lane % COLUMNS;
+    const i64 first_column = i64(blockIdx.x % strips) * COLUMNS, first_row = i64(tile) * TILE + warp * SPAN;
+    const int place = min(lane / COLUMNS, STEP_ROWS - 1), rows = max(0ll, min(i64(SPAN), arguments.rows - first_row));
+    const bool works = lane < STEP_ROWS * COLUMNS && first_column + in_strip < arguments.inner;
+    const i64 start = (first_row + place) * arguments.inner + min(first_column + in_strip, arguments.inner - 1);
+    const Walk walk{arguments.in + start, arguments.out + start, STEP_ROWS * arguments.inner, place, rows, works};
+    const Heads<TILE> heads(arguments, tile);
+    const int last_head = SEGMENTED ? SPAN - 1 - heads.since(warp * SPAN + SPAN - 1) : -1;
+    const bool plain = rows == SPAN && last_head < 0;
+    await_inputs(), let_next_kernel_start();
+    prefetch_ahead(arguments);
+
+    const SUM total = scan_lanes<COLUMNS>(plain ? walk.sum_from<true>(0) : walk.sum_from<false>(last_head));
+    if (lane / COLUMNS == STEP_ROWS - 1) totals.of_warp[warp][in_strip] = total;
+    totals.complete(arguments, heads, tile, first_column);
+
+    const SUM carry = totals.before(warp, in_strip, heads.since(warp * SPAN), SPAN);
+    if (plain) walk.scan<true>(carry, 0, 1);
+    else walk.scan<false>(carry, heads.since(warp * SPAN + place), heads.period);
 }

@@ -1,11 +1,13 @@
 """Each kernel and rewrite takes every gate, in several configs."""
 
+from contextlib import suppress
 from itertools import islice
 
 import pytest
 import torch
 
 from lt_tuner.cuda.device import card
+from lt_tuner.errors import UnsupportedError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.solvers.rewrites.solver import scratch_limit
 from lt_tuner.tuning.bench import Bench
@@ -34,14 +36,13 @@ def test_a_kernels_configs_pass_every_gate(name, tuned):
 @pytest.mark.parametrize("tuned", REWRITES, ids=str)
 def test_a_rewrite_is_exact_and_within_one_padded_copy(tuned):
     solver = OPERATIONS["matmul"].solvers["rewrite"]
-    firsts = {
-        (each["recipe"], each["row_bytes"]): each for each in reversed(solver.space(tuned, GPU).first_picks())
-    }
+    firsts = {}
+    for config in configs(tuned, "rewrite", most=30):
+        with suppress(UnsupportedError):  # a pick that needs too much memory of its own
+            assert solver.build(tuned, config, GPU).workspace_bytes <= scratch_limit(tuned)
+            firsts.setdefault((config["recipe"], config["row_bytes"]), config)
     assert len(firsts) == (4 if tuned.layout == "nt" and tuned.k % 8 == 0 else 2)
     assert rejections("rewrite", tuned, firsts.values(), slice(1)) == []
-    assert all(
-        solver.build(tuned, each, GPU).workspace_bytes <= scratch_limit(tuned) for each in firsts.values()
-    )
 
 
 @pytest.mark.parametrize("recipe", ["tail", "pad"])
@@ -52,7 +53,8 @@ def test_a_rewrite_keeps_no_copy_of_the_weights(tune, dispatcher, cache, recipe)
     x, weight = integers(40, 64, device=GPU), integers(5003, 64, device=GPU)
     for _ in range(3):
         weight.data.copy_(integers(5003, 64, device=GPU))  # unseen by the version counter
-        expected, before = exact_linear(x, weight), torch.cuda.memory_allocated()
+        expected = exact_linear(x, weight)
+        before = torch.cuda.memory_allocated()
         result = dispatcher.linear(x, weight)
         assert result.is_contiguous()
         assert torch.equal(result, expected)

@@ -43,7 +43,7 @@ class GemvSolver(KernelSolver):
             "warps": power_of_two_below(steps, 4),
             "unroll": 1,
             "split": 1,
-            "prefetch": int(has_clusters(gpu)),
+            "prefetch": 4 * has_clusters(gpu),
             "late": 0,
         }
 
@@ -66,6 +66,7 @@ class GemvSolver(KernelSolver):
             blocks_a_batch=ceil_div(problem.n, rows),
             outputs=rows * tokens,
             depth=_depth(kernel, problem),
+            step_bytes=rows * _depth(kernel, problem) * size,
             pointers=4,
             constants=(problem.m, problem.n, _ACTIVATIONS.index(problem.activation)),
             IN=C_TYPES[problem.dtype],

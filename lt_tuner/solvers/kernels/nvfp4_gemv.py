@@ -32,7 +32,7 @@ class Nvfp4GemvSolver(KernelSolver):
             "warps": power_of_two_below(ceil_div(problem.k, _DEPTH), 2),
             "unroll": 1,
             "split": 1,
-            "prefetch": int(has_clusters(gpu)),
+            "prefetch": 4 * has_clusters(gpu),
             "late": 0,
         }
 
@@ -52,6 +52,7 @@ class Nvfp4GemvSolver(KernelSolver):
             blocks_a_batch=ceil_div(covered, rows),
             outputs=rows,
             depth=_DEPTH,
+            step_bytes=rows * _DEPTH // 2,
             pointers=6,
             constants=(float(extras.alpha), problem.m, *strides),
             TILED=tiled,

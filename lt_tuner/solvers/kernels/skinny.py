@@ -4,7 +4,7 @@ from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.problems import Problem
+from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.kernels.base import Choices, Settings
 
 LONGEST_K = 2**30
@@ -19,7 +19,7 @@ def schedule_choices(problem: Problem, gpu: Card) -> Choices:
         "warps": (1, 2, 4, 8, 16),
         "unroll": (1, 2, 4, 8),
         "split": (1, 2, 4, 8) if hopper else (1,),
-        "prefetch": (0, 1, 2, 4) if hopper else (0,),
+        "prefetch": (0, 2, 4, 8, 16) if hopper else (0,),
         "late": (0, 1),
     }
 
@@ -36,16 +36,19 @@ def skinny_kernel(
     blocks_a_batch: int,
     outputs: int,
     depth: int,
+    step_bytes: int,
     pointers: int,
     constants: tuple[int | float, ...],
     **defines: int | str,
 ) -> Kernel:
-    """A block has `outputs` sums, and a warp's step covers `depth` of K."""
+    """A block has `outputs` sums, and a warp's step covers `depth` of K and `step_bytes` of weights."""
     warps, unroll, split = settings["warps"], settings["unroll"], settings["split"]
     if 4 * warps * outputs > _MOST_SUMS_BYTES:
         raise UnsupportedError("the warps' sums do not fit in shared memory")
     if warps * unroll * split * depth >= 2 * max(problem.k, depth):
         raise UnsupportedError("K is too short for so many warps")
+    blocks = problem.batch * blocks_a_batch * split
+    turns = ceil_div(settings["prefetch"] * 2**20, warps * unroll * step_bytes)  # among all blocks
     return Kernel(
         Variant.of(
             settings["kernel"],
@@ -55,10 +58,17 @@ def skinny_kernel(
             LATE=settings["late"],
             **defines,
         ),
-        blocks=problem.batch * blocks_a_batch * split,
+        blocks=blocks,
         threads=32 * warps,
         pointers=pointers,
-        constants=(*constants, problem.k, blocks_a_batch, split, settings["prefetch"]),
+        constants=(
+            *constants,
+            problem.k,
+            blocks_a_batch,
+            split.bit_length() - 1,
+            turns,
+            ceil_div(turns, blocks),
+        ),
         cluster=split,
     )
 

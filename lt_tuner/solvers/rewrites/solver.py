@@ -21,6 +21,7 @@ from lt_tuner.store.record import Config
 
 _RECIPES = {"tail": recipes.body_and_tail, "pad": recipes.padding}
 _ROW_BYTES = (128, recipes.FAST_ROW_BYTES)  # whole cache lines are faster to multiply, and more to copy
+_COUNTER_BYTES = 4096
 _INNER_FAMILIES = 2
 _INNER_PICKS = 3
 
@@ -62,7 +63,7 @@ class RewriteSolver(Solver):
         ]
         inner_bytes = max(plan.workspace_bytes for plan in plans)
         inner_workspace = recipe.reserve(inner_bytes)
-        if inner_bytes and recipe.workspace_bytes > scratch_limit(problem):
+        if recipe.workspace_bytes > scratch_limit(problem):
             raise UnsupportedError(
                 "the plan needs more memory than one padded copy of the operands and output"
             )
@@ -77,7 +78,8 @@ class RewriteSolver(Solver):
 
 
 def scratch_limit(problem: Problem) -> int:
-    return recipes.bytes_of_one_copy(recipes.padded(problem, max(_ROW_BYTES)))
+    """One padded copy of everything, and the few counters that even an unsplit plan may ask for."""
+    return recipes.bytes_of_one_copy(recipes.padded(problem, max(_ROW_BYTES))) + _COUNTER_BYTES
 
 
 def recipe_of(problem: Problem, config: Config) -> tuple[Recipe, list[Config]]:
