@@ -112,7 +112,7 @@ GROUPS: dict[str, tuple[Callable[[Problem, bool], Field], list[Problem]]] = {
         [
             *_scans(" ".join(f"1x2^{power}" for power in (10, 12, 14, 16, 18, 20, 22, 24, 28))),
             *_scans("64x128256 8x2^22 2^21x5 1x2^20x8 1x4096x4096 1x16x2^20 37x3001x101"),
-            *_scans("1x2^26 1x2^23x3 1x8192x4096", "bf16"),
+            *_scans("1x2^26 1x2^23x3 1x2^19x33 1x8192x4096", "bf16"),
             *_scans("1x2^24 1x2^18x33", "int64"),
         ],
     ),

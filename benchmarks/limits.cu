@@ -11,12 +11,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) limits(const __grid_consta
     await_inputs(), let_next_kernel_start();
     u32 seen = 0;
     const i64 stride = i64(gridDim.x) * THREADS * UNROLL;
-    for (i64 first = i64(blockIdx.x) * THREADS * UNROLL + threadIdx.x; first < arguments.vectors; first += stride) {
+    for (i64 first = i64(blockIdx.x) * THREADS * UNROLL + threadIdx.x; first < arguments.vectors;
+         first += stride) {
         const int left = min(arguments.vectors - first, i64(THREADS * UNROLL));
         Vector vectors[UNROLL];
 #pragma unroll
         for (int turn = 0; turn < UNROLL; ++turn)
-            vectors[turn] = load<16, true>(arguments.in + (first + turn * THREADS) * 16, left - turn * THREADS);
+            vectors[turn] =
+                load<16, true>(arguments.in + (first + turn * THREADS) * 16, left - turn * THREADS);
 #pragma unroll
         for (int turn = 0; turn < UNROLL; ++turn) {
             if (COPY && turn * THREADS < left) arguments.out[first + turn * THREADS] = vectors[turn];

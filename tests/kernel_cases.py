@@ -1,9 +1,9 @@
 """Small problems that between them reach every branch of every kernel, and a few configs for each."""
 
 import random
+from functools import partial
 
 from lt_tuner.cuda.device import Card
-from lt_tuner.errors import UnsupportedError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.solvers.kernels.base import KernelSpace
 from tests.helpers import problem
@@ -47,6 +47,7 @@ SCAN = [
     scan("3x9001x33", "int32"),
     scan("1x40000x20", "fp32"),
     scan("7x9001x11", "bf16"),
+    scan("2x9001x19", "bf16"),
     scan("30001x9x6", "fp32"),
     scan("700x7x24", "bf16"),
     scan("2x300x1001", "int64"),
@@ -71,13 +72,7 @@ def some_configs(name, tuned, card, count):
     solver = OPERATIONS[tuned.op].solvers[name]
     space, chosen = KernelSpace(solver, tuned, card), [solver.guess(tuned, card)]
 
-    def fits(config):
-        try:
-            return solver.kernel(tuned, card, config)
-        except UnsupportedError:
-            return False
-
     for choices in solver.choices(tuned, card):
-        fitting = list(filter(fits, space.every_config(choices)))
+        fitting = list(filter(partial(solver.fits, tuned, card), space.every_config(choices)))
         chosen += random.Random(tuned.key).sample(fitting, min(count, len(fitting)))
     return chosen

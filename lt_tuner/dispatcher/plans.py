@@ -69,7 +69,7 @@ class Plans:
     def default(self, problem: Problem) -> Choice | None:
         """The first plan that a solver offers untuned. None is kept here, since shapes may never recur."""
         operation = self._operations[problem.op]
-        for name, solver in operation.solvers.items():
+        for name, solver in operation.solvers_for(problem).items():
             try:
                 if name not in self._broken and (config := solver.default(problem, self._device)):
                     return Choice(problem, operation, solver.build(problem, config, self._device))

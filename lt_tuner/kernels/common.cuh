@@ -6,8 +6,12 @@ using i64 = long long;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using fp32 = float;
-struct fp16 { unsigned short bits; };
-struct bf16 { unsigned short bits; };
+struct fp16 {
+    unsigned short bits;
+};
+struct bf16 {
+    unsigned short bits;
+};
 
 constexpr u32 WHOLE_WARP = 0xffffffff;
 
@@ -24,9 +28,12 @@ __device__ inline float widen(fp16 value) {
 
 template <class T, class Wide> __device__ T narrow(Wide value) {
     T result;
-    if constexpr (SAME<T, fp16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
-    else if constexpr (SAME<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
-    else result = T(value);
+    if constexpr (SAME<T, fp16>)
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+    else if constexpr (SAME<T, bf16>)
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+    else
+        result = T(value);
     return result;
 }
 
@@ -65,7 +72,8 @@ template <int PIECE, bool ONCE = false> __device__ Vector load(const char* addre
             } else if constexpr (PIECE == 4) {
                 vector.at[at / 4] = *reinterpret_cast<const u32*>(address + at);
             } else if constexpr (PIECE == 2) {
-                vector.at[at / 4] |= u32(*reinterpret_cast<const unsigned short*>(address + at)) << at % 4 * 8;
+                vector.at[at / 4] |= u32(*reinterpret_cast<const unsigned short*>(address + at))
+                                     << at % 4 * 8;
             } else {
                 vector.at[at / 4] |= u32(*reinterpret_cast<const unsigned char*>(address + at)) << at % 4 * 8;
             }
@@ -81,14 +89,14 @@ __device__ inline const char* pinned(const char* address) {
     return static_cast<const char*>(__cvta_global_to_generic(global));
 }
 
-// Unlike __byte_perm, this heeds a selector's fourth bit, which asks for the byte's sign in place of the byte.
+// Unlike __byte_perm, this heeds a selector's fourth bit, which asks for the byte's sign instead.
 __device__ inline u32 permute(u32 low, u32 high, u32 selectors) {
     u32 bytes;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
     return bytes;
 }
 
-// From Hopper on, a kernel starts while the one before it still runs, and may touch no memory until this returns.
+// From Hopper on, a kernel starts while the last still runs, and must call this before it touches memory.
 __device__ inline void await_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -102,11 +110,12 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
-// Asks for memory to be brought into L2. Safe before `await_inputs`, since the running kernel writes there too.
-// Only whole aligned vectors inside the range are asked for.
+// Asks for memory to be brought into L2. Safe before `await_inputs`, since the running kernel writes there
+// too. Only whole aligned vectors inside the range are asked for.
 __device__ inline void prefetch(const char* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
     const int skipped = -u64(address) % 16, whole = (bytes - skipped) & ~15;
-    if (whole > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + skipped), "r"(whole));
+    if (whole > 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + skipped), "r"(whole));
 #endif
 }

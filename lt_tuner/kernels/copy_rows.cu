@@ -1,5 +1,6 @@
 // Up to JOBS copies of matrices between any row pitches, padded with zeros. Sizes are in bytes.
-// Every store but a row's first and last is an aligned vector, cut from the two source vectors that it straddles.
+// Every store but a row's first and last is an aligned vector, cut from the two source vectors that it
+// straddles.
 #include "common.cuh"
 
 constexpr int JOBS = 3;
@@ -17,7 +18,8 @@ struct Arguments {
 
 // The 16 bytes that start `skip` bytes into `low`.
 __device__ inline Vector straddle(const Vector& low, const Vector& high, int skip) {
-    u32 words[8] = {low.at[0], low.at[1], low.at[2], low.at[3], high.at[0], high.at[1], high.at[2], high.at[3]};
+    u32 words[8] = {low.at[0],  low.at[1],  low.at[2],  low.at[3],
+                    high.at[0], high.at[1], high.at[2], high.at[3]};
     // Registers cannot be indexed, so they are moved.
 #pragma unroll
     for (int at = 0; at < 6; ++at) words[at] = skip & 8 ? words[at + 2] : words[at];
@@ -65,12 +67,14 @@ struct Piece {
                     at >= first && at < reads ? *reinterpret_cast<const ELEMENT*>(from + at) : ELEMENT{};
 #pragma unroll
             for (int at = 0; at < 16; at += sizeof(ELEMENT))
-                if (at >= first && at < writes) *reinterpret_cast<ELEMENT*>(to + at) = values[at / sizeof(ELEMENT)];
+                if (at >= first && at < writes)
+                    *reinterpret_cast<ELEMENT*>(to + at) = values[at / sizeof(ELEMENT)];
         }
     }
 };
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32) copy_rows(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32)
+    copy_rows(const __grid_constant__ Arguments arguments) {
     i64 block = blockIdx.x;
     int which = 0;
     while (block >= arguments.jobs[which].blocks) block -= arguments.jobs[which++].blocks;

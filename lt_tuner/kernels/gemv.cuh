@@ -1,6 +1,6 @@
 // What the gemv kernels share: out = activation(x @ weights + bias), for x of (m, k) and out of (m, n).
-// IN and OUT are types. X_ACCESS and W_ACCESS are the bytes to which rows of x and of the weights are aligned.
-// K_MAJOR is 1 for weights stored as (n, k), and 0 for (k, n).
+// IN and OUT are types. X_ACCESS and W_ACCESS are the bytes to which rows of x and of the weights are
+// aligned. K_MAJOR is 1 for weights stored as (n, k), and 0 for (k, n).
 #pragma once
 #include "skinny.cuh"
 
@@ -36,25 +36,31 @@ template <int COUNT> struct AlongK {
     int length;
 
     // Rows past the last repeat it, and their sums are never stored.
-    __device__ AlongK(const char* matrix, i64 rows, i64 k, i64 first_row, int row_step, int offset) : length(k - offset) {
+    __device__ AlongK(const char* matrix, i64 rows, i64 k, i64 first_row, int row_step, int offset)
+        : length(k - offset) {
 #pragma unroll
         for (int index = 0; index < COUNT; ++index)
-            starts[index] = pinned(matrix + (min(first_row + index * row_step, rows - 1) * k + offset) * SIZE);
+            starts[index] =
+                pinned(matrix + (min(first_row + index * row_step, rows - 1) * k + offset) * SIZE);
     }
 
     __device__ Place operator()(int index, u32 at, int ahead) const {
-        return {starts[index] + u64(at) * SIZE + ahead * SIZE, min(length - int(at) - ahead, ELEMENTS) * int(SIZE)};
+        return {starts[index] + u64(at) * SIZE + ahead * SIZE,
+                min(length - int(at) - ahead, ELEMENTS) * int(SIZE)};
     }
 };
 
-// A lane's view of one vector's width of weights stored as (k, n), from `offset` on. The index counts along K.
+// A lane's view of one vector's width of weights stored as (k, n), from `offset` on. The index counts along
+// K.
 struct AlongN {
     const char* start;
     i64 pitch;
     int length, valid;
 
     __device__ AlongN(const char* matrix, i64 rows, i64 k, i64 first_row, int offset)
-        : start(pinned(matrix + (offset * rows + first_row) * SIZE)), pitch(rows * SIZE), length(k - offset),
+        : start(pinned(matrix + (offset * rows + first_row) * SIZE)),
+          pitch(rows * SIZE),
+          length(k - offset),
           valid(min(rows - first_row, i64(ELEMENTS)) * SIZE) {}
 
     __device__ Place operator()(int index, u32 at, int ahead) const {
@@ -93,22 +99,32 @@ template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
     const int lane = threadIdx.x % 32;
 
     __device__ Block(const Arguments& given, u32 batch_index, u32 block)
-        : arguments(given), m(given.m), n(given.n), k(given.schedule.k), batch(batch_index),
-          first_row(i64(block) * ROWS), all_x(given.x + batch * m * k * SIZE),
+        : arguments(given),
+          m(given.m),
+          n(given.n),
+          k(given.schedule.k),
+          batch(batch_index),
+          first_row(i64(block) * ROWS),
+          all_x(given.x + batch * m * k * SIZE),
           all_weights(given.weights + batch * n * k * SIZE) {}
 
     __device__ void prefetch(u32 at, int length) const {
         const int rows = min(n - first_row, i64(ROWS));
-#pragma unroll 1
-        for (int line = threadIdx.x % 32 * WARPS + threadIdx.x / 32; line < (K_MAJOR ? rows : length); line += WARPS * 32) {
-            if (K_MAJOR) ::prefetch(all_weights + ((first_row + line) * k + at) * SIZE, length * SIZE);
-            else asm volatile("prefetch.global.L2 [%0];" ::"l"(all_weights + ((at + line) * n + first_row) * SIZE));
+        if (K_MAJOR) {
+            for (int row = lane * WARPS + threadIdx.x / 32; row < rows; row += WARPS * 32)
+                ::prefetch(all_weights + ((first_row + row) * k + at) * SIZE, length * SIZE);
+        } else if (threadIdx.x == 0) {
+            // All blocks together need one range of memory, so each asks for a share of that, not for its own
+            // columns.
+            ::prefetch(all_weights + (at * n + first_row * length) * SIZE, rows * length * SIZE);
         }
     }
 
+    __device__ int tokens() const { return TOKENS == 1 ? 1 : m; }
+
     __device__ void store(int token, int row, float sum) const {
         const i64 column = first_row + row;
-        if (token >= m || column >= n) return;
+        if (column >= n) return;
         if (arguments.bias) sum += widen(arguments.bias[column]);
         arguments.out[(batch * m + token) * n + column] = narrow<OUT>(activate(sum, arguments.activation));
     }

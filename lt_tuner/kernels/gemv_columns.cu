@@ -20,16 +20,19 @@ struct Part : Block<8 * ELEMENTS, BLOCK_TOKENS> {
             for (int step = 0; step < ELEMENTS; ++step) {
                 const auto weights = unpack<IN>(loaded.weights[step]);
 #pragma unroll
-                for (int at = 0; at < ELEMENTS; ++at) sums[token * ELEMENTS + at] += widen(x.at[step]) * widen(weights.at[at]);
+                for (int at = 0; at < ELEMENTS; ++at)
+                    sums[token * ELEMENTS + at] += widen(x.at[step]) * widen(weights.at[at]);
             }
         }
     }
 
     __device__ void spill(float (&to)[TOKENS][ROWS]) {
-        lane_sums<4>(sums, [&](int index, float total) { to[index / ELEMENTS][row + index % ELEMENTS] = total; });
+        lane_sums<4>(sums,
+                     [&](int index, float total) { to[index / ELEMENTS][row + index % ELEMENTS] = total; });
     }
 };
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32) gemv_columns(const __grid_constant__ Arguments given) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32)
+    gemv_columns(const __grid_constant__ Arguments given) {
     skinny_product<Part>(given);
 }

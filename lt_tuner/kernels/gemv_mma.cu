@@ -1,18 +1,22 @@
 // 16-bit weights on tensor cores, stored as (n, k) or, with K_MAJOR 0, as (k, n).
 //
-// The weights are mma's 16-row operand and the tokens its 8 columns. Any order along K is free if both share it,
-// so a lane's 16 bytes go straight from global memory into two instructions, with no shared memory.
+// The weights are mma's 16-row operand and the tokens its 8 columns. Any order along K is free if both share
+// it, so a lane's 16 bytes go straight from global memory into two instructions, with no shared memory.
 #include "gemv.cuh"
 
-// Lane 4g + t holds rows g (`upper`) and g + 8 (`lower`) and token g, and gets tokens 2t and 2t + 1 of both rows.
+// Lane 4g + t holds rows g (`upper`) and g + 8 (`lower`) and token g, and gets tokens 2t and 2t + 1 of both
+// rows.
 __device__ inline void mma(float (&sums)[4], const u32* upper, const u32* lower, const u32* x) {
-#define MMA(TYPE)                                                                              \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"                          \
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                           \
+#define MMA(TYPE)                                                          \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE             \
+        ".f32"                                                             \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
         : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(x[0]), "r"(x[1]))
-    if constexpr (SAME<IN, fp16>) MMA("f16");
-    else MMA("bf16");
+    if constexpr (SAME<IN, fp16>)
+        MMA("f16");
+    else
+        MMA("bf16");
 }
 
 struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
@@ -58,11 +62,12 @@ struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
 
     __device__ void spill(float (&to)[TOKENS][ROWS]) const {
 #pragma unroll
-        for (int index = 0; index < LANE_ROWS; ++index) {
+        for (int own = 0; own < 2 * TOKEN_TILES; ++own) {
+            const int token = own / 2 * 8 + 2 * member + own % 2;
+            if (token >= tokens()) continue;
 #pragma unroll
-            for (int token = 0; token < 2 * TOKEN_TILES; ++token)
-                to[token / 2 * 8 + 2 * member + token % 2][row(index)] =
-                    sums[index / 2][token / 2][index % 2 * 2 + token % 2];
+            for (int index = 0; index < LANE_ROWS; ++index)
+                to[token][row(index)] = sums[index / 2][own / 2][index % 2 * 2 + own % 2];
         }
     }
 };

@@ -19,7 +19,8 @@ struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
             for (int row = 0; row < ROWS; ++row) {
                 const auto weights = unpack<IN>(loaded.weights[row]);
 #pragma unroll
-                for (int at = 0; at < ELEMENTS; ++at) sums[token * ROWS + row] += widen(x.at[at]) * widen(weights.at[at]);
+                for (int at = 0; at < ELEMENTS; ++at)
+                    sums[token * ROWS + row] += widen(x.at[at]) * widen(weights.at[at]);
             }
         }
     }

@@ -1,5 +1,5 @@
-// Sums down COLUMNS columns, which are all there are: one, for the last dimension, or a few. A tile is then one
-// range of memory. Tiles ignore where the sums end, so every access is a whole aligned vector.
+// Sums down COLUMNS columns, which are all there are: one, for the last dimension, or a few. A tile is then
+// one range of memory. Tiles ignore where the sums end, so every access is a whole aligned vector.
 //
 // A tile waits for the sum before it in shared memory, which holds more than registers do and so keeps more
 // loads in flight. Each thread scans VECTORS neighbouring vectors of it.
@@ -7,10 +7,11 @@
 
 constexpr int IN_ELEMENTS = 16 / sizeof(IN), OUT_ELEMENTS = 16 / sizeof(OUT);
 constexpr int ITEMS = VECTORS * IN_ELEMENTS, OUT_VECTORS = ITEMS / OUT_ELEMENTS;
-constexpr int ROWS = ITEMS / COLUMNS, SPAN = 32 * ROWS, TILE = WARPS * SPAN;  // of a thread, a warp and a block
+// The rows of a thread, a warp and a block.
+constexpr int ROWS = ITEMS / COLUMNS, SPAN = 32 * ROWS, TILE = WARPS * SPAN;
 static_assert(ITEMS % COLUMNS == 0, "a thread takes whole rows");
-// A thread's slot has an odd length, against bank conflicts. Its input lies at the end, so that a wider output
-// never overtakes it.
+// A thread's slot has an odd length, against bank conflicts. Its input lies at the end, so that a wider
+// output never overtakes it.
 constexpr int SLOT = OUT_VECTORS | 1, INPUT_AT = OUT_VECTORS - VECTORS;
 
 template <int COUNT> __device__ int in_slots(int vector) {
@@ -24,13 +25,40 @@ __device__ inline void fetch(Vector* slots, const IN* in, int elements) {
         const int bytes = max(0, min(16, elements * int(sizeof(IN)) - vector * 16));
         Vector* slot = slots + INPUT_AT + in_slots<VECTORS>(vector);
         if (bytes)
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                         ::"r"(u32(__cvta_generic_to_shared(slot))), "l"(in + vector * IN_ELEMENTS), "r"(bytes) : "memory");
-        else *slot = Vector{};
+            asm volatile(
+                "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(slot))),
+                "l"(in + vector * IN_ELEMENTS), "r"(bytes)
+                : "memory");
+        else
+            *slot = Vector{};
     }
 }
 
+// Blocks end in order, so they would all wait, and then all load, by turns. To keep memory busy meanwhile,
+// each prefetches the tile that lies a few megabytes on.
+__device__ inline void prefetch_ahead(const Arguments& arguments) {
+    constexpr i64 TILE_BYTES = TILE * COLUMNS * sizeof(IN);
+    const i64 start = blockIdx.x * TILE_BYTES + arguments.ahead;
+    const i64 left = arguments.rows * COLUMNS * i64(sizeof(IN)) - start;
+    if (threadIdx.x == 0 && arguments.ahead && left > 0)
+        prefetch(reinterpret_cast<const char*>(arguments.in) + start, min(left, TILE_BYTES));
+}
+
 __device__ inline void deliver(const Vector* slots, OUT* out, int elements) {
+#if __CUDA_ARCH__ >= 900
+    // With no padding between them, the slots are one range that the copy engine can take.
+    if (SLOT == OUT_VECTORS && elements == 32 * ITEMS) {
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        __syncwarp();
+        if (threadIdx.x % 32 == 0)
+            asm volatile(
+                "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+                "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(out),
+                "r"(u32(__cvta_generic_to_shared(slots))), "n"(32 * 16 * SLOT)
+                : "memory");
+        return;
+    }
+#endif
     __syncwarp();
 #pragma unroll
     for (int turn = 0; turn < OUT_VECTORS; ++turn) {
@@ -40,7 +68,8 @@ __device__ inline void deliver(const Vector* slots, OUT* out, int elements) {
     }
     const int last = elements / OUT_ELEMENTS, lane = threadIdx.x % 32;
     if (lane < elements % OUT_ELEMENTS)
-        out[last * OUT_ELEMENTS + lane] = reinterpret_cast<const OUT*>(slots + in_slots<OUT_VECTORS>(last))[lane];
+        out[last * OUT_ELEMENTS + lane] =
+            reinterpret_cast<const OUT*>(slots + in_slots<OUT_VECTORS>(last))[lane];
 }
 
 // Adds the rows that are within `reach` of the last.
@@ -51,13 +80,15 @@ __device__ inline void sum_slot(const Vector* slot, int reach, SUM (&sums)[COLUM
 #pragma unroll
         for (int at = 0; at < IN_ELEMENTS; ++at) {
             const int item = vector * IN_ELEMENTS + at;
-            if (!SEGMENTED || ROWS - 1 - item / COLUMNS <= reach) sums[item % COLUMNS] += SUM(widen(values.at[at]));
+            if (!SEGMENTED || ROWS - 1 - item / COLUMNS <= reach)
+                sums[item % COLUMNS] += SUM(widen(values.at[at]));
         }
     }
 }
 
 __device__ inline void scan_slot(Vector* slot, SUM (&before)[COLUMNS], int next_head, int period) {
-    SUM own[COLUMNS] = {};  // apart from `before`, so that small terms are not rounded one by one against a large sum
+    SUM own[COLUMNS] =
+        {};  // apart from `before`, so that small terms are not rounded one by one against a large sum
 #pragma unroll
     for (int vector = 0; vector < VECTORS; ++vector) {
         const auto values = unpack<IN>(Vector(slot[INPUT_AT + vector]));
@@ -81,8 +112,9 @@ __device__ inline void scan_slot(Vector* slot, SUM (&before)[COLUMNS], int next_
     }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32) scan_flat(const __grid_constant__ Arguments arguments) {
-    extern __shared__ Vector all_slots[];
+extern "C" __global__ void __launch_bounds__(WARPS * 32)
+    scan_flat(const __grid_constant__ Arguments arguments) {
+    extern __shared__ __align__(128) Vector all_slots[];
     __shared__ Totals totals;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, own_row = threadIdx.x * ROWS;
     const i64 first_row = i64(blockIdx.x) * TILE + warp * SPAN;
@@ -90,8 +122,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) scan_flat(const __grid_
     Vector* const slots = all_slots + warp * 32 * SLOT;
     const Heads<TILE> heads(arguments, blockIdx.x);
 
-    // With LEVELS, the kernel before is the one that clears the entries, and it has awaited the input already.
-    if (!LEVELS) await_inputs(), let_next_kernel_start();
+    // If CHAINED, the kernel before is the one that clears the entries, and it has awaited the input already.
+    if (!CHAINED) await_inputs(), let_next_kernel_start();
     fetch(slots, arguments.in + first_row * COLUMNS, elements);
     prefetch_ahead(arguments);
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -107,12 +139,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) scan_flat(const __grid_
         sums[column] = __shfl_up_sync(WHOLE_WARP, through_lane, 1);
         if (lane == 0 || since == 0) sums[column] = 0;
     }
-    if (LEVELS) await_inputs(), let_next_kernel_start();
+    if (CHAINED) await_inputs(), let_next_kernel_start();
     totals.complete(arguments, heads, blockIdx.x, 0);
 
     if (since > lane * ROWS) {
 #pragma unroll
-        for (int column = 0; column < COLUMNS; ++column) sums[column] += totals.before(warp, column, since - lane * ROWS, SPAN);
+        for (int column = 0; column < COLUMNS; ++column)
+            sums[column] += totals.before(arguments, warp, column, since - lane * ROWS, SPAN);
     }
     scan_slot(slots + lane * SLOT, sums, since ? heads.period - since : 0, heads.period);
     deliver(slots, arguments.out + first_row * COLUMNS, elements);

@@ -7,7 +7,8 @@ struct Arguments {
     i64 outer, length, inner;
 };
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32) scan_walk(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32)
+    scan_walk(const __grid_constant__ Arguments arguments) {
     const u64 walker = u64(blockIdx.x) * (WARPS * 32) + threadIdx.x, across = arguments.inner / COLUMNS;
     const i64 matrix = walker / across, start = matrix * arguments.length * across + walker % across;
     const auto* in = reinterpret_cast<const Pack<IN, COLUMNS>*>(arguments.in) + start;

@@ -4,7 +4,7 @@
 // A Part has ROWS (of weights), TOKENS, DEPTH (of K in one step), and:
 //   prefetch(at, length), for that much of K, shared out among the block's threads
 //   load(at, ahead) -> Loaded, for the lane's step at K = at + ahead, where `ahead` is a constant
-//   add(Loaded), spill(sums[TOKENS][ROWS]) and store(token, row, sum)
+//   add(Loaded), tokens() that are real, spill(sums[TOKENS][ROWS]) and store(token, row, sum)
 #pragma once
 #include "common.cuh"
 
@@ -15,8 +15,8 @@ struct Schedule {
     i64 k, blocks_a_batch, split_bits, prefetching_blocks, prefetched_turns;
 };
 
-// Adds up each of COUNT values over each run of LANES lanes, and hands every total to `keep(index, total)` once.
-// Lanes swap halves of their values, which takes about COUNT shuffles where summing each takes five times that.
+// Adds up each of COUNT values over each run of LANES lanes, and hands every total to `keep(index, total)`
+// once. Lanes swap halves of their values, so it takes about one shuffle for each.
 template <int LANES, int COUNT, class Keep>
 __device__ void lane_sums(const float (&values)[COUNT], Keep keep, int first = 0, bool keeps = true) {
     if constexpr (LANES == 1) {
@@ -39,8 +39,10 @@ __device__ void lane_sums(const float (&values)[COUNT], Keep keep, int first = 0
 #if __CUDA_ARCH__ >= 900
 __device__ inline void send(float* slot, u32 rank, float value) {
     asm volatile(
-        "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1; st.shared::cluster.f32 [remote], %2; }"
-        ::"r"(u32(__cvta_generic_to_shared(slot))), "r"(rank), "f"(value) : "memory");
+        "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "  st.shared::cluster.f32 [remote], %2; }" ::"r"(u32(__cvta_generic_to_shared(slot))),
+        "r"(rank), "f"(value)
+        : "memory");
 }
 #endif
 
@@ -53,18 +55,20 @@ template <int OUTPUTS> __device__ float warps_sum(const float* sums, int output)
 
 template <class Part> __device__ void finish(const Part& part, const float* sums, u32 split_bits, u32 rank) {
     constexpr int OUTPUTS = Part::TOKENS * Part::ROWS;
+    const u32 outputs = part.tokens() * Part::ROWS;
 #if __CUDA_ARCH__ >= 900
     if (split_bits) {
         // Each block adds up a share of the outputs, which the others write into its shared memory.
         __shared__ float inbox[OUTPUTS + MOST_SPLITS];
-        const u32 share = max(OUTPUTS >> split_bits, 1), share_bits = 31 - __clz(share);
+        const u32 share_bits = 32 - __clz(outputs - 1 >> split_bits), share = 1 << share_bits;
         asm volatile("barrier.cluster.wait;" ::: "memory");
 #pragma unroll 1
-        for (u32 output = threadIdx.x; output < OUTPUTS; output += WARPS * 32)
-            send(&inbox[rank * share + (output & share - 1)], output >> share_bits, warps_sum<OUTPUTS>(sums, output));
+        for (u32 output = threadIdx.x; output < outputs; output += WARPS * 32)
+            send(&inbox[rank * share + (output & share - 1)], output >> share_bits,
+                 warps_sum<OUTPUTS>(sums, output));
         asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 #pragma unroll 1
-        for (u32 at = threadIdx.x; at < share && rank * share + at < OUTPUTS; at += WARPS * 32) {
+        for (u32 at = threadIdx.x; at < share && rank * share + at < outputs; at += WARPS * 32) {
             float total = inbox[at];
 #pragma unroll
             for (u32 sender = 1; sender < MOST_SPLITS; ++sender)
@@ -76,13 +80,14 @@ template <class Part> __device__ void finish(const Part& part, const float* sums
     }
 #endif
 #pragma unroll 1
-    for (int output = threadIdx.x; output < OUTPUTS; output += WARPS * 32)
+    for (u32 output = threadIdx.x; output < outputs; output += WARPS * 32)
         part.store(output / Part::ROWS, output % Part::ROWS, warps_sum<OUTPUTS>(sums, output));
 }
 
 template <class Part, class Arguments> __device__ void skinny_product(const Arguments& arguments) {
     const Schedule& schedule = arguments.schedule;
-    const u32 split_bits = schedule.split_bits, block = blockIdx.x >> split_bits, rank = blockIdx.x - (block << split_bits);
+    const u32 split_bits = schedule.split_bits, block = blockIdx.x >> split_bits,
+              rank = blockIdx.x - (block << split_bits);
     const u32 warp = threadIdx.x / 32, blocks_a_batch = schedule.blocks_a_batch;
     Part part(arguments, block / blocks_a_batch, block % blocks_a_batch);
     constexpr int TURN = UNROLL * Part::DEPTH;
@@ -91,9 +96,11 @@ template <class Part, class Arguments> __device__ void skinny_product(const Argu
 #if __CUDA_ARCH__ >= 900
     // A block's shared memory may be written only once it has started, which the first barrier tells.
     if (split_bits) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-    const u32 prefetched = blockIdx.x < schedule.prefetching_blocks ? min(i64(k), schedule.prefetched_turns * stride) : 0;
+    const u32 prefetched =
+        blockIdx.x < schedule.prefetching_blocks ? min(i64(k), schedule.prefetched_turns * stride) : 0;
 #pragma unroll 1
-    for (u32 at = rank * WARPS * TURN; at < prefetched; at += stride) part.prefetch(at, min(k - at, WARPS * TURN));
+    for (u32 at = rank * WARPS * TURN; at < prefetched; at += stride)
+        part.prefetch(at, min(k - at, WARPS * TURN));
 #endif
     await_inputs();
     if (!LATE) let_next_kernel_start();
@@ -113,7 +120,7 @@ template <class Part, class Arguments> __device__ void skinny_product(const Argu
         load_turn(next);
     }
 
-    __shared__ float sums[WARPS][Part::TOKENS][Part::ROWS];
+    __shared__ __align__(16) float sums[WARPS][Part::TOKENS][Part::ROWS];
     part.spill(sums[warp]);
     __syncthreads();
     finish(part, &sums[0][0][0], split_bits, rank);

@@ -40,6 +40,9 @@ class Operation(ABC):
     def __init__(self, solvers: Sequence[Solver]) -> None:
         self.solvers = {solver.name: solver for solver in (TorchSolver(self.through_torch), *solvers)}
 
+    def solvers_for(self, problem: Problem) -> dict[str, Solver]:
+        return {name: solver for name, solver in self.solvers.items() if solver.takes(problem)}
+
     @abstractmethod
     def operand_specs(self, problem: Problem) -> Sequence[Spec]: ...
 

@@ -103,6 +103,10 @@ class Solver(ABC):
         """Records made with another version are stale."""
         return "1"
 
+    def takes(self, problem: Problem) -> bool:
+        """If not, it is never asked about the problem, and a change to it calls for no new search."""
+        return True
+
     def default(self, problem: Problem, device: torch.device) -> Config | None:
         """A config that needs no search to be right and to beat torch. May raise as `space` does."""
         return None

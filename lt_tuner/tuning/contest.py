@@ -33,7 +33,7 @@ def run_job(job: Job, rig: Rig, send: Callable[[Message], None]) -> Done:
     """Raises an LtTunerError that says why, if the problem cannot be tuned."""
     started = time.monotonic() - job.spent_s
     operation = rig.operations[job.problem.op]
-    versions = {name: solver.version for name, solver in operation.solvers.items()}
+    versions = {name: solver.version for name, solver in operation.solvers_for(job.problem).items()}
     if job.stored and not job.ask.force and summary.meets(job.stored, job.ask, versions):
         return Done(job.stored, "skipped")
     return _Contest(job, rig, send, started, versions).run()
@@ -49,7 +49,7 @@ class _Contest:
         self._trials = Trials(job, rig, send)
         self._spaces: dict[str, Space] = {}
         self._refusals: dict[str, str] = {}
-        for name, solver in self._operation.solvers.items():
+        for name, solver in self._operation.solvers_for(job.problem).items():
             try:
                 self._spaces[name] = solver.space(job.problem, rig.device)
             except UnsupportedError as refusal:

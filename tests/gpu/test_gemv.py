@@ -43,8 +43,8 @@ def test_views_and_gradients_of_an_untuned_shape(dispatcher):
 
 @pytest.mark.parametrize("layout", ["nt", "nn"])
 def test_infinities_and_nan_stay_in_their_rows_and_columns(dispatcher, layout):
-    x, weight = integers(3, 1000, device=GPU).abs() + 1, integers(72, 1000, device=GPU)
-    x[2, 999], weight[71, 0], weight[5, 999] = torch.nan, torch.inf, -torch.inf
+    x, weight = integers(3, 1000, device=GPU).abs() + 1, integers(264, 1000, device=GPU)
+    x[2, 999], weight[263, 0], weight[5, 999] = torch.nan, torch.inf, -torch.inf
     stored = weight if layout == "nt" else weight.t().contiguous().t()
     result = dispatcher.linear(x, stored, activation="relu")
     torch.testing.assert_close(result, exact_linear(x, weight).relu(), rtol=0, atol=0, equal_nan=True)
@@ -52,27 +52,25 @@ def test_infinities_and_nan_stay_in_their_rows_and_columns(dispatcher, layout):
 
 
 def test_overlapped_launches_see_what_the_one_before_wrote(dispatcher):
-    """Each product's weights and x are the last one's output."""
-    order = torch.randperm(2048, device=GPU)
-    shuffle, start = torch.eye(2048, device=GPU).half()[order], integers(16, 2048, device=GPU, top=100)
-    rotate = torch.eye(16, device=GPU).half().roll(1, 0)
+    """Each product takes the last one's output, as its x or as its weights."""
+    order, identity = torch.randperm(2048, device=GPU), torch.eye(2048, device=GPU).half()
+    shuffle, start = identity[order], integers(16, 2048, device=GPU, top=100)
 
-    def chain():
-        x = start
-        for _ in range(40):
-            x = dispatcher.matmul(rotate, dispatcher.linear(x, shuffle))
-        return x
+    def chain(linear):
+        x, probes = start, []
+        for _ in range(20):
+            x = linear(linear(x, shuffle), shuffle)
+            probes.append(linear(identity[:4], x))
+        return torch.stack(probes)
 
-    expected = start
-    for _ in range(40):
-        expected = expected[:, order].roll(1, 0)
-    assert torch.equal(chain(), expected)
+    expected = chain(exact_linear)
+    assert torch.equal(chain(dispatcher.linear), expected)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = chain()
+        out = chain(dispatcher.linear)
     for _ in range(20):
         graph.replay()
         assert torch.equal(out, expected)
-    assert dispatcher.stats()["defaults"] >= 80
+    assert dispatcher.stats()["defaults"] == 120
 
 
 @pytest.mark.parametrize("layout", ["plain", "tiled"])

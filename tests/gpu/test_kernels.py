@@ -6,6 +6,7 @@ from itertools import islice
 import pytest
 import torch
 
+from lt_tuner.cuda import kernel, nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.ops import OPERATIONS
@@ -15,7 +16,8 @@ from lt_tuner.tuning.rig import Rig
 from lt_tuner.tuning.verify import Verifier
 from tests.gpu.pinning import GPU, configs, pin
 from tests.helpers import exact_linear, integers, problem, python
-from tests.kernel_cases import KERNEL_CASES, REWRITES, some_configs
+from tests.kernel_cases import AMPERE, KERNEL_CASES, REWRITES, some_configs
+from tests.nvfp4_data import exact_gemv, gemv_operands
 
 
 def rejections(name, tuned, chosen, gates=slice(None)):
@@ -31,6 +33,29 @@ def rejections(name, tuned, chosen, gates=slice(None)):
 @pytest.mark.parametrize(("name", "tuned"), KERNEL_CASES, ids=str)
 def test_a_kernels_configs_pass_every_gate(name, tuned):
     assert rejections(name, tuned, some_configs(name, tuned, card(0), 4)) == []
+
+
+@pytest.fixture
+def as_ampere(monkeypatch):
+    """Builds the kernels' sm_80 branches as PTX, which the driver compiles for whichever card is here."""
+    read = nvrtc._read
+    monkeypatch.setattr(nvrtc, "_read", lambda program, what: read(program, what.replace("CUBIN", "PTX")))
+    monkeypatch.setattr(nvrtc, "architecture", lambda capability: "compute_80")
+    monkeypatch.setattr(kernel, "card", lambda index: AMPERE)
+    monkeypatch.setattr(kernel, "_function", kernel._function.__wrapped__)
+
+
+@pytest.mark.parametrize(("name", "tuned"), KERNEL_CASES[::3], ids=str)
+def test_the_branches_for_older_cards_pass_too(as_ampere, name, tuned):
+    assert rejections(name, tuned, some_configs(name, tuned, AMPERE, 0)) == []
+
+
+def test_older_cards_decode_every_scale(as_ampere, dispatcher):
+    a, x, _, scale_x = gemv_operands(1, 256, 16, GPU)
+    tensors = (a, x, torch.arange(256, device=GPU).byte().view(1, 256, 1), scale_x)
+    torch.testing.assert_close(
+        dispatcher.nvfp4_gemv(*tensors), exact_gemv(*tensors), rtol=0, atol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("tuned", REWRITES, ids=str)

@@ -67,7 +67,7 @@ def test_every_scan_has_one_within_the_limit_on_scratch_memory(outer, length, in
         {"warps": "4\n#define X"},
         {"warps": 4.0},
         {"warps": True},
-        {"warps": 3},
+        {"warps": 17},
         {"warps": [4]},
         {"kernel": "../clear"},
         {"more": 1},
@@ -113,3 +113,11 @@ def test_batch_strides_decide_how_wide_the_nvfp4_loads_are(strides, access):
     kernel = solver.kernel(tuned, HOPPER, solver.guess(tuned, HOPPER), Extras(2.0, strides))
     assert dict(kernel.variant.defines)["ACCESS"] == access
     assert kernel.constants[:6] == (2.0, 128, *(strides or (4096, 32, 512, 4)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "ours"),
+    [("64x64x64", []), ("4x64x64", ["gemv"]), ("64x63x64", ["rewrite"]), ("4x64x63", ["gemv", "rewrite"])],
+)
+def test_a_record_depends_only_on_the_solvers_that_take_its_problem(shape, ours):
+    assert list(OPERATIONS["matmul"].solvers_for(problem(shape))) == ["torch", "cublaslt", *ours]

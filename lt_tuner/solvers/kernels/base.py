@@ -51,6 +51,11 @@ class KernelSolver(Solver):
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         """Raises UnsupportedError if the settings do not go together."""
 
+    def fits(self, problem: Problem, gpu: Card, settings: Settings) -> bool:
+        with suppress(UnsupportedError):
+            return bool(self.kernel(problem, gpu, settings))
+        return False
+
     def beats_torch(self, problem: Problem) -> bool:
         """Whether the guess is known to."""
         return True
@@ -93,6 +98,11 @@ def summary_of(settings: Settings) -> str:
     return ", ".join(
         str(value) if name == "kernel" else f"{name} {value}" for name, value in settings.items()
     )
+
+
+def power_of_two_below(value: float, most: int) -> int:
+    """The largest up to `value` and `most`, and at least 1."""
+    return 1 << max(0, min(int(value), most).bit_length() - 1)
 
 
 def _card_of(device: torch.device) -> Card:
@@ -138,15 +148,12 @@ class KernelSpace(Space):
         )
 
     def _offer(self, candidates: Iterable[Settings]) -> Configs:
-        fitting = [settings for settings in candidates if self._fits(settings)]
+        fitting = [
+            settings for settings in candidates if self._solver.fits(self._problem, self._gpu, settings)
+        ]
         for at, settings in enumerate(fitting):
             self._compile_ahead(fitting[at : at + _COMPILED_AHEAD])
             yield settings
-
-    def _fits(self, settings: Settings) -> bool:
-        with suppress(UnsupportedError):
-            return bool(self._solver.kernel(self._problem, self._gpu, settings))
-        return False
 
     def _compile_ahead(self, upcoming: Iterable[Settings]) -> None:
         arch = nvrtc.architecture(self._gpu.capability)

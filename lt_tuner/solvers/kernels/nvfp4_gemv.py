@@ -11,10 +11,16 @@ from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats import nvfp4, scale_tiles
 from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Extras, Plan
-from lt_tuner.solvers.kernels.base import Choices, KernelSolver, Settings, plan_of
-from lt_tuner.solvers.kernels.skinny import has_clusters, power_of_two_below, schedule_choices, skinny_kernel
+from lt_tuner.solvers.kernels.base import Choices, KernelSolver, Settings, plan_of, power_of_two_below
+from lt_tuner.solvers.kernels.skinny import (
+    schedule,
+    schedule_choices,
+    skinny_kernel,
+)
 
 _DEPTH = 1024
+# Warps that an SM holds, with 4 rows each and with 8.
+_WAVE, _ROWS_OF_8_WAVE = 32, 20
 _MOST_ROW_STEPS = 16  # in flight
 
 
@@ -23,18 +29,14 @@ class Nvfp4GemvSolver(KernelSolver):
     files = ("nvfp4_gemv",)
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
-        return [{"kernel": self.files, "rows": (4, 8, 16), **schedule_choices(problem, gpu)}]
+        return [{"kernel": self.files, "rows": (4, 8), **schedule_choices(problem, gpu)}]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        return {
-            "kernel": self.name,
-            "rows": 4,
-            "warps": power_of_two_below(ceil_div(problem.k, _DEPTH), 2),
-            "unroll": 1,
-            "split": 1,
-            "prefetch": 4 * has_clusters(gpu),
-            "late": 0,
-        }
+        """About one wave of warps, each with as long a stretch of K as that allows."""
+        steps, lines = ceil_div(problem.k, _DEPTH), problem.batch * problem.m
+        rows = 8 if lines >= 8 * _ROWS_OF_8_WAVE * gpu.sm_count else 4
+        warps = power_of_two_below(min(steps, _WAVE * gpu.sm_count * rows / lines), 8)
+        return schedule(gpu, self.name, rows, warps, 1, steps, late=False, prefetch=2)
 
     def kernel(self, problem: Problem, gpu: Card, settings: Settings, extras: Extras | None = None) -> Kernel:
         extras, rows, tiled = extras or Extras(), settings["rows"], problem.scale_layout == "tiled"

@@ -1,5 +1,6 @@
 """Inclusive sums along the middle dimension of (m, n, k)."""
 
+from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple
 
@@ -11,21 +12,36 @@ from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems.problem import BITS, Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Plan
-from lt_tuner.solvers.kernels.base import C_TYPES, Choices, KernelSolver, Settings, plan_of, summary_of
+from lt_tuner.solvers.kernels.base import (
+    C_TYPES,
+    Choices,
+    KernelSolver,
+    Settings,
+    plan_of,
+    power_of_two_below,
+    summary_of,
+)
 
 MOST_SCRATCH = 0.01  # of the input
 _LONGEST_WALK = 4096  # beyond which one running sum loses too much
-_WIDEST_FLAT = 8
+_WIDEST_FLAT = 16
 _MOST_SHARED_BYTES = 96 * 2**10  # every card since sm_80 has it
 _CLEARING_THREADS = 256
 # Unsigned, so that they wrap.
 _SUM_TYPES = {"int32": "u32", "int64": "u64"}
 
+_VECTORS = (1, 3, 5, 7, 11, 15, 23)  # odd, so that slots in shared memory need no padding
+_FLAT: Choices = {
+    "kernel": ("scan_flat",),
+    "warps": (2, 4, 8, 16),
+    "vectors": _VECTORS,
+    "ahead": (0, 4, 8, 12),
+}
+_STRIPS: Choices = {"kernel": ("scan_strips",), "warps": (4, 8, 16), "steps": (16, 32, 64, 128)}
+
 
 class _Tiling(NamedTuple):
     tiles: int
-    rows: int  # of a tile
-    columns: int  # in a strip
     radix_bits: int
     levels: int
     scratch_bytes: int
@@ -36,21 +52,15 @@ class ScanSolver(KernelSolver):
     files = ("scan_flat", "scan_strips", "scan_walk", "clear")
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
-        ahead = {"ahead": (0, 2, 4, 8, 16), "pause": (0, 200, 800)}
-        tiled: Choices = (
-            {"kernel": ("scan_flat",), "warps": (2, 4, 8, 16), "vectors": (1, 3, 5, 7, 11, 15, 23), **ahead}
-            if problem.k <= _WIDEST_FLAT
-            else {"kernel": ("scan_strips",), "warps": (4, 8, 16), "steps": (16, 32, 64, 128), **ahead}
-        )
         widest = gcd(problem.k, 16 // _size(problem.dtype))
         columns = tuple(count for count in (1, 2, 4, 8) if count <= widest)
-        walk = {"kernel": ("scan_walk",), "warps": (2, 8), "columns": columns, "unroll": (4, 8, 16)}
+        walk: Choices = {"kernel": ("scan_walk",), "warps": (2, 8), "columns": columns, "unroll": (4, 8, 16)}
+        tiled = _FLAT if problem.k <= _WIDEST_FLAT else _STRIPS
         return [tiled, walk] if problem.k > 1 and problem.n <= _LONGEST_WALK else [tiled]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        if problem.k <= _WIDEST_FLAT:
-            return {"kernel": "scan_flat", "warps": 4, "vectors": 7, "ahead": 4, "pause": 0}
-        return {"kernel": "scan_strips", "warps": 8, "steps": 64, "ahead": 0, "pause": 0}
+        guesses = _flat_guesses(problem) if problem.k <= _WIDEST_FLAT else _wide_guesses(problem, gpu)
+        return next(settings for settings in guesses if self.fits(problem, gpu, settings))
 
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         types = {
@@ -58,46 +68,7 @@ class ScanSolver(KernelSolver):
             "OUT": C_TYPES[problem.out_dtype],
             "SUM": _SUM_TYPES.get(problem.out_dtype, "fp32"),
         }
-        if settings["kernel"] == "scan_walk":
-            return _walk(problem, settings, types)
-        tiling, threads = _tiling(problem, settings), 32 * settings["warps"]
-        if tiling.scratch_bytes > MOST_SCRATCH * problem.m * problem.n * problem.k * _size(problem.dtype):
-            raise UnsupportedError("such small tiles need too much scratch memory")
-        if settings["kernel"] == "scan_flat":
-            vectors = _vectors(problem, settings)
-            slot = vectors * _size(problem.out_dtype) // _size(problem.dtype) | 1
-            shape, shared_bytes = {"VECTORS": vectors}, 16 * slot * threads
-        else:
-            shape, shared_bytes = {"STEPS": settings["steps"]}, 0
-        if shared_bytes > _MOST_SHARED_BYTES:
-            raise UnsupportedError("the tile does not fit in shared memory")
-        blocks = tiling.tiles * ceil_div(problem.k, tiling.columns)
-        share = round_up(ceil_div(tiling.rows * problem.k * _size(problem.dtype), blocks // tiling.tiles), 16)
-        return Kernel(
-            Variant.of(
-                settings["kernel"],
-                WARPS=settings["warps"],
-                COLUMNS=tiling.columns,
-                SEGMENTED=problem.m > 1,
-                LEVELS=tiling.levels,
-                RADIX_BITS=tiling.radix_bits,
-                **types,
-                **shape,
-            ),
-            blocks=blocks,
-            threads=threads,
-            pointers=3,
-            constants=(
-                problem.m * problem.n,
-                problem.n,
-                problem.k,
-                tiling.tiles,
-                share,
-                settings["ahead"] * 2**20,
-                settings["pause"],
-            ),
-            shared_bytes=shared_bytes,
-        )
+        return (_walk if settings["kernel"] == "scan_walk" else _tiled)(problem, settings, types)
 
     def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
         kernel = self.kernel(problem, card(device.index), settings)
@@ -117,6 +88,61 @@ class ScanSolver(KernelSolver):
         return Plan.of_launch(launch, device, summary_of(settings), scratch_bytes)
 
 
+def _flat_guesses(problem: Problem) -> Iterator[Settings]:
+    """Best first. A single tile needs no look-back, and small ones spread a small input over more SMs."""
+    out_vectors = ceil_div(_input_bytes(problem) * _widening(problem), 16)
+    slot = ceil_div(out_vectors, 256) if out_vectors <= 7 * 256 else 3 if out_vectors <= 2**18 else 10
+    for vectors in (count for count in _VECTORS if count * _widening(problem) >= slot):
+        settings = {"kernel": "scan_flat", "warps": 8, "vectors": vectors, "ahead": 8}
+        if _vectors(problem, settings) * _widening(problem) > 13:
+            yield {**settings, "warps": 4}
+        yield settings
+
+
+def _wide_guesses(problem: Problem, gpu: Card) -> Iterator[Settings]:
+    """Best first. Walks need no look-back, but only many columns keep enough loads in flight."""
+    size, all_columns = _size(problem.dtype), problem.m * problem.k
+    if problem.n <= (
+        32 if all_columns * size < 2**17 else 256 if all_columns * size < 2**20 else _LONGEST_WALK
+    ):
+        columns = gcd(problem.k, 16 // size, power_of_two_below(all_columns / (512 * gpu.sm_count), 8))
+        warps = 8 if all_columns >= 2048 * gpu.sm_count else 2
+        yield {"kernel": "scan_walk", "warps": warps, "columns": columns, "unroll": 8 if columns > 1 else 16}
+    least = 32 if size > 2 else 64 if _strip_columns(problem) > 20 else 128
+    yield from ({"kernel": "scan_strips", "warps": 8, "steps": steps} for steps in (least, 64, 128))
+
+
+def _tiled(problem: Problem, settings: Settings, types: dict[str, str]) -> Kernel:
+    tiling, threads = _tiling(problem, settings), 32 * settings["warps"]
+    if tiling.scratch_bytes > MOST_SCRATCH * _input_bytes(problem):
+        raise UnsupportedError("such small tiles need too much scratch memory")
+    if settings["kernel"] == "scan_flat":
+        vectors = _vectors(problem, settings)
+        shape, shared_bytes = {"VECTORS": vectors}, 16 * (vectors * _widening(problem) | 1) * threads
+    else:
+        shape, shared_bytes = {"STEPS": settings["steps"]}, 0
+    if shared_bytes > _MOST_SHARED_BYTES:
+        raise UnsupportedError("the tile does not fit in shared memory")
+    sizes = (problem.m * problem.n, problem.n, problem.k, tiling.tiles, tiling.levels)
+    return Kernel(
+        Variant.of(
+            settings["kernel"],
+            WARPS=settings["warps"],
+            COLUMNS=_strip_columns(problem),
+            SEGMENTED=problem.m > 1,
+            CHAINED=tiling.tiles > 1,
+            RADIX_BITS=tiling.radix_bits,
+            **types,
+            **shape,
+        ),
+        blocks=tiling.tiles * ceil_div(problem.k, _strip_columns(problem)),
+        threads=threads,
+        pointers=3,
+        constants=(*sizes, settings.get("ahead", 0) * 2**20),
+        shared_bytes=shared_bytes,
+    )
+
+
 def _walk(problem: Problem, settings: Settings, types: dict[str, str]) -> Kernel:
     threads, columns = 32 * settings["warps"], settings["columns"]
     defines = {"WARPS": settings["warps"], "COLUMNS": columns, "UNROLL": settings["unroll"], **types}
@@ -125,7 +151,7 @@ def _walk(problem: Problem, settings: Settings, types: dict[str, str]) -> Kernel
 
 
 def _tiling(problem: Problem, settings: Settings) -> _Tiling:
-    columns = ceil_div(problem.k, ceil_div(problem.k, 32))
+    columns = _strip_columns(problem)
     if settings["kernel"] == "scan_flat":
         warp_rows = 32 * _vectors(problem, settings) * 16 // _size(problem.dtype) // columns
     else:
@@ -133,17 +159,29 @@ def _tiling(problem: Problem, settings: Settings) -> _Tiling:
     rows = settings["warps"] * warp_rows
     tiles = ceil_div(problem.m * problem.n, rows)
     # A warp looks back for all the strip's columns, so wider strips leave fewer lanes for a level's entries.
-    radix_bits = 5 if columns <= 4 else 4 if columns <= 16 else 3
+    radix_bits = 5 if columns <= 8 else 3 if columns > 16 and problem.out_dtype == "int64" else 4
     levels = ceil_div((tiles - 1).bit_length(), radix_bits)
     entries = sum(tiles - 1 >> level * radix_bits for level in range(levels))
     entry_bytes = 16 if problem.out_dtype == "int64" else 8
-    return _Tiling(tiles, rows, columns, radix_bits, levels, entries * problem.k * entry_bytes)
+    return _Tiling(tiles, radix_bits, levels, entries * problem.k * entry_bytes)
 
 
 def _vectors(problem: Problem, settings: Settings) -> int:
     """As many more as it takes to hold whole rows."""
     vectors: int = settings["vectors"]
     return round_up(vectors, problem.k // gcd(problem.k, 16 // _size(problem.dtype)))
+
+
+def _strip_columns(problem: Problem) -> int:
+    return ceil_div(problem.k, ceil_div(problem.k, 32))
+
+
+def _input_bytes(problem: Problem) -> int:
+    return problem.m * problem.n * problem.k * _size(problem.dtype)
+
+
+def _widening(problem: Problem) -> int:
+    return _size(problem.out_dtype) // _size(problem.dtype)
 
 
 def _size(dtype: str) -> int:

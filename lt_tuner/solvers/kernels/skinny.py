@@ -5,7 +5,7 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems.problem import Problem, ceil_div
-from lt_tuner.solvers.kernels.base import Choices, Settings
+from lt_tuner.solvers.kernels.base import Choices, Settings, power_of_two_below
 
 LONGEST_K = 2**30
 _MOST_SUMS_BYTES = 40 * 2**10
@@ -22,6 +22,34 @@ def schedule_choices(problem: Problem, gpu: Card) -> Choices:
         "prefetch": (0, 2, 4, 8, 16) if hopper else (0,),
         "late": (0, 1),
     }
+
+
+def schedule(
+    gpu: Card,
+    kernel: str,
+    rows: int,
+    warps: int,
+    unroll: int,
+    steps: int,
+    split: int = 1,
+    late: bool = True,
+    prefetch: int = 8,
+) -> Settings:
+    """A guess for a K of so many steps. The next kernel starts `late` only if there is a turn to wait for."""
+    unroll = power_of_two_below(2 * steps - 1, unroll)
+    return {
+        "kernel": kernel,
+        "rows": rows,
+        "warps": warps,
+        "unroll": unroll,
+        "split": split,
+        "prefetch": prefetch if has_clusters(gpu) else 0,
+        "late": int(late and steps > warps * unroll * split),
+    }
+
+
+def splits(gpu: Card, *limits: float) -> int:
+    return power_of_two_below(min(limits), 8 if has_clusters(gpu) else 1)
 
 
 def has_clusters(gpu: Card) -> bool:
@@ -71,8 +99,3 @@ def skinny_kernel(
         ),
         cluster=split,
     )
-
-
-def power_of_two_below(value: float, most: int) -> int:
-    """The largest up to `value` and `most`, and at least 1."""
-    return 1 << max(0, min(int(value), most).bit_length() - 1)

@@ -41,9 +41,10 @@ class RewriteSolver(Solver):
     def version(self) -> str:
         return f"1-{self._inner.version}-{nvrtc.fingerprint(nvrtc.KERNELS / 'copy_rows.cu')}"
 
+    def takes(self, problem: Problem) -> bool:
+        return bool(recipes.unaligned_sizes(problem))
+
     def space(self, problem: Problem, device: torch.device) -> Space:
-        if not recipes.unaligned_sizes(problem):
-            raise UnsupportedError("an aligned product needs no rewrite")
         nvrtc.architecture(card(device.index).capability)
         spaces = {}
         for name, make in _RECIPES.items():
