@@ -33,6 +33,7 @@ NVFP4 = [
     problem("1000x4096", op="nvfp4_gemv", batch=2),
     problem("131x2064", op="nvfp4_gemv", batch=3),
     problem("300x8224", op="nvfp4_gemv", batch=2, scale_layout="tiled"),
+    problem("133x1024", op="nvfp4_gemv", scale_layout="tiled"),
     problem("5x1040", op="nvfp4_gemv", scale_layout="tiled"),
 ]
 SCAN = [

@@ -18,11 +18,12 @@ def doctor(cache: options.Cache = None, device: options.Device = "0", as_json: o
     if as_json:
         print_json(facts)
         return
-    library, gpu = facts["cublaslt"], facts["gpu"]
+    library, compiler, gpu = facts["cublaslt"], facts["nvrtc"], facts["gpu"]
     lines = [
         ("lt-tuner", f"{facts['lt_tuner']} on Python {facts['python']}"),
         ("torch", f"{facts['torch']}, CUDA {facts['cuda'] or 'not built in'}"),
         ("cuBLASLt", library.get("error") or "{version} at {path} ({chosen_by})".format(**library)),
+        ("NVRTC", compiler.get("error") or "{version}, with compiled kernels in {cache}".format(**compiler)),
         ("GPU", gpu.get("error") or "{name}, compute capability {capability}, {sm_count} SMs".format(**gpu)),
         *((label, _cache_line(facts[label])) for label in ("cache", "shipped")),
         *(("warning", warning) for warning in facts["warnings"]),
@@ -35,7 +36,7 @@ def _gather(cache: Path | None, device: str) -> dict[str, Any]:
     import torch
 
     from lt_tuner.api import device_index
-    from lt_tuner.cuda import library
+    from lt_tuner.cuda import library, nvrtc
     from lt_tuner.cuda.device import card, require_gpu
     from lt_tuner.solvers.target import target_of
     from lt_tuner.store.catalog import list_records
@@ -56,6 +57,10 @@ def _gather(cache: Path | None, device: str) -> dict[str, Any]:
         facts["cublaslt"] = {"version": version_text(loaded.version), "path": path, "chosen_by": chosen_by}
     except NoGpuError as error:
         facts["cublaslt"] = {"error": str(error)}
+    try:
+        facts["nvrtc"] = {"version": "{}.{}".format(*nvrtc.version()), "cache": str(nvrtc.cache_directory())}
+    except NoGpuError as error:
+        facts["nvrtc"] = {"error": str(error)}
     target = None
     try:
         gpu = require_gpu(device_index(device))

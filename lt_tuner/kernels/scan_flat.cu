@@ -18,20 +18,22 @@ template <int COUNT> __device__ int in_slots(int vector) {
     return COUNT == SLOT ? vector : vector / COUNT * SLOT + vector % COUNT;
 }
 
+// Slots past the end of the input keep what they held, which reaches only sums that are never stored.
 __device__ inline void fetch(Vector* slots, const IN* in, int elements) {
+    const int lane = threadIdx.x % 32, whole = elements / IN_ELEMENTS;
 #pragma unroll
     for (int turn = 0; turn < VECTORS; ++turn) {
-        const int vector = turn * 32 + threadIdx.x % 32;
-        const int bytes = max(0, min(16, elements * int(sizeof(IN)) - vector * 16));
-        Vector* slot = slots + INPUT_AT + in_slots<VECTORS>(vector);
-        if (bytes)
-            asm volatile(
-                "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(slot))),
-                "l"(in + vector * IN_ELEMENTS), "r"(bytes)
-                : "memory");
-        else
-            *slot = Vector{};
+        const int vector = turn * 32 + lane;
+        const u32 slot = __cvta_generic_to_shared(slots + INPUT_AT + in_slots<VECTORS>(vector));
+        if (vector < whole)
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(slot),
+                         "l"(in + vector * IN_ELEMENTS)
+                         : "memory");
     }
+    // Volatile, so that it too bypasses L1, which may be stale before `await_inputs`.
+    if (lane < elements % IN_ELEMENTS * sizeof(IN))
+        reinterpret_cast<char*>(slots + INPUT_AT + in_slots<VECTORS>(whole))[lane] =
+            reinterpret_cast<const volatile char*>(in)[whole * 16 + lane];
 }
 
 // Blocks end in order, so they would all wait, and then all load, by turns. To keep memory busy meanwhile,

@@ -150,8 +150,10 @@ class _Contest:
                     holder = candidate
         # A torch that is only less precise loses a tie, but nobody is made slower for the sake of it.
         imprecise = self._trials.is_timed(TORCH_CANDIDATE) and not self._trials.stands(TORCH_CANDIDATE)
-        if (imprecise and torch_competes) and (
-            not holder or race.gain(times[holder.key], times[TORCH_CANDIDATE.key]) > GAIN_OVER_TORCH
+        if (
+            imprecise
+            and torch_competes
+            and (not holder or race.gain(times[holder.key], times[TORCH_CANDIDATE.key]) > GAIN_OVER_TORCH)
         ):
             return TORCH_CANDIDATE
         if holder:

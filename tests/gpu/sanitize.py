@@ -3,45 +3,70 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, product
 
 import torch
 
 from lt_tuner.cuda.device import card
+from lt_tuner.errors import UnsupportedError
 from lt_tuner.ops import OPERATIONS
-from tests.gpu.pinning import GPU
-from tests.kernel_cases import KERNEL_CASES, REWRITES, some_configs
+from tests.gpu.pinning import GPU, configs
+from tests.kernel_cases import GEMV, NVFP4, REWRITES, SCAN, some_configs
 
 OURS = "regex=^(gemv_(rows|columns|mma)|nvfp4_gemv|scan_(flat|strips|walk)|clear|copy_rows)$"
+TOOLS = ("memcheck", "racecheck")
+# Each runs in a process of its own, since a fault ends it.
+GROUPS = [
+    ("gemv", GEMV),
+    ("nvfp4_gemv", NVFP4),
+    *(("scan", SCAN[at::3]) for at in range(3)),
+    ("rewrite", REWRITES),
+]
 
 
-def launch_all():
-    cases = [(name, tuned, some_configs(name, tuned, card(0), 2)) for name, tuned in KERNEL_CASES]
-    rewrite = OPERATIONS["matmul"].solvers["rewrite"]
-    cases += [("rewrite", tuned, rewrite.space(tuned, GPU).first_picks()[::3]) for tuned in REWRITES]
-    for name, tuned, configs in cases:
+def launch_all(name, problems):
+    for tuned in problems:
         operation = OPERATIONS[tuned.op]
-        out, *operands = (
-            spec.zeros(GPU) for spec in (operation.output_spec(tuned), *operation.operand_specs(tuned))
-        )
-        for config in configs:
-            plan = operation.solvers[name].build(tuned, config, GPU)
+        specs = (operation.output_spec(tuned), *operation.operand_specs(tuned))
+        out, *operands = (spec.zeros(GPU) for spec in specs)
+        rewrites = name == "rewrite"
+        for config in (
+            islice(configs(tuned, name), 0, 12, 3) if rewrites else some_configs(name, tuned, card(0), 2)
+        ):
+            try:
+                plan = operation.solvers[name].build(tuned, config, GPU)
+            except UnsupportedError:
+                continue
+            print(f"{tuned}: {plan.summary}", flush=True)
             workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=GPU)
             plan.run(out, operands, workspace.data_ptr())
             torch.cuda.synchronize()
-    print(f"ran {sum(len(configs) for _, _, configs in cases)} plans")
 
 
-def main():
-    # With an allocation for each tensor, memcheck knows where each ends.
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    options = ["--error-exitcode=1", "--report-api-errors=no", "--kernel-name", OURS]
-    launcher = [sys.executable, "-c", f"from {__spec__.name} import launch_all; launch_all()"]
-    runs = [
-        subprocess.Popen(["compute-sanitizer", f"--tool={tool}", *options, *launcher], env=environment)
-        for tool in ("memcheck", "racecheck")
-    ]
-    sys.exit(max(abs(run.wait()) for run in runs))
+def passes(tool, group):
+    options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", "--kernel-name", OURS]
+    done = subprocess.run(
+        ["compute-sanitizer", *options, sys.executable, "-m", __spec__.name, str(group)],
+        # With an allocation for each tensor, memcheck knows where each ends.
+        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    lines = done.stdout.splitlines()
+    plans = sum(not line.startswith("=") for line in lines)
+    print(
+        done.stdout if done.returncode else f"{tool}, {GROUPS[group][0]}, {plans} plans {lines[-1]}",
+        flush=True,
+    )
+    return not done.returncode
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) > 1:
+        launch_all(*GROUPS[int(sys.argv[1])])
+    else:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            results = list(pool.map(lambda run: passes(*run), product(TOOLS, range(len(GROUPS)))))
+        sys.exit(not all(results))

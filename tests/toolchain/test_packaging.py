@@ -71,7 +71,11 @@ def test_the_wheel_holds_the_package_its_data_and_the_shipped_records_alone(sour
     tops = {name.partition("/")[0] for name in names}
     assert tops == {"lt_tuner", f"lt_tuner-{lt_tuner.__version__}.dist-info"}
     package = {str(path.relative_to(source)) for path in source.glob("lt_tuner/**/*") if path.is_file()}
-    assert names >= package >= {"lt_tuner/py.typed", "lt_tuner/cuda/cublaslt_tiles.txt"}
+    assert (
+        names
+        >= package
+        >= {"lt_tuner/py.typed", "lt_tuner/cuda/cublaslt_tiles.txt", "lt_tuner/kernels/scan.cuh"}
+    )
     shipped = {name for name in names if name.startswith("lt_tuner/shipped/")}
     assert shipped == {f"lt_tuner/shipped/{path.name}" for path in source.glob("cache/*.json")}
 

@@ -1,6 +1,7 @@
 """The command line, in real processes that see no GPU."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -123,6 +124,7 @@ def test_doctor_says_what_is_in_use(cache, filled):
     assert "libcublasLt" in lines["cuBLASLt"]
     assert lines["GPU"].startswith("no NVIDIA GPU")
     assert lines["cache"] == f"{cache}: 3 records"
+    assert lines["NVRTC"].endswith(os.environ["LT_TUNER_KERNEL_CACHE"])
     assert lines["shipped"].startswith(f"{ROOT / 'cache'}: ")
     assert lines["warning"] == f"{cache / 'empty.json'} is empty"
 

@@ -44,7 +44,13 @@ def test_every_gemv_has_a_default_that_its_solver_accepts(m, n, k, batch, dtype,
 def test_every_nvfp4_gemv_has_one(m, sixteens, batch, layout, card):
     tuned = problem((m, 16 * sixteens), op="nvfp4_gemv", batch=batch, scale_layout=layout)
     kernel = guessed_kernel("nvfp4_gemv", tuned, card)
-    assert kernel.blocks * dict(kernel.variant.defines)["BLOCK_ROWS"] >= m * batch * kernel.cluster
+    rows, blocks = dict(kernel.variant.defines)["BLOCK_ROWS"], kernel.blocks // batch // kernel.cluster
+
+    def first_row(block):
+        four = block * rows // 4
+        return four // 32 * 128 + four % 32 if layout == "tiled" else block * rows
+
+    assert first_row(blocks - 1) < m <= first_row(blocks)
 
 
 @settings(max_examples=1000)

@@ -123,7 +123,8 @@ def _guess_mma(problem: Problem, gpu: Card) -> Settings:
         rows = 32 if problem.m > 8 and waves >= 6 else 16  # so that x is read half as often
         return schedule(gpu, "gemv_mma", rows, power_of_two_below(steps / 8, 4), 2, steps)
     split = splits(gpu, 2 / waves, steps / 24) if steps >= 96 else 1
-    return schedule(gpu, "gemv_mma", 16, power_of_two_below(steps / 3, 8), 4, steps, split)
+    warps = 16 if waves * split <= 1 and steps > 32 * split else power_of_two_below(steps / 3, 8)
+    return schedule(gpu, "gemv_mma", 16, warps, 4, steps, split)
 
 
 def _guess_along_n(problem: Problem, gpu: Card) -> Settings:

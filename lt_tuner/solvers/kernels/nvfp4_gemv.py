@@ -9,7 +9,7 @@ from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats import nvfp4, scale_tiles
-from lt_tuner.problems.problem import Problem, ceil_div, round_up
+from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Extras, Plan
 from lt_tuner.solvers.kernels.base import Choices, KernelSolver, Settings, plan_of, power_of_two_below
 from lt_tuner.solvers.kernels.skinny import (
@@ -46,8 +46,9 @@ class Nvfp4GemvSolver(KernelSolver):
         access = gcd(16, problem.k // 2, *strides[:2])
         if any(stride % (16 if tiled else 2) for stride in strides[2:]):
             access = min(access, 8)
-        # A tile's rows are dealt out in turns, so a part of a tile takes up to all its blocks.
-        covered = min(round_up(problem.m, scale_tiles.TILE_ROWS), 4 * problem.m) if tiled else problem.m
+        # With tiles, a block's rows are 32 apart, so 32 rows need as many blocks as a whole tile.
+        rest = problem.m % scale_tiles.TILE_ROWS
+        covered = problem.m - rest + 4 * min(rest, 32) if tiled else problem.m
         return skinny_kernel(
             problem,
             settings,

@@ -59,7 +59,7 @@ class ScanSolver(KernelSolver):
         return [tiled, walk] if problem.k > 1 and problem.n <= _LONGEST_WALK else [tiled]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        guesses = _flat_guesses(problem) if problem.k <= _WIDEST_FLAT else _wide_guesses(problem, gpu)
+        guesses = _flat_guesses(problem, gpu) if problem.k <= _WIDEST_FLAT else _wide_guesses(problem, gpu)
         return next(settings for settings in guesses if self.fits(problem, gpu, settings))
 
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
@@ -88,12 +88,13 @@ class ScanSolver(KernelSolver):
         return Plan.of_launch(launch, device, summary_of(settings), scratch_bytes)
 
 
-def _flat_guesses(problem: Problem) -> Iterator[Settings]:
+def _flat_guesses(problem: Problem, gpu: Card) -> Iterator[Settings]:
     """Best first. A single tile needs no look-back, and small ones spread a small input over more SMs."""
     out_vectors = ceil_div(_input_bytes(problem) * _widening(problem), 16)
     slot = ceil_div(out_vectors, 256) if out_vectors <= 7 * 256 else 3 if out_vectors <= 2**18 else 10
+    ahead = 8 if gpu.l2_bytes > 50 * 2**20 else 4  # megabytes; any further, and they are evicted before use
     for vectors in (count for count in _VECTORS if count * _widening(problem) >= slot):
-        settings = {"kernel": "scan_flat", "warps": 8, "vectors": vectors, "ahead": 8}
+        settings = {"kernel": "scan_flat", "warps": 8, "vectors": vectors, "ahead": ahead}
         if _vectors(problem, settings) * _widening(problem) > 13:
             yield {**settings, "warps": 4}
         yield settings
