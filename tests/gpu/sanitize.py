@@ -4,14 +4,15 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice, product
+from itertools import product
 
 import torch
 
 from lt_tuner.cuda.device import card
-from lt_tuner.errors import UnsupportedError
 from lt_tuner.ops import OPERATIONS
-from tests.gpu.pinning import GPU, configs
+from lt_tuner.solvers.base import Listed, Plan, Solver
+from lt_tuner.solvers.rewrites import RewriteSolver
+from tests.gpu.pinning import GPU
 from tests.kernel_cases import GEMV, NVFP4, REWRITES, SCAN, some_configs
 
 OURS = "regex=^(gemv_(rows|columns|mma)|nvfp4_gemv|scan_(flat|strips|walk)|clear|copy_rows)$"
@@ -25,19 +26,33 @@ GROUPS = [
 ]
 
 
+class NoProducts(Solver):
+    """Leaves a rewrite only its copies: racecheck has failed internally with cuBLASLt among them."""
+
+    name = "none"
+
+    def space(self, problem, device):
+        return Listed([{}])
+
+    def build(self, problem, config, device):
+        return Plan.of_launch(lambda *addresses: None, device, self.name)
+
+
+def plans_of(name, tuned):
+    if name == "rewrite":
+        solver = RewriteSolver(NoProducts())
+        configs = solver.space(tuned, GPU).first_picks()
+    else:
+        solver, configs = OPERATIONS[tuned.op].solvers[name], some_configs(name, tuned, card(0), 2)
+    return (solver.build(tuned, config, GPU) for config in configs)
+
+
 def launch_all(name, problems):
     for tuned in problems:
         operation = OPERATIONS[tuned.op]
         specs = (operation.output_spec(tuned), *operation.operand_specs(tuned))
         out, *operands = (spec.zeros(GPU) for spec in specs)
-        rewrites = name == "rewrite"
-        for config in (
-            islice(configs(tuned, name), 0, 12, 3) if rewrites else some_configs(name, tuned, card(0), 2)
-        ):
-            try:
-                plan = operation.solvers[name].build(tuned, config, GPU)
-            except UnsupportedError:
-                continue
+        for plan in plans_of(name, tuned):
             print(f"{tuned}: {plan.summary}", flush=True)
             workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=GPU)
             plan.run(out, operands, workspace.data_ptr())

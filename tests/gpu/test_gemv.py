@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from lt_tuner import MissError, nvfp4
 from tests.gpu.pinning import GPU, pin
@@ -71,6 +72,30 @@ def test_overlapped_launches_see_what_the_one_before_wrote(dispatcher):
         graph.replay()
         assert torch.equal(out, expected)
     assert dispatcher.stats()["defaults"] == 120
+
+
+@pytest.mark.parametrize("role", ["x", "weight", "bias"])
+def test_cublaslt_waits_for_an_operand_that_our_kernel_is_still_writing(dispatcher, role):
+    """Our kernels let the next one start early, and the library's start early when they may."""
+    vector, slow = integers(1, 16384, device=GPU, top=1), integers(4096, 16384, device=GPU, top=1)
+    shapes = {
+        "x": (64, 64),
+        "weight": (4096 if role == "bias" else 64, 64),
+        "bias": (4096 if role == "bias" else 64,),
+    }
+    others = {name: integers(*shape, device=GPU, top=1) for name, shape in shapes.items()}
+
+    def both(first, second):
+        return second(*{**others, role: first(vector, slow).view(shapes[role])}.values())
+
+    both(dispatcher.linear, F.linear)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = both(dispatcher.linear, F.linear)
+    for _ in range(10):
+        vector.copy_(integers(1, 16384, device=GPU, top=1))
+        graph.replay()
+        assert torch.equal(out, both(exact_linear, exact_linear))
+    assert dispatcher.stats()["defaults"] == 2
 
 
 @pytest.mark.parametrize("layout", ["plain", "tiled"])
