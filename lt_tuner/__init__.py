@@ -21,6 +21,7 @@ from lt_tuner.problems import Problem
 if TYPE_CHECKING:
     from lt_tuner import dispatcher, nvfp4
     from lt_tuner.api import search
+    from lt_tuner.formats.q4k_weight import Q4KWeight
     from lt_tuner.store.record import Record
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "MissError",
     "NoGpuError",
     "Problem",
+    "Q4KWeight",
     "Record",
     "SearchError",
     "UnsupportedError",
@@ -42,7 +44,11 @@ __all__ = [
 ]
 
 # Loaded on first use, so that importing the package waits for neither torch nor pydantic.
-_LAZY = {"search": "lt_tuner.api", "Record": "lt_tuner.store.record"}
+_LAZY = {
+    "search": "lt_tuner.api",
+    "Record": "lt_tuner.store.record",
+    "Q4KWeight": "lt_tuner.formats.q4k_weight",
+}
 
 
 def __getattr__(name: str) -> Any:
