@@ -1,0 +1,210 @@
+// Decoders of 4-bit weights into pairs of HALF, which is fp16 or bf16. FORMAT names the one in use.
+//
+// In a step of 128 along K, lane 4g + t holds values 32t to 32t + 31 of a row, as four words of eight. Any
+// order along K is free if both operands share it, so each word stays in its lane, and x is arranged to suit.
+//
+// A decoder is one lane's view of one row. It has:
+//   load(at) -> Packed, for the step at K = at; zero weights past the end of K
+//   prepared(Packed::scales) -> Factors, and decode(word, index of the word, Factors) -> four pairs
+//   arranged(eight neighbouring values of x) -> the four pairs that go with them
+//   prefetch(matrix, first row, rows, at, length), shared out among the block's threads
+//   GAIN, by which decoded weights are too small
+#pragma once
+#include "common.cuh"
+
+constexpr int STEP = 128;
+
+// One batch's weights.
+struct Matrix {
+    const char *codes, *scales;
+    u32 rows, k;
+};
+
+struct Packed {
+    Vector codes;
+    u32 scales;
+};
+
+struct Factors {
+    u32 first, second;
+};
+
+constexpr bool BRAIN = SAME<HALF, bf16>;
+constexpr int FRACTION_BITS = BRAIN ? 7 : 10, EXPONENT_BIAS = BRAIN ? 127 : 15;
+constexpr u32 BOTH = 0x00010001, SIGNS = 0x8000 * BOTH;
+template <int POWER> constexpr u32 TWO_TO_THE = (POWER + EXPONENT_BIAS << FRACTION_BITS) * BOTH;
+
+// The only bf16 arithmetic that sm_80 has. It keeps subnormals, on which the decoders rely.
+__device__ inline u32 multiply_add(u32 first, u32 second, u32 addend = SIGNS) {
+    u32 pair;
+    if constexpr (BRAIN)
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first), "r"(second), "r"(addend));
+    else
+        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first), "r"(second), "r"(addend));
+    return pair;
+}
+
+// One instruction, where the compiler would spend one on each constant.
+template <int TABLE> __device__ u32 logic(u32 first, u32 second, u32 third) {
+    u32 bits;
+    asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(bits) : "r"(first), "r"(second), "r"(third), "n"(TABLE));
+    return bits;
+}
+constexpr int AND_THEN_OR = 0xf0 & 0xcc | 0xaa, FIRST_WHERE_THIRD = 0xf0 & 0xaa | 0xcc & 0x55;
+
+__device__ inline u32 pair_of(float low, float high) {
+    u32 pair;
+    if constexpr (BRAIN)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Each half of a pair in both halves of a register. Written so, it costs no instruction of its own.
+__device__ inline Factors each_twice(u32 pair) {
+    Factors factors;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; mov.b32 %0, {low, low}; mov.b32 %1, {high, high}; }"
+        : "=r"(factors.first), "=r"(factors.second)
+        : "r"(pair));
+    return factors;
+}
+
+__device__ inline u32 from_fp16(u32 pair, float factor) {
+    return pair_of(widen(fp16{(unsigned short)pair}) * factor,
+                   widen(fp16{(unsigned short)(pair >> 16)}) * factor);
+}
+
+// As formats/q4k.py repacks it: a weight is (code - 8) * scale + middle. Each step has all rows together, and
+// the two halves of a word hold the even and the odd values.
+struct Q4K {
+    static constexpr float GAIN = 1;
+    const char *codes, *scales;
+    u32 rows, k;
+
+    Q4K() = default;
+    __device__ Q4K(const Matrix& matrix, u32 row, u32 member)
+        : codes(pinned(matrix.codes + (u64(row) * 4 + member) * 16)),
+          scales(pinned(matrix.scales + (u64(row) * 4 + member) * 4)),
+          rows(matrix.rows),
+          k(matrix.k) {}
+
+    __device__ Packed load(u32 at) const {
+        const u64 before = u64(at / 8) * rows;
+        return {::load<16, true>(codes + 4 * before, at < k),
+                at < k ? *reinterpret_cast<const u32*>(scales + before) : 0};
+    }
+
+    __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
+        for (u32 ahead = threadIdx.x / 32 * STEP; threadIdx.x % 32 == 0 && ahead < length;
+             ahead += blockDim.x / 32 * STEP) {
+            const u64 row = u64((at + ahead) / STEP) * matrix.rows + first_row;
+            ::prefetch(matrix.codes + row * 64, count * 64);
+            ::prefetch(matrix.scales + row * 16, count * 16);
+        }
+    }
+
+    __device__ static Factors prepared(u32 pair) { return each_twice(BRAIN ? from_fp16(pair, 1) : pair); }
+
+    // In the fraction of a number whose bit there is worth one, a code needs no conversion. fp16's fraction
+    // is wide enough to take two codes from each shift.
+    template <int PAIR> __device__ static u32 centred(u32 word) {
+        constexpr int PLACE = BRAIN ? 0 : PAIR % 2 * 4;
+        constexpr u32 BASE = TWO_TO_THE<FRACTION_BITS - PLACE>;
+        const u32 raised = logic<AND_THEN_OR>(word >> 4 * PAIR - PLACE, (15 << PLACE) * BOTH, BASE);
+        return multiply_add(raised, TWO_TO_THE<0>, SIGNS | BASE | (8 << PLACE) * BOTH);
+    }
+
+    __device__ static Vector decode(u32 word, int, const Factors& factors) {
+        Vector pairs{centred<0>(word), centred<1>(word), centred<2>(word), centred<3>(word)};
+#pragma unroll
+        for (u32& pair : pairs.at) pair = multiply_add(pair, factors.first, factors.second);
+        return pairs;
+    }
+
+    __device__ static Vector arranged(const Vector& x) { return x; }
+};
+
+// As checkpoints store it. TILED says how the scales lie. ACCESS is 16, or 8 if K is an odd multiple of 16.
+struct Nvfp4 {
+    // With more of it in the scales, the largest would overflow. Every decoded weight is still exact.
+    static constexpr float GAIN = 128;
+    const char *codes, *scales;
+    int length;
+
+    Nvfp4() = default;
+    __device__ Nvfp4(const Matrix& matrix, u32 row, u32 member)
+        : codes(pinned(matrix.codes + u64(row) * (matrix.k / 2) + 16 * member)),
+          scales(pinned(row_of_scales(matrix, row) + along_scales(32 * member))),
+          length(matrix.k - 32 * member) {}
+
+    __device__ static const char* row_of_scales(const Matrix& matrix, u32 row) {
+        if (!TILED) return matrix.scales + u64(row) * (matrix.k / 16);
+        return matrix.scales + u64(row / 128) * ((matrix.k + 63) / 64) * 512 + row % 32 * 16 +
+               row / 32 % 4 * 4;
+    }
+
+    __device__ static u64 along_scales(u32 at) { return TILED ? u64(at / 64) * 512 + at / 16 % 4 : at / 16; }
+
+    __device__ Packed load(u32 at) const {
+        const int valid = length - int(at) >> 1;
+        const auto* two = reinterpret_cast<const unsigned char*>(scales + (TILED ? u64(at) * 8 : at / 16));
+        Packed packed{::load<ACCESS, true>(codes + at / 2, valid)};
+        if constexpr (ACCESS == 16)
+            packed.scales = valid > 0 ? *reinterpret_cast<const unsigned short*>(two) : 0;
+        else
+            packed.scales = (valid > 0 ? two[0] : 0) | (valid > 8 ? two[1] << 8 : 0);
+        return packed;
+    }
+
+    __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
+        const u32 warps = blockDim.x / 32;
+        for (u32 row = threadIdx.x % 32 * warps + threadIdx.x / 32; row < count; row += blockDim.x)
+            ::prefetch(matrix.codes + u64(first_row + row) * (matrix.k / 2) + at / 2, length / 2);
+    }
+
+    // Two e4m3, raised by what a code lacks in HALF's fields: 2^14 or 2^126, less GAIN.
+    __device__ static Factors prepared(u32 two) {
+#if __CUDA_ARCH__ >= 890
+        constexpr int LACKING = 0;
+        u32 pair;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)two));
+#else
+        constexpr int LACKING = 8;  // as an e4m3 does in fp16's fields, where NaN needs its own top bit
+        const u32 spread = permute(two, 0, 0x4140), size = spread & 0x7f * BOTH;
+        const u32 pair = (spread ^ size) << 8 | (size | size + BOTH & 0x80 * BOTH) << 7;
+#endif
+        if constexpr (BRAIN) return each_twice(from_fp16(pair, 0x1p119f * (1 << LACKING)));
+        return each_twice(multiply_add(pair, TWO_TO_THE<7 + LACKING>));
+    }
+
+    // A code's sign goes to the top, and its magnitude to the foot of the exponent. Two codes that are APART
+    // bits from each other do that in one shift without colliding.
+    __device__ static Vector decode(u32 word, int index, const Factors& factors) {
+        constexpr int APART = BRAIN ? 4 : 8;
+        Vector pairs;
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            const int up = 12 - 4 * pair, late = up & APART;
+            const int early = up - late, down = 13 - FRACTION_BITS - early;
+            const u32 sizes = down > 0 ? word >> down : word << -down;
+            const u32 spread = logic<FIRST_WHERE_THIRD>(word << early, sizes, SIGNS | SIGNS >> APART);
+            pairs.at[pair] = multiply_add(spread << late & (SIGNS | (7 << FRACTION_BITS - 1) * BOTH),
+                                          index < 2 ? factors.first : factors.second);
+        }
+        return pairs;
+    }
+
+    // Pair i is values i and i + 4.
+    __device__ static Vector arranged(const Vector& x) {
+        return {permute(x.at[0], x.at[2], 0x5410), permute(x.at[0], x.at[2], 0x7632),
+                permute(x.at[1], x.at[3], 0x5410), permute(x.at[1], x.at[3], 0x7632)};
+    }
+};
+
+using Decoder = FORMAT;
+
+// A global scale is a number, or lies on the device.
+__device__ inline float alpha_of(const float* on_device, double number) {
+    return on_device ? *on_device : float(number);
+}

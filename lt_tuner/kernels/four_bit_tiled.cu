@@ -1,0 +1,184 @@
+// out = alpha * (x @ weights) + bias, for 4-bit weights and any number of tokens that four_bit_stage has
+// staged. With MATRICES at 2, out = silu(alpha1 * (x @ weights1)) * (alpha2 * (x @ weights2)).
+//
+// Weights go from global memory to registers, a turn of UNROLL steps before they are decoded, and only x
+// passes through shared memory. A lane's rows are neighbouring columns of the output, of each matrix in turn,
+// so that it can gate and store them by itself. WHOLE says that n is a multiple of their number.
+#include "tile_mma.cuh"
+
+struct Arguments {
+    OUT* out;
+    const char* staged;
+    const float* token_gains;
+    u32* arrivals;
+    Pack<float, 4>* parts;
+    const OUT* bias;
+    const char *codes[MATRICES], *scales[MATRICES];
+    const float* device_alphas[MATRICES];
+    double alphas[MATRICES];
+    i64 strides_codes[MATRICES], strides_scales[MATRICES];  // in bytes
+    i64 m, n, k, token_tiles, column_tiles, steps, split, prefetching_blocks, prefetched_steps;
+};
+
+constexpr int LANE_ROWS = 2 * TILES, LANE_COLUMNS = LANE_ROWS / MATRICES,
+              COLUMNS = THREADS / 4 * LANE_COLUMNS;
+constexpr u32 BAND = 8, PAST_ANY_K = 1 << 30;
+
+// Blocks that run together share a band of a few tiles of tokens, which then stays in L2.
+struct Tile {
+    u32 index, part, batch, token_tile, first_column, first_step, steps;
+
+    __device__ Tile(const Arguments& given) {
+        const u32 split = given.split, down = given.token_tiles, across = given.column_tiles;
+        index = blockIdx.x / split, part = blockIdx.x % split, batch = index / (down * across);
+        const u32 in_batch = index % (down * across), above = in_batch / across / BAND * BAND;
+        const u32 in_band = in_batch - above * across, height = min(down - above, BAND);
+        token_tile = above + in_band % height, first_column = in_band / height * COLUMNS;
+        const u32 turns = given.steps / UNROLL;
+        first_step = turns * part / split * UNROLL;
+        steps = turns * (part + 1) / split * UNROLL - first_step;
+    }
+};
+
+// A lane's weights for one turn of the main loop.
+struct Turn {
+    Packed steps[UNROLL][LANE_ROWS];
+};
+
+__device__ inline Turn load_turn(const Decoder (&rows)[LANE_ROWS], u32 at) {
+    Turn turn;
+#pragma unroll
+    for (int step = 0; step < UNROLL; ++step)
+#pragma unroll
+        for (int row = 0; row < LANE_ROWS; ++row) turn.steps[step][row] = rows[row].load(at + step * STEP);
+    return turn;
+}
+
+// Whether this block is its tile's last to finish. If so, it adds up all their sums, in a fixed order.
+__device__ inline bool gather(float (&sums)[TILES][SUMS], const Arguments& given, const Tile& tile) {
+    constexpr int FOURS = TILES * SUMS / 4;
+    const auto sum = [&](int four, int at) -> float& { return sums[4 * four / SUMS][4 * four % SUMS + at]; };
+    auto* const parts = given.parts + tile.index * given.split * FOURS * THREADS + threadIdx.x;
+#pragma unroll
+    for (int four = 0; four < FOURS; ++four) {
+        parts[(tile.part * FOURS + four) * THREADS] = {sum(four, 0), sum(four, 1), sum(four, 2),
+                                                       sum(four, 3)};
+#pragma unroll
+        for (int at = 0; at < 4; ++at) sum(four, at) = 0;
+    }
+    __threadfence();
+    __syncthreads();
+    bool last = false;
+    if (threadIdx.x == 0) {
+        last = atomicAdd(given.arrivals + tile.index, 1) == given.split - 1;
+        __threadfence();
+    }
+    if (!__syncthreads_or(last)) return false;
+#pragma unroll(FOURS > 8 ? 1 : 16 / FOURS)
+    for (u32 part = 0; part < given.split; ++part)
+#pragma unroll
+        for (int four = 0; four < FOURS; ++four) {
+            const float4 other =
+                __ldcg(reinterpret_cast<const float4*>(parts + (part * FOURS + four) * THREADS));
+            sum(four, 0) += other.x, sum(four, 1) += other.y, sum(four, 2) += other.z,
+                sum(four, 3) += other.w;
+        }
+    return true;
+}
+
+__device__ inline void store(const float (&sums)[TILES][SUMS], const Arguments& given, const Tile& tile,
+                             u32 column) {
+    constexpr float GAIN = Decoder::GAIN * (SAME<IN, Nvfp4> ? Nvfp4::GAIN : 1);
+    if (column >= given.n) return;
+    const int columns = WHOLE ? LANE_COLUMNS : min(given.n - column, i64(LANE_COLUMNS));
+    float alphas[MATRICES], biases[LANE_COLUMNS];
+#pragma unroll
+    for (int matrix = 0; matrix < MATRICES; ++matrix)
+        alphas[matrix] = alpha_of(given.device_alphas[matrix], given.alphas[matrix]);
+#pragma unroll
+    for (int at = 0; at < LANE_COLUMNS; ++at)
+        biases[at] = given.bias && at < columns ? widen(given.bias[column + at]) : 0;
+    const u32 first_token = tile.token_tile * BLOCK_TOKENS + threadIdx.x % 4 * 2;
+    const i64 first_line = tile.batch * given.m + first_token;
+    const int tokens = given.m - first_token;
+    OUT* const first_out = given.out + first_line * given.n + column;
+#pragma unroll
+    for (int own = 0; own < SUMS / 2; ++own) {
+        const int token = own / 2 * 8 + own % 2;
+        if (token >= tokens) break;
+        const float gain = SAME<IN, fp32> ? GAIN * given.token_gains[first_line + token] : GAIN;
+        const auto product = [&](int row) {
+            return sums[row / 2][own / 2 * 4 + row % 2 * 2 + own % 2] * gain * alphas[row % MATRICES];
+        };
+        Pack<OUT, LANE_COLUMNS> results;
+#pragma unroll
+        for (int at = 0; at < LANE_COLUMNS; ++at) {
+            const float first = product(at * MATRICES);
+            results.at[at] = narrow<OUT>(MATRICES == 1 ? first + biases[at]
+                                                       : __fdividef(first, 1 + __expf(-first)) *
+                                                             product(at * MATRICES + MATRICES - 1));
+        }
+        OUT* const out = first_out + token * given.n;
+        if constexpr (WHOLE) *reinterpret_cast<Pack<OUT, LANE_COLUMNS>*>(out) = results;
+#pragma unroll
+        for (int at = 0; !WHOLE && at < LANE_COLUMNS; ++at)
+            if (at < columns) out[at] = results.at[at];
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    four_bit_tiled(const __grid_constant__ Arguments given) {
+    const Tile tile(given);
+    const u32 n = given.n, column = tile.first_column + threadIdx.x / 4 * LANE_COLUMNS,
+              first_k = tile.first_step * STEP;
+    const Ring ring(
+        given.staged +
+            ((tile.batch * given.token_tiles + tile.token_tile) * given.steps + tile.first_step) * SLOT_BYTES,
+        tile.steps);
+    Decoder rows[LANE_ROWS];
+#pragma unroll
+    for (int index = 0; index < MATRICES; ++index) {
+        const Matrix matrix{given.codes[index] + tile.batch * given.strides_codes[index],
+                            given.scales[index] + tile.batch * given.strides_scales[index], n, u32(given.k)};
+        // Memory would be idle while x is staged.
+        if (blockIdx.x < given.prefetching_blocks && tile.token_tile == 0)
+            Decoder::prefetch(matrix, tile.first_column, min(n - tile.first_column, COLUMNS), first_k,
+                              min(matrix.k - first_k, min(tile.steps, u32(given.prefetched_steps)) * STEP));
+        // Rows past the last repeat it, and are never stored.
+#pragma unroll
+        for (int at = 0; at < LANE_COLUMNS; ++at)
+            rows[at * MATRICES + index] = Decoder(matrix, min(column + at, n - 1), threadIdx.x % 4);
+    }
+    await_inputs();
+    let_next_kernel_start();
+
+    ring.start();
+    Turn next = load_turn(rows, first_k);
+    float sums[TILES][SUMS] = {};
+#pragma unroll 1
+    for (u32 first = 0; first < tile.steps; first += UNROLL) {
+        // ptxas gives all of a loop's loads one scoreboard, so to wait for any is to wait for the newest. A
+        // turn is therefore moved aside whole before the next is asked for.
+        const Turn turn = next;
+        next = load_turn(rows, first + UNROLL < tile.steps ? first_k + (first + UNROLL) * STEP : PAST_ANY_K);
+#pragma unroll
+        for (int place = 0; place < UNROLL; ++place) {
+            const u32 step = first + place, slot = ring.acquire(step);
+            Factors factors[LANE_ROWS];
+#pragma unroll
+            for (int row = 0; row < LANE_ROWS; ++row)
+                factors[row] = Decoder::prepared(turn.steps[place][row].scales);
+#pragma unroll
+            for (int word = 0; word < 4; ++word) {
+                const auto decoded = [&](int row) {
+                    return Decoder::decode(turn.steps[place][row].codes.at[word], word, factors[row]);
+                };
+                multiply(sums, decoded, slot, word);
+                if (word == 0) ring.release_last(step);
+                if (word == 1) ring.refill(step);
+            }
+        }
+    }
+    settle(sums);
+    if (given.split == 1 || gather(sums, given, tile)) store(sums, given, tile, column);
+}
