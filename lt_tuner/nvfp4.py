@@ -1,4 +1,4 @@
-"""Makes and reads the NVFP4 operands of `dispatcher.nvfp4_gemv`, on any device."""
+"""Makes and reads the operands of the dispatcher's `nvfp4_*` functions, on any device."""
 
 from lt_tuner.formats.nvfp4 import dequantize, quantize, tile_scales, untile_scales
 

@@ -36,6 +36,20 @@ NVFP4 = [
     problem("133x1024", op="nvfp4_gemv", scale_layout="tiled"),
     problem("5x1040", op="nvfp4_gemv", scale_layout="tiled"),
 ]
+FOUR_BIT = [
+    problem("4x1000x1536", op="q4k_linear", epilogue="bias"),
+    problem("13x131x2304", op="q4k_linear", dtype="bf16"),
+    problem("3x70x4352", op="q4k_linear", dtype="fp32", epilogue="bias"),
+    problem("300x1000x768", op="q4k_linear", dtype="bf16", epilogue="bias"),
+    problem("2300x67x256", op="q4k_linear"),
+    problem("1x300x8208", op="nvfp4_linear", dtype="bf16", scale_layout="tiled", epilogue="bias"),
+    problem("16x77x1056", op="nvfp4_linear", batch=3),
+    problem("90x258x1040", op="nvfp4_linear", dtype="bf16", epilogue="bias"),
+    problem("131x200x2080", op="nvfp4_matmul", batch=2, scale_layout="tiled"),
+    problem("1x1x16", op="nvfp4_matmul"),
+    problem("256x384x1024", op="nvfp4_dual_gemm", scale_layout="tiled"),
+    problem("37x101x2064", op="nvfp4_dual_gemm", batch=3),
+]
 SCAN = [
     scan("1x1023", "fp32"),
     scan("1x1500001", "fp32"),
@@ -65,6 +79,7 @@ KERNEL_CASES = [
     *(("gemv", each) for each in GEMV),
     *(("nvfp4_gemv", each) for each in NVFP4),
     *(("scan", each) for each in SCAN),
+    *(("four_bit", each) for each in FOUR_BIT),
 ]
 
 

@@ -30,7 +30,8 @@ Files = Annotated[
 Op = Annotated[
     str | None,
     _problem(
-        help="matmul (default), linear or gemv (matmul with layout nt), scaled_matmul, nvfp4_gemv or cumsum."
+        help="matmul (default), linear or gemv (matmul with layout nt), scaled_matmul, cumsum, q4k_linear, "
+        "nvfp4_gemv, nvfp4_linear, nvfp4_matmul or nvfp4_dual_gemm."
     ),
 ]
 Dtype = Annotated[
@@ -55,7 +56,7 @@ Epilogue = Annotated[
     str | None, _problem(help="none (default), bias, relu, gelu_tanh, bias_relu or bias_gelu_tanh.")
 ]
 Batch = Annotated[str | None, _problem(metavar="COUNT", help="Products in one strided batch (default 1).")]
-ScaleLayout = Annotated[str | None, _problem(help="For nvfp4_gemv: plain (default) or tiled.")]
+ScaleLayout = Annotated[str | None, _problem(help="For the nvfp4 operations: plain (default) or tiled.")]
 Dim = Annotated[str | None, _problem(metavar="INDEX", help="For cumsum: the dimension (default -1).")]
 
 Cache = Annotated[

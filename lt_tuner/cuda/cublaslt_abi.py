@@ -48,6 +48,10 @@ class Compute(IntEnum):
     COMPUTE_32F_FAST_TF32 = 77
 
 
+class PointerMode(IntEnum):
+    DEVICE = 1
+
+
 class Transpose(IntEnum):
     N = 0
     T = 1
@@ -96,6 +100,7 @@ class LayoutAttribute:
 
 class MatmulAttribute:
     COMPUTE_TYPE = Attribute(0, c_int32)
+    POINTER_MODE = Attribute(2, c_int32)
     TRANSA = Attribute(3, c_int32)
     TRANSB = Attribute(4, c_int32)
     EPILOGUE = Attribute(7, c_uint32)

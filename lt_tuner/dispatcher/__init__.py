@@ -8,11 +8,20 @@ Nothing here tunes, and nothing happens before the first call.
 import torch
 
 from lt_tuner.dispatcher.cumsum_calls import describe_cumsum, implied_dtype
+from lt_tuner.dispatcher.four_bit_calls import (
+    describe_nvfp4_dual_gemm,
+    describe_nvfp4_linear,
+    describe_nvfp4_matmul,
+    describe_q4k_linear,
+    with_alphas,
+)
 from lt_tuner.dispatcher.matmul_calls import describe_linear, describe_matmul
 from lt_tuner.dispatcher.nvfp4_calls import describe_nvfp4_gemv
 from lt_tuner.dispatcher.router import Router
 from lt_tuner.dispatcher.scaled_calls import describe_scaled_matmul
 from lt_tuner.dispatcher.tallies import Stats
+from lt_tuner.errors import InputError
+from lt_tuner.formats.q4k_weight import Q4KWeight
 from lt_tuner.store.locations import PathLike
 
 __all__ = [
@@ -21,7 +30,11 @@ __all__ = [
     "cumsum",
     "linear",
     "matmul",
+    "nvfp4_dual_gemm",
     "nvfp4_gemv",
+    "nvfp4_linear",
+    "nvfp4_matmul",
+    "q4k_linear",
     "reload",
     "scaled_matmul",
     "stats",
@@ -104,6 +117,75 @@ def nvfp4_gemv(
     if isinstance(alpha, torch.Tensor):
         return _router.dispatch(describe_nvfp4_gemv, (1.0, scale_layout), (*tensors, alpha), out)
     return _router.dispatch(describe_nvfp4_gemv, (alpha, scale_layout), tensors, out)
+
+
+def nvfp4_linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    alpha: float | torch.Tensor = 1.0,
+    scale_layout: str = "plain",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`alpha * (x @ weight.T) + bias` in x's type, for fp16 or bf16 x (..., K) and NVFP4 weight (N, K/2).
+
+    The scale is e4m3 (N, K/16), or "tiled". A weight of (L, N, K/2) multiplies x of (L, M, K).
+    """
+    options, tensors = with_alphas((x, weight, scale) if bias is None else (x, weight, scale, bias), alpha)
+    return _router.dispatch(describe_nvfp4_linear, (scale_layout, *options), tensors, out)
+
+
+def nvfp4_matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    *,
+    alpha: float | torch.Tensor = 1.0,
+    scale_layout: str = "plain",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`alpha * (a @ b.T)` as fp16 (L, M, N), for packed NVFP4 a (L, M, K/2) and b (L, N, K/2). L is optional.
+
+    Scales are e4m3: (L, M, K/16) and (L, N, K/16), or if "tiled" (L, bytes) from `nvfp4.tile_scales`.
+    """
+    options, tensors = with_alphas((a, b, scale_a, scale_b), alpha)
+    return _router.dispatch(describe_nvfp4_matmul, (scale_layout, *options), tensors, out)
+
+
+def nvfp4_dual_gemm(
+    a: torch.Tensor,
+    b1: torch.Tensor,
+    b2: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b1: torch.Tensor,
+    scale_b2: torch.Tensor,
+    *,
+    alpha1: float | torch.Tensor = 1.0,
+    alpha2: float | torch.Tensor = 1.0,
+    scale_layout: str = "plain",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`silu(alpha1 * (a @ b1.T)) * (alpha2 * (a @ b2.T))` as fp16, for `nvfp4_matmul`'s operands."""
+    options, tensors = with_alphas((a, b1, b2, scale_a, scale_b1, scale_b2), alpha1, alpha2)
+    return _router.dispatch(describe_nvfp4_dual_gemm, (scale_layout, *options), tensors, out)
+
+
+def q4k_linear(
+    x: torch.Tensor, weight: Q4KWeight, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`x @ weight.T + bias` in x's type, for fp16, bf16 or fp32 x (..., K) and a weight of (N, K).
+
+    Sums are fp32. On a GPU the factors have 16 bits, so fp32 is about as precise as TF32.
+    """
+    if not isinstance(weight, Q4KWeight):
+        raise InputError(
+            f"weight must be a Q4KWeight, such as from_blocks makes, not {type(weight).__name__}"
+        )
+    tensors = (x, *weight._packed) if bias is None else (x, *weight._packed, bias)
+    return _router.dispatch(describe_q4k_linear, (), tensors, out)
 
 
 def cumsum(

@@ -1,9 +1,11 @@
 """From a problem and its operands back to the public call that a user would make."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
+from lt_tuner.dispatcher import four_bit_calls
 from lt_tuner.dispatcher.call import Call, Tensors
 from lt_tuner.dispatcher.cumsum_calls import describe_cumsum
 from lt_tuner.dispatcher.matmul_calls import describe_linear, describe_matmul
@@ -11,6 +13,7 @@ from lt_tuner.dispatcher.nvfp4_calls import describe_nvfp4_gemv
 from lt_tuner.dispatcher.scaled_calls import describe_scaled_matmul
 from lt_tuner.formats.dtypes import TORCH_DTYPES
 from lt_tuner.problems import Problem
+from lt_tuner.problems.four_bit import Places
 
 Example = tuple[Call, Tensors]
 
@@ -44,6 +47,18 @@ def _nvfp4_gemv(problem: Problem, operands: Tensors) -> Example:
     return describe_nvfp4_gemv(tensors, 1.0, problem.scale_layout), tensors
 
 
+def _q4k_linear(problem: Problem, operands: Tensors) -> Example:
+    return four_bit_calls.describe_q4k_linear(operands), operands
+
+
+def _nvfp4_product(describe: Callable[..., Call], problem: Problem, operands: Tensors) -> Example:
+    places, tensors = Places.of(problem), list(operands)
+    if problem.scale_layout == "plain":
+        for values, scales in places.scales.items():
+            tensors[scales] = operands[scales].view(*operands[values].shape[:-1], -1)
+    return describe(tensors, problem.scale_layout, *[four_bit_calls.ON_DEVICE] * len(places.alphas)), tensors
+
+
 def _cumsum(problem: Problem, operands: Tensors) -> Example:
     return describe_cumsum(operands, 1, TORCH_DTYPES[problem.out_dtype]), operands
 
@@ -57,4 +72,8 @@ _EXAMPLES: dict[str, Callable[[Problem, Tensors], Example]] = {
     "scaled_matmul": _scaled_matmul,
     "nvfp4_gemv": _nvfp4_gemv,
     "cumsum": _cumsum,
+    "q4k_linear": _q4k_linear,
+    "nvfp4_linear": partial(_nvfp4_product, four_bit_calls.describe_nvfp4_linear),
+    "nvfp4_matmul": partial(_nvfp4_product, four_bit_calls.describe_nvfp4_matmul),
+    "nvfp4_dual_gemm": partial(_nvfp4_product, four_bit_calls.describe_nvfp4_dual_gemm),
 }

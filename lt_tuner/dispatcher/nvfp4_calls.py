@@ -1,6 +1,7 @@
 """Understands calls to `nvfp4_gemv`."""
 
 from dataclasses import dataclass
+from math import prod
 from numbers import Real
 
 import torch
@@ -30,8 +31,8 @@ def describe_nvfp4_gemv(tensors: Tensors, alpha: object, scale_layout: object) -
         raise InputError(f"a {tuple(a.shape)} and x {tuple(x.shape)} are not (L, M, K/2) and (L, K/2)")
     batched, m, k = a.dim() == 3, a.shape[-2], 2 * a.shape[-1]
     problem = nvfp4_gemv_problem(m, k, len(a) if batched else 1, layout)
-    for name, scale, values, rows in (("scale_a", scales[0], a, m), ("scale_x", scales[1], x, 1)):
-        _check_scale_shape(name, scale, values, problem, rows, batched)
+    check_scale_shape("scale_a", scales[0], a, layout)
+    check_scale_shape("scale_x", scales[1], x, layout, is_vector=True)
     if not isinstance(alpha, Real) or any(
         each.numel() != 1 or not each.is_floating_point() for each in tensors[4:]
     ):
@@ -50,23 +51,27 @@ def describe_nvfp4_gemv(tensors: Tensors, alpha: object, scale_layout: object) -
         ready=all(each[0].is_contiguous() for each in batches)
         and all(each.dtype == torch.float32 for each in tensors[4:]),
         worth_copying=True,
-        extras=Extras(gemv.alpha, tuple(each.stride(0) for each in batches) if problem.batch > 1 else None),
+        extras=Extras(
+            (gemv.alpha,), tuple(each.stride(0) for each in batches) if problem.batch > 1 else None
+        ),
     )
 
 
-def _check_scale_shape(
-    name: str, scale: torch.Tensor, values: torch.Tensor, problem: Problem, rows: int, batched: bool
+def check_scale_shape(
+    name: str, scale: torch.Tensor, values: torch.Tensor, layout: str, is_vector: bool = False
 ) -> None:
-    if problem.scale_layout == "plain":
-        wanted = (*values.shape[:-1], problem.k // nvfp4.BLOCK)
+    """`values` are bytes, with or without a batch."""
+    k = 2 * values.shape[-1]
+    if layout == "plain":
+        wanted = (*values.shape[:-1], k // nvfp4.BLOCK)
         if scale.shape != wanted:
             raise InputError(
                 f"plain {name} must be {wanted}, not {tuple(scale.shape)}; tiles need scale_layout='tiled'"
             )
         return
-    count = nvfp4.scale_count(rows, problem.k, "tiled")
-    if scale.numel() != problem.batch * count or (batched and scale.shape[:1] != (problem.batch,)):
-        wanted = (problem.batch, count) if batched else (count,)
+    *batch, rows = (*values.shape[:-1], 1) if is_vector else values.shape[:-1]
+    wanted = (*batch, nvfp4.scale_count(rows, k, "tiled"))
+    if scale.numel() != prod(wanted) or scale.shape[: len(batch)] != tuple(batch):
         raise InputError(f"tiled {name} must be {wanted} or fold into that, not {tuple(scale.shape)}")
 
 

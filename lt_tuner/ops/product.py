@@ -73,8 +73,11 @@ class ProductOperation(Operation):
     def gates(self, problem: Problem) -> list[Gate]:
         return [
             Gate(data.name, partial(self.fill, problem, data), data.rtol, data.atol)
-            for data in product_data.gate_data(problem)
+            for data in self.gate_data(problem)
         ]
+
+    def gate_data(self, problem: Problem) -> list[product_data.Data]:
+        return product_data.gate_data(problem)
 
     @abstractmethod
     def fill(
@@ -119,18 +122,33 @@ class ProductOperation(Operation):
         down, across = min(problem.m, BLOCK_SIDE), min(problem.n, BLOCK_SIDE)
         depth = min(problem.k, BLOCK_ELEMENTS // max(down, across) // 2 * 2)  # even, for packed operands
         matrices = BLOCK_ELEMENTS // max(down * across, max(down, across) * depth)
-        for batches, rows, columns in product(
+        for at in product(
             slices(problem.batch, matrices), slices(problem.m, down), slices(problem.n, across)
         ):
-            total = torch.zeros_like(out[batches, rows, columns], dtype=torch.float64)
-            for ks in slices(problem.k, depth):
-                a = self.factor(problem, operands, A, (batches, rows, ks))
-                total.baddbmm_(a, self.factor(problem, operands, B, (batches, columns, ks)).mT)
-            if (bias := bias_of(problem, operands)) is not None:
-                total += bias[columns]
-            total = activate(total, problem.activation)
+            total = self.result(problem, operands, at, depth)
             # By way of int64, a sum beyond int32 wraps as the hardware's does.
-            out[batches, rows, columns] = total if out.is_floating_point() else total.long()
+            out[at] = total if out.is_floating_point() else total.long()
+            del total  # before the next is made
+
+    def result(
+        self, problem: Problem, operands: Operands, at: tuple[slice, slice, slice], depth: int
+    ) -> torch.Tensor:
+        """A (batch, M, N) block of the output, in float64."""
+        total = self.sums(problem, operands, B, at, depth)
+        if (bias := bias_of(problem, operands)) is not None:
+            total += bias[at[2]]
+        return activate(total, problem.activation)
+
+    def sums(
+        self, problem: Problem, operands: Operands, side: int, at: tuple[slice, slice, slice], depth: int
+    ) -> torch.Tensor:
+        """That block of a's product with the operand `side`, from `depth` of K at a time."""
+        batches, rows, columns = at
+        total = operands[A].new_zeros([part.stop - part.start for part in at], dtype=torch.float64)
+        for ks in slices(problem.k, depth):
+            a = self.factor(problem, operands, A, (batches, rows, ks))
+            total.baddbmm_(a, self.factor(problem, operands, side, (batches, columns, ks)).mT)
+        return total
 
 
 def _along_k(operands: Operands, side: int) -> torch.Tensor:

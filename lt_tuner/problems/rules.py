@@ -7,6 +7,7 @@ from math import prod
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
+from lt_tuner.problems.four_bit import ACTIVATIONS, FP4, four_bit_problem
 from lt_tuner.problems.limits import MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import FP8, Problem, canonical_layout
 
@@ -100,10 +101,36 @@ def _nvfp4_gemv(sizes: Sequence[int], options: ProblemOptions) -> Problem:
         raise InputError("nvfp4_gemv takes a shape MxK or Mx1xK, and the number of matrices as its batch")
     m, k, batch = sizes[0], sizes[-1], _batch(options)
     _check_sizes(m, k, batch)
+    return _with_nothing_ignored(nvfp4_gemv_problem(m, k, batch, _nvfp4_scale_layout(k, options)), options)
+
+
+def _four_bit(op: str, sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    m, n, k = _three(sizes)
+    batch, scale_layout = 1, "plain"
+    if op != "q4k_linear":
+        batch, scale_layout = _batch(options), _nvfp4_scale_layout(k, options)
+    elif k % 256:
+        raise InputError(f"Q4_K has blocks of 256 values along K, so K cannot be {k}")
+    _check_sizes(m, n, k, batch)
+    dtype = _given(options.dtype, spelling.parse_dtype, ACTIVATIONS[op][0])
+    if dtype not in ACTIVATIONS[op]:
+        raise InputError(f"{op} takes activations in {' or '.join(ACTIVATIONS[op])}, not {dtype}")
+    has_bias = dtype != FP4 and _given(options.epilogue, spelling.parse_epilogue, "none") == "bias"
+    return _with_nothing_ignored(four_bit_problem(op, m, n, k, dtype, batch, has_bias, scale_layout), options)
+
+
+def _nvfp4_scale_layout(k: int, options: ProblemOptions) -> str:
     if k % 16:
         raise InputError(f"NVFP4 has a scale for each 16 values along K, so K cannot be {k}")
-    scale_layout = _given(options.scale_layout, spelling.parse_scale_layout, "plain")
-    return _with_nothing_ignored(nvfp4_gemv_problem(m, k, batch, scale_layout), options)
+    return _given(options.scale_layout, spelling.parse_scale_layout, "plain")
+
+
+def _three(sizes: Sequence[int]) -> Sequence[int]:
+    if len(sizes) != 3:
+        raise InputError(
+            f"shape {'x'.join(map(str, sizes))!r} has {len(sizes)} sizes, but a product needs three: MxNxK"
+        )
+    return sizes
 
 
 def _with_nothing_ignored(problem: Problem, options: ProblemOptions, has_dim: bool = False) -> Problem:
@@ -176,15 +203,11 @@ def _product(
     layout: str,
     scale_mode: str,
 ) -> Problem:
-    if len(sizes) != 3:
-        raise InputError(
-            f"shape {'x'.join(map(str, sizes))!r} has {len(sizes)} sizes, but a product needs three: MxNxK"
-        )
-    m, n, k = sizes
+    m, n, k = _three(sizes)
     batch = _batch(options)
     _check_sizes(m, n, k, batch)
-    if options.dim is not None or options.scale_layout is not None:
-        raise InputError("dim belongs to cumsum and scale_layout to nvfp4_gemv, not to a matrix product")
+    if options.dim is not None or _given(options.scale_layout, spelling.parse_scale_layout, "") == "tiled":
+        raise InputError(f"dim belongs to cumsum and scale_layout to the nvfp4 operations, not to {op}")
     out_dtype = _given(options.out_dtype, spelling.parse_dtype, outputs[0])
     if out_dtype not in outputs:
         raise InputError(f"{dtypes[0]} products give {' or '.join(outputs)}, not {out_dtype}")
@@ -222,6 +245,7 @@ _RULES: dict[str, Callable[[Sequence[int], ProblemOptions], Problem]] = {
     "scaled_matmul": _scaled_matmul,
     "nvfp4_gemv": _nvfp4_gemv,
     "cumsum": _cumsum,
+    **{op: partial(_four_bit, op) for op in ACTIVATIONS},
 }
 _SPELLINGS = {
     "matmul": "mm bmm gemm",
@@ -229,6 +253,10 @@ _SPELLINGS = {
     "scaled_matmul": "scaledmm",
     "nvfp4_gemv": "",
     "cumsum": "scan prefixsum",
+    "q4k_linear": "q4k",
+    "nvfp4_linear": "",
+    "nvfp4_matmul": "nvfp4gemm",
+    "nvfp4_dual_gemm": "dualgemm",
 }
 
 # For the options that are also fields of a problem.

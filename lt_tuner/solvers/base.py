@@ -25,8 +25,15 @@ Configs = Iterator[Config | None]
 class Extras(NamedTuple):
     """Arguments of a call that decide neither which plan is right nor which is fast."""
 
-    alpha: float = 1.0
+    alphas: tuple[float | None, ...] = (None, None)  # None for each that is an operand, and so on the device
     batch_strides: tuple[int, ...] | None = None  # of each operand, in elements, where they are not dense
+
+    def on_device(self, index: int) -> bool:
+        return self.alphas[index] is None
+
+    def number(self, index: int) -> float:
+        alpha = self.alphas[index]
+        return 1.0 if alpha is None else float(alpha)
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,16 @@ from lt_tuner.ops import OPERATIONS
 from lt_tuner.solvers.base import Listed, Plan, Solver
 from lt_tuner.solvers.rewrites import RewriteSolver
 from tests.gpu.pinning import GPU
-from tests.kernel_cases import GEMV, NVFP4, REWRITES, SCAN, some_configs
+from tests.kernel_cases import FOUR_BIT, GEMV, NVFP4, REWRITES, SCAN, some_configs
 
-OURS = "regex=^(gemv_(rows|columns|mma)|nvfp4_gemv|scan_(flat|strips|walk)|clear|copy_rows)$"
+OURS = "regex=^(gemv_(rows|columns|mma)|nvfp4_gemv|scan_(flat|strips|walk)|four_bit_[a-z]+|clear|copy_rows)$"
 TOOLS = ("memcheck", "racecheck")
 # Each runs in a process of its own, since a fault ends it.
 GROUPS = [
     ("gemv", GEMV),
     ("nvfp4_gemv", NVFP4),
     *(("scan", SCAN[at::3]) for at in range(3)),
+    *(("four_bit", FOUR_BIT[at::3]) for at in range(3)),
     ("rewrite", REWRITES),
 ]
 

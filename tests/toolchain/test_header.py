@@ -16,6 +16,7 @@ PREFIXES = {
     abi.Status: "CUBLAS_STATUS_",
     abi.DataType: "CUDA_",
     abi.Compute: "CUBLAS_",
+    abi.PointerMode: "CUBLASLT_POINTER_MODE_",
     abi.Transpose: "CUBLAS_OP_",
     abi.Epilogue: "CUBLASLT_EPILOGUE_",
     abi.ScaleMode: "CUBLASLT_MATMUL_MATRIX_SCALE_",

@@ -12,7 +12,10 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import CudaError, UnsupportedError
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.solvers.base import Extras
 from lt_tuner.solvers.kernels.copy import Copy, Rows, copy_kernel
+from lt_tuner.solvers.kernels.four_bit_launch import Arguments
+from lt_tuner.solvers.kernels.four_bit_tiled import stage_kernel
 from tests.helpers import python
 from tests.kernel_cases import AMPERE, BLACKWELL, HOPPER, KERNEL_CASES, some_configs
 
@@ -32,7 +35,10 @@ def test_every_kernel_compiles_with_no_warning_and_takes_the_bytes_that_it_is_gi
     kernels = [Kernel(CLEAR, 1, 32, 1, (1,)), *(copy_kernel([Copy(row, row)], size) for size in (1, 2, 4))]
     for name, tuned in KERNEL_CASES:
         solver = OPERATIONS[tuned.op].solvers[name]
-        kernels += [solver.kernel(tuned, card, config) for config in some_configs(name, tuned, card, 1)[1:]]
+        configs = some_configs(name, tuned, card, 1)[1:]
+        kernels += [solver.kernel(tuned, card, config) for config in configs]
+        if name == "four_bit":
+            kernels.append(stage_kernel(Arguments(tuned, Extras()), configs[-1]))
     assert {kernel.variant.path for kernel in kernels} == set(nvrtc.KERNELS.glob("*.cu"))
 
     def check(kernel):

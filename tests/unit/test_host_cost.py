@@ -24,14 +24,21 @@ KINDS = [
     {"dtype": "fp8_e5m2", "batch": 2, "fast_accum": True, "out_dtype": "fp32", "epilogue": "bias_relu"},
     *({"op": "nvfp4_gemv", "batch": 2, "scale_layout": layout} for layout in ("plain", "tiled")),
     {"op": "cumsum", "dim": 1, "dtype": "int32"},
+    *({"op": "q4k_linear", "dtype": dtype, "epilogue": "bias"} for dtype in ("bf16", "fp32")),
+    {"op": "nvfp4_linear", "epilogue": "bias"},
+    *(
+        {"op": f"nvfp4_{name}", "batch": batch, "scale_layout": layout}
+        for name in ("linear", "matmul", "dual_gemm")
+        for batch, layout in ((1, "tiled"), (2, "plain"))
+    ),
 ]
 
 
 @pytest.mark.parametrize("shape", ["8x260x272", "1x24x64", "12x1x16"])
 @pytest.mark.parametrize("options", KINDS, ids=lambda options: "-".join(map(str, options.values())))
 def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, options):
-    m, n, k = shape.split("x")
-    wanted = problem(f"{m}x{1 if options.get('op') == 'nvfp4_gemv' else n}x{k}", **options)
+    (m, n, k), op = map(int, shape.split("x")), options.get("op")
+    wanted = problem((m, 1 if op == "nvfp4_gemv" else n, 16 * k if op == "q4k_linear" else k), **options)
     operands = [spec.zeros("cpu") for spec in OPERATIONS[wanted.op].operand_specs(wanted)]
     with tf32(wanted.dtype == "tf32"):
         call, tensors = example_of(wanted, operands)
@@ -41,7 +48,7 @@ def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, op
 
 
 def test_every_operation_has_an_example():
-    assert {problem("8x1x16", **options).op for options in KINDS} == set(OPERATIONS)
+    assert {problem("8x1x256", **options).op for options in KINDS} == set(OPERATIONS)
 
 
 class ClockTimer(cpu_solvers.CostTimer):

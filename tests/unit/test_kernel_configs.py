@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.solvers.base import Extras
+from lt_tuner.solvers.kernels.four_bit_launch import NULL, Arguments
 from tests.helpers import problem
-from tests.kernel_cases import AMPERE, HOPPER, scan
+from tests.kernel_cases import AMPERE, BLACKWELL, HOPPER, scan
 
 CARDS = st.sampled_from([AMPERE, HOPPER])
 GEMV = OPERATIONS["matmul"].solvers["gemv"]
@@ -116,7 +117,7 @@ def test_batch_strides_decide_how_wide_the_nvfp4_loads_are(strides, access):
         problem("128x64", op="nvfp4_gemv", batch=2),
         OPERATIONS["nvfp4_gemv"].solvers["nvfp4_gemv"],
     )
-    kernel = solver.kernel(tuned, HOPPER, solver.guess(tuned, HOPPER), Extras(2.0, strides))
+    kernel = solver.kernel(tuned, HOPPER, solver.guess(tuned, HOPPER), Extras((2.0,), strides))
     assert dict(kernel.variant.defines)["ACCESS"] == access
     assert kernel.constants[:6] == (2.0, 128, *(strides or (4096, 32, 512, 4)))
 
@@ -127,3 +128,37 @@ def test_batch_strides_decide_how_wide_the_nvfp4_loads_are(strides, access):
 )
 def test_a_record_depends_only_on_the_solvers_that_take_its_problem(shape, ours):
     assert list(OPERATIONS["matmul"].solvers_for(problem(shape))) == ["torch", "cublaslt", *ours]
+
+
+FOUR_BIT = OPERATIONS["q4k_linear"].solvers["four_bit"]
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(["q4k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]),
+    sizes(4) | sizes(16),
+    sizes(18),
+    sizes(12),
+    st.sampled_from([AMPERE, HOPPER, BLACKWELL]),
+)
+def test_every_four_bit_product_has_a_default_that_its_solver_accepts(op, m, n, units, card):
+    kernel = guessed_kernel(
+        "four_bit", problem((m, n, units * (256 if op == "q4k_linear" else 16)), op=op), card
+    )
+    assert kernel.blocks % kernel.cluster == 0
+    assert kernel.shared_bytes <= (99 if card is AMPERE else 227) * 2**10
+
+
+@pytest.mark.parametrize(
+    ("alphas", "places"),
+    [((None, None), [6, 7]), ((2.0, None), [NULL, 6]), ((None, 0.0), [6, NULL]), ((2.0, 0.0), [NULL, NULL])],
+)
+def test_an_alpha_that_is_a_number_takes_no_place_among_the_operands(alphas, places):
+    arguments = Arguments(problem("8x8x16", op="nvfp4_dual_gemm"), Extras(alphas))
+    assert arguments.alpha_places == places
+    assert arguments.alpha_numbers == [1.0 if alpha is None else alpha for alpha in alphas]
+
+
+def test_too_long_a_k_is_refused_by_the_four_bit_kernels():
+    with pytest.raises(UnsupportedError, match="K up to"):
+        FOUR_BIT.choices(problem((1, 1, 2**30 + 256), op="q4k_linear"), HOPPER)

@@ -8,20 +8,29 @@ from lt_tuner.cuda.cublaslt_abi import Algo
 from lt_tuner.solvers.base import Launch
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
 
+# Pointers to alpha and beta, as ctypes passes them. They are read at each launch.
+Scalars = tuple[object, object]
 
-def make_launch(handle: int | None, descriptors: Descriptors, algo: Algo, workspace_bytes: int) -> Launch:
+
+def make_launch(
+    handle: int | None,
+    descriptors: Descriptors,
+    algo: Algo,
+    workspace_bytes: int,
+    scalars: Scalars | None = None,
+) -> Launch:
     """No other launch may share the descriptors."""
     matmul, pointer = descriptors.library.unconverted_matmul, c_void_p.from_param
     context, operation, b_layout, a_layout, out_layout, _ = map(pointer, (handle, *descriptors.addresses))
-    one, zero, algorithm = byref(descriptors.scalar(1)), byref(descriptors.scalar(0)), byref(algo)
-    size = c_size_t.from_param(workspace_bytes)
+    alpha, beta = scalars or (byref(descriptors.scalar(1)), byref(descriptors.scalar(0)))
+    algorithm, size = byref(algo), c_size_t.from_param(workspace_bytes)
 
     def launch(
         stream: int, workspace: int, out: int, a: int, b: int, keep_alive: object = descriptors
     ) -> None:
         result = pointer(out)
         status = matmul(
-            context, operation, one, pointer(b), b_layout, pointer(a), a_layout, zero,
+            context, operation, alpha, pointer(b), b_layout, pointer(a), a_layout, beta,
             result, out_layout, result, out_layout, algorithm, pointer(workspace), size, pointer(stream),
         )  # fmt: skip
         if status:

@@ -6,14 +6,21 @@ from functools import cache
 import torch
 
 from lt_tuner.cuda.cublaslt import CublasLtError, Resource, create_handle, create_preference
-from lt_tuner.cuda.cublaslt_abi import Algo, HeuristicResult, PreferenceAttribute, Status
+from lt_tuner.cuda.cublaslt_abi import (
+    Algo,
+    HeuristicResult,
+    MatmulAttribute,
+    PointerMode,
+    PreferenceAttribute,
+    Status,
+)
 from lt_tuner.cuda.library import cublaslt
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Launch
 from lt_tuner.solvers.cublaslt.algorithm import ATTRIBUTES, Fields
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
-from lt_tuner.solvers.cublaslt.launch import make_launch
+from lt_tuner.solvers.cublaslt.launch import Scalars, make_launch
 
 WORKSPACE_LIMIT = 32 * 2**20
 _REFUSALS = (Status.NOT_SUPPORTED, Status.INVALID_VALUE, Status.ARCH_MISMATCH)
@@ -28,10 +35,12 @@ def _handle(index: int) -> Resource:
 
 
 class Product:
-    def __init__(self, problem: Problem, device: torch.device) -> None:
+    def __init__(self, problem: Problem, device: torch.device, device_scalars: bool = False) -> None:
         self.library = cublaslt()
         self._handle = _handle(device.index)
         self._descriptors = Descriptors(self.library, problem)
+        if device_scalars:
+            self._descriptors.operation.set(MatmulAttribute.POINTER_MODE, PointerMode.DEVICE)
         self._subject = (self._handle.address, *self._descriptors.addresses)
         self._latest: dict[int, tuple[Algo, Fields]] = {}
 
@@ -84,9 +93,9 @@ class Product:
     def accepts(self, fields: Fields) -> bool:
         return self.checked(fields) is not None
 
-    def launcher(self, algo: Algo, workspace_bytes: int) -> Launch:
+    def launcher(self, algo: Algo, workspace_bytes: int, scalars: Scalars | None = None) -> Launch:
         """At most one for each product, since it takes over the descriptors."""
-        return make_launch(self._handle.address, self._descriptors, algo, workspace_bytes)
+        return make_launch(self._handle.address, self._descriptors, algo, workspace_bytes, scalars)
 
     def _accepts(self, name: str, *arguments: object) -> bool:
         status = self.library.functions[name](*arguments)

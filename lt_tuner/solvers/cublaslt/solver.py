@@ -8,6 +8,7 @@ from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Plan, Solver, Space
 from lt_tuner.solvers.cublaslt.algorithm import from_config
+from lt_tuner.solvers.cublaslt.launch import Scalars
 from lt_tuner.solvers.cublaslt.product import Product
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
 from lt_tuner.solvers.cublaslt.support import check_supported
@@ -21,20 +22,23 @@ class CublasLtSolver(Solver):
     has_heuristic = True
 
     def space(self, problem: Problem, device: torch.device) -> Space:
-        return AlgorithmSpace(problem, _product(problem, device), card(device.index))
+        return AlgorithmSpace(problem, product_of(problem, device), card(device.index))
 
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
-        product = _product(problem, device)
-        algo, fields = from_config(product.library, config)
-        workspace_bytes = product.workspace_bytes(algo)
-        if workspace_bytes is None:
-            raise UnsupportedError(f"cuBLASLt refuses {fields} for this problem")
-        alignment = max(ALIGNMENT, *(product.library.capability(algo, need) for need in _ALIGNMENTS))
-        return Plan.of_launch(
-            product.launcher(algo, workspace_bytes), device, str(fields), workspace_bytes, alignment
-        )
+        return plan_of(product_of(problem, device), config, device)
 
 
-def _product(problem: Problem, device: torch.device) -> Product:
+def product_of(problem: Problem, device: torch.device, device_scalars: bool = False) -> Product:
     check_supported(problem, card(device.index).capability, cublaslt().version)
-    return Product(problem, device)
+    return Product(problem, device, device_scalars)
+
+
+def plan_of(product: Product, config: Config, device: torch.device, scalars: Scalars | None = None) -> Plan:
+    algo, fields = from_config(product.library, config)
+    workspace_bytes = product.workspace_bytes(algo)
+    if workspace_bytes is None:
+        raise UnsupportedError(f"cuBLASLt refuses {fields} for this problem")
+    alignment = max(ALIGNMENT, *(product.library.capability(algo, need) for need in _ALIGNMENTS))
+    return Plan.of_launch(
+        product.launcher(algo, workspace_bytes, scalars), device, str(fields), workspace_bytes, alignment
+    )

@@ -57,7 +57,7 @@ class Nvfp4GemvSolver(KernelSolver):
             depth=_DEPTH,
             step_bytes=rows * _DEPTH // 2,
             pointers=6,
-            constants=(float(extras.alpha), problem.m, *strides),
+            constants=(extras.number(0), problem.m, *strides),
             TILED=tiled,
             ACCESS=access,
         )
