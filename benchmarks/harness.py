@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import ceil
 from statistics import geometric_mean, median
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,14 @@ from lt_tuner.store.record import version_text
 
 # Takes the number of the launch, by which it picks its copy of the weights.
 Rival = Callable[[int], object]
+
+
+class Field(NamedTuple):
+    """lt-tuner's public function, its rivals, and how many copies of the data they rotate through."""
+
+    ours: Rival
+    rivals: dict[str, Rival]
+    copies: int
 
 
 def machine() -> str:

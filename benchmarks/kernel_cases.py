@@ -1,26 +1,17 @@
 """The problems that our own kernels are measured on, and their rivals."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
-from benchmarks import cub_scan, limits
-from benchmarks.harness import Rival, copies_past_l2
+from benchmarks import cub_scan, four_bit_cases, limits
+from benchmarks.harness import Field, Rival, copies_past_l2
 from benchmarks.products import Product
 from lt_tuner import Problem, dispatcher, nvfp4
 from lt_tuner.formats.dtypes import TORCH_DTYPES
 from lt_tuner.problems import ProblemOptions, make_problem
 
 _SLOWEST_TORCH_WALK = 2**15  # torch takes a quarter of a second on longer ones
-
-
-class Field(NamedTuple):
-    """lt-tuner's public function, its rivals, and how many copies of the data they rotate through."""
-
-    ours: Rival
-    rivals: dict[str, Rival]
-    copies: int
 
 
 def gemv(problem: Problem, peers: bool) -> Field:
@@ -115,5 +106,27 @@ GROUPS: dict[str, tuple[Callable[[Problem, bool], Field], list[Problem]]] = {
             *_scans("1x2^26 1x2^23x3 1x2^19x33 1x8192x4096", "bf16"),
             *_scans("1x2^24 1x2^18x33", "int64"),
         ],
+    ),
+    "q4k_skinny": (
+        four_bit_cases.linear,
+        _problems(
+            "1x4096x4096 16x4096x4096 1x14336x4096 16x14336x4096 4x8960x1536 4x1536x1536", op="q4k_linear"
+        ),
+    ),
+    "nvfp4_skinny": (four_bit_cases.linear, _problems("1x7168x16384", op="nvfp4_linear")),
+    "four_bit_tiled": (
+        four_bit_cases.linear,
+        [
+            *_problems("64x4096x4096 64x14336x4096 512x14336x4096", op="q4k_linear"),
+            *_problems("256x8192x7168 512x8192x7168", op="nvfp4_linear"),
+        ],
+    ),
+    "dual": (
+        four_bit_cases.dual_gemm,
+        _problems(
+            "256x4096x7168 512x4096x7168 256x3072x4096 512x3072x7168",
+            op="nvfp4_dual_gemm",
+            scale_layout="tiled",
+        ),
     ),
 }

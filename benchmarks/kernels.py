@@ -7,7 +7,8 @@ from statistics import geometric_mean
 from unittest.mock import patch
 
 from benchmarks import harness
-from benchmarks.kernel_cases import GROUPS, Field
+from benchmarks.harness import Field
+from benchmarks.kernel_cases import GROUPS
 from lt_tuner import Problem, dispatcher
 from lt_tuner.api import make_ask
 from lt_tuner.problems.limits import DEFAULT_BUDGET_S
@@ -15,6 +16,7 @@ from lt_tuner.store import locations
 from lt_tuner.tuning.session import Session
 
 LIMITS = ("read", "copy")
+FOUR_BIT_PEERS = ("tinygemm", "Humming")
 
 
 def main() -> None:
@@ -23,7 +25,7 @@ def main() -> None:
     parser.add_argument("--tune", action="append", default=[], choices=GROUPS, help="also time it tuned")
     parser.add_argument("--cache", help="records that it already holds are not tuned again")
     parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S)
-    parser.add_argument("--peers", action="store_true", help="also torch.compile and CUB")
+    parser.add_argument("--peers", action="store_true", help="also torch.compile, CUB and Humming")
     arguments = parser.parse_args()
 
     if tuned := [problem for group in arguments.tune for problem in GROUPS[group][1]]:
@@ -47,20 +49,26 @@ def no_records() -> Iterator[None]:
 
 def measure(field: Field, tuned: bool) -> dict[str, float]:
     rivals = {**field.rivals, "untuned": field.ours, **({"tuned": field.ours} if tuned else {})}
-    return harness.gpu_us(rivals, field.copies, rounds=15, captured_under={"untuned": no_records})
+    times = harness.gpu_us(rivals, field.copies, rounds=15, captured_under={"untuned": no_records})
+    if peers := [times[name] for name in FOUR_BIT_PEERS if name in times]:
+        times["best peer"] = min(peers)
+    return times
 
 
 def report(problems: list[Problem], times: list[dict[str, float]]) -> None:
     names = list(dict.fromkeys(name for each in times for name in each))
     ours = [name for name in ("untuned", "tuned") if name in names]
     columns = [*(name for name in names if name not in ours), *ours]
-    limit = next((name for name in LIMITS if name in names), None)
-    ratios = [(name, limit) for name in ours] if limit else [("torch", ours[-1])]
+    ratios = [(name, limit) for limit in LIMITS if limit in names for name in ours]
+    if "best peer" in names or not ratios:
+        ratios += [("best peer" if "best peer" in names else "torch", name) for name in ours]
+    if "tuned" in names:
+        ratios.append(("untuned", "tuned"))
     print()
     harness.print_table(
         ["problem", *columns, *map(" / ".join, ratios)],
         (
-            [problem.key.partition(" ")[2], *map(each.get, columns), *(each[a] / each[b] for a, b in ratios)]
+            [problem.key, *map(each.get, columns), *(each[a] / each[b] for a, b in ratios)]
             for problem, each in zip(problems, times, strict=True)
         ),
     )
