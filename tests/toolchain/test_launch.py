@@ -3,12 +3,12 @@
 import copy
 import ctypes
 import gc
-from ctypes import addressof, c_float, c_int, c_int32
+from ctypes import addressof, c_float, c_int, c_int32, c_void_p
 
 import pytest
 
 from lt_tuner.cuda.cublaslt import CublasLtError
-from lt_tuner.cuda.cublaslt_abi import PROTOTYPES, Algo, MatmulAttribute, Status
+from lt_tuner.cuda.cublaslt_abi import PROTOTYPES, Algo, MatmulAttribute, PointerMode, Status
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
 from lt_tuner.solvers.cublaslt.launch import make_launch
 from tests.helpers import problem
@@ -54,6 +54,18 @@ def test_each_launch_finds_its_own_scales_and_bias_in_the_descriptor(library):
     given = [OTHERS, OTHERS, OTHERS[::-1], OTHERS]
     for others in given:
         launch(STREAM, 0, OUT, A, B, *others)
+    assert seen == given
+
+
+def test_each_launch_reads_where_alpha_and_beta_lie_on_the_device(library):
+    seen, scalars = [], (c_void_p(), c_void_p())
+    library = watched(library, lambda *arguments: seen.append([arguments[2], arguments[7]]) or 0)
+    described = Descriptors(library, problem("8x24x64"))
+    described.operation.set(MatmulAttribute.POINTER_MODE, PointerMode.DEVICE)
+    assert described.operation.get(MatmulAttribute.POINTER_MODE) == PointerMode.DEVICE
+    launch, given = make_launch(HANDLE, described, Algo(), 0, scalars), [OTHERS[:2], OTHERS[1:]]
+    for scalars[0].value, scalars[1].value in given:
+        launch(STREAM, 0, OUT, A, B)
     assert seen == given
 
 
