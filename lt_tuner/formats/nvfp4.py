@@ -1,6 +1,7 @@
 """NVFP4: e2m1 values, two a byte, with an e4m3 scale for each 16 along the last dimension."""
 
 from math import isfinite
+from numbers import Real
 
 import torch
 
@@ -72,6 +73,8 @@ def dequantize(
 ) -> torch.Tensor:
     """Bytes (..., K/2) and their scales as values (..., K). Tiled scales are for the last two dimensions."""
     values, scales = check_values("values", values), check_scales("scales", scales)
+    if not isinstance(alpha, Real | torch.Tensor):
+        raise InputError(f"alpha must be a number or a tensor, not {_kind(alpha)}")
     shape = (*values.shape[:-1], 2 * values.shape[-1] // BLOCK)
     if parse_scale_layout(scale_layout) == "tiled":
         scales = untile_scales(scales, *(1, *shape)[-2:])

@@ -100,6 +100,7 @@ A, X, SCALE_A, SCALE_X = gemv_operands(2, 8, 32)
         (lambda: nvfp4.quantize(torch.full((16,), torch.nan)), "infinities or NaN"),
         (lambda: nvfp4.quantize(torch.ones(16), alpha=0), "positive"),
         (lambda: nvfp4.dequantize(A, SCALE_X), r"need scales of \(2, 8, 2\)"),
+        (lambda: nvfp4.dequantize(A, SCALE_A, "tiled"), "alpha must be a number or a tensor, not str"),
         (lambda: nvfp4.untile_scales(SCALE_A, 8, 2), "take 512 bytes"),
     ],
 )
