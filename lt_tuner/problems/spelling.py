@@ -9,7 +9,7 @@ from operator import index
 from lt_tuner.errors import InputError
 from lt_tuner.problems.problem import EPILOGUE_NAMES, EPILOGUES
 
-Shape = str | Sequence[int]
+Shape = str | int | Sequence[int]
 
 _DTYPES = {
     "fp16": "float16 f16 half",
@@ -112,8 +112,10 @@ def parse_size(what: str, value: object) -> int:
 
 
 def parse_shape(shape: Shape) -> tuple[int, ...]:
-    """Sizes joined by `x`, `X`, `×`, `*`, commas or spaces, or given as a sequence."""
-    if isinstance(shape, str):
+    """Sizes joined by `x`, `X`, `×`, `*`, commas or spaces, or given as a sequence or one number."""
+    if isinstance(shape, int):
+        parts = [str(shape)]
+    elif isinstance(shape, str):
         text = _plain(shape).replace("**", "^").strip("()[] ").rstrip(",;")
         # Beside an x, a semicolon or a tab, a comma or a space can only separate thousands.
         separator = next((each for each in (r"[x*]", ";", r"\t+") if re.search(each, text)), r"\s*,\s*|\s+")

@@ -113,14 +113,13 @@ def _listed_shapes(name: str, lines: Sequence[_Line], defaults: ProblemOptions) 
             )
         if _is_comment(line) or not (text := _shape_text(line.text)):
             continue
-        if in_title and not _LIKE_A_SHAPE.search(text):
-            _warn_skipped(name, line)
-            continue
-        in_title = False
         try:
             yield make_problem(text, defaults)
+            in_title = False
         except InputError as error:
-            raise InputError(f"{name}, line {line.number}: {error}") from None
+            if not in_title or _LIKE_A_SHAPE.search(text):
+                raise InputError(f"{name}, line {line.number}: {error}") from None
+            _warn_skipped(name, line)
 
 
 def _shape_text(line: str) -> str:

@@ -86,7 +86,8 @@ def test_any_text_gives_positive_sizes_or_an_input_error(text):
         ((True, 4, 4), "not 'True'"),
         ({8, 4, 2}, "whole numbers"),
         (b"444", "whole numbers"),
-        (4, "whole numbers"),
+        (4, "needs three"),
+        (4.0, "whole numbers"),
     ],
     ids=lambda value: ascii(value)[:24],
 )

@@ -96,6 +96,11 @@ def test_options_fill_in_only_what_the_file_leaves_unsaid(read):
     ]
 
 
+def test_a_scans_shape_may_be_one_length(read):
+    keys = read("2^20\n1000\n", shapes=[77], op="cumsum")
+    assert keys == [f"cumsum 1x{length}x1 fp16" for length in (77, 2**20, 1000)]
+
+
 def test_every_option_can_be_a_column(read):
     header = "op,m,n,k,dtype,dtype_b,out-dtype,Scale Mode,fast_accum,epilogue\n"
     assert read(header + "scaled_mm,16,32,64,e4m3,e5m2,half,rowwise,TRUE,bias") == [
