@@ -21,8 +21,10 @@ FOUR_BIT_PEERS = ("tinygemm", "Humming")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--group", action="append", choices=GROUPS, help="by default, all")
-    parser.add_argument("--tune", action="append", default=[], choices=GROUPS, help="also time it tuned")
+    parser.add_argument("--group", action="append", default=[], choices=GROUPS, help="time it untuned")
+    parser.add_argument(
+        "--tune", action="append", default=[], choices=GROUPS, help="time it untuned and tuned"
+    )
     parser.add_argument("--cache", help="records that it already holds are not tuned again")
     parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S)
     parser.add_argument("--peers", action="store_true", help="also torch.compile, CUB and Humming")
@@ -33,7 +35,7 @@ def main() -> None:
             for outcome in session.search(tuned, make_ask(arguments.budget, match_torch=False, force=False)):
                 print(f"{outcome.problem}: {outcome.record.summary if outcome.record else outcome.failure}")
     print(f"\n{harness.machine()}; times in microseconds")
-    for group in arguments.group or GROUPS:
+    for group in dict.fromkeys([*arguments.tune, *arguments.group] or GROUPS):
         field_of, problems = GROUPS[group]
         times = [measure(field_of(problem, arguments.peers), problem in tuned) for problem in problems]
         report(problems, times)
