@@ -31,9 +31,6 @@ class Gate:
 class Operation(ABC):
     name: str
 
-    # The operand that real use finds cold in L2, and that timing therefore rotates.
-    rotated: int
-
     # If not, torch is timed as a rival, and kept only where its bits are asked for or nothing else runs.
     torch_may_win = True
 
@@ -48,6 +45,10 @@ class Operation(ABC):
 
     @abstractmethod
     def output_spec(self, problem: Problem) -> Spec: ...
+
+    @abstractmethod
+    def rotated(self, problem: Problem) -> Sequence[int]:
+        """The places of the operands that real use finds cold in L2, and that timing therefore rotates."""
 
     @abstractmethod
     def flop(self, problem: Problem) -> int: ...

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import product
 
 BLOCK_ELEMENTS = 2**20
-BLOCK_SIDE = 2**10
 
 
 def slices(length: int, step: int) -> list[slice]:

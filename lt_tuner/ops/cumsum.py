@@ -26,7 +26,6 @@ Draw = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
 
 class Cumsum(Operation):
     name = "cumsum"
-    rotated = 0
     torch_may_win = False  # its bits change from run to run, and not on every try
 
     def __init__(self, solvers: Sequence[Solver] = (ScanSolver(),)) -> None:
@@ -37,6 +36,9 @@ class Cumsum(Operation):
 
     def output_spec(self, problem: Problem) -> Spec:
         return Spec.dense((problem.m, problem.n, problem.k), TORCH_DTYPES[problem.out_dtype])
+
+    def rotated(self, problem: Problem) -> Sequence[int]:
+        return [0]
 
     def flop(self, problem: Problem) -> int:
         return problem.m * problem.n * problem.k

@@ -11,7 +11,7 @@ from lt_tuner.formats import e2m1, four_bit, q4k
 from lt_tuner.formats.dtypes import TORCH_DTYPES
 from lt_tuner.formats.four_bit import Ranges
 from lt_tuner.formats.spec import Spec
-from lt_tuner.ops.blocks import blocks
+from lt_tuner.ops.blocks import BLOCK_ELEMENTS, blocks
 from lt_tuner.ops.product import ProductOperation, fill_scales
 from lt_tuner.ops.product_data import Block, Data, gate_data
 from lt_tuner.problems import Problem
@@ -39,6 +39,9 @@ class FourBitProduct(ProductOperation):
 
     def operand_specs(self, problem: Problem) -> list[Spec]:
         return four_bit.operand_specs(problem)
+
+    def rotated(self, problem: Problem) -> Sequence[int]:
+        return Places.of(problem).matrices
 
     def factor(self, problem: Problem, operands: Operands, side: int, at: Ranges) -> torch.Tensor:
         return four_bit.decode(problem, operands, side, at, torch.float64)
@@ -130,6 +133,7 @@ class Nvfp4Matmul(FourBitProduct):
 
 class Nvfp4DualGemm(FourBitProduct):
     name = "nvfp4_dual_gemm"
+    reference_elements = BLOCK_ELEMENTS // 2  # it holds two products at once
 
     def flop(self, problem: Problem) -> int:
         return 2 * super().flop(problem)

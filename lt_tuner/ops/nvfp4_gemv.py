@@ -20,10 +20,12 @@ class Nvfp4Gemv(ProductOperation):
     """A product with N = 1. A call whose alpha is a plain number leaves that last operand off."""
 
     name = "nvfp4_gemv"
-    rotated = A
 
     def __init__(self, solvers: Sequence[Solver] = (Nvfp4GemvSolver(),)) -> None:
         super().__init__(solvers)
+
+    def rotated(self, problem: Problem) -> Sequence[int]:
+        return [A]
 
     def scale_specs(self, problem: Problem) -> tuple[Spec, ...]:
         counts = (nvfp4.scale_count(rows, problem.k, problem.scale_layout) for rows in (problem.m, 1))

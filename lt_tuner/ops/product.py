@@ -1,8 +1,10 @@
 """What all matrix products share: specs, gates and the float64 reference."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
+from math import isqrt
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ from lt_tuner.formats.dtypes import TORCH_DTYPES
 from lt_tuner.formats.spec import Spec
 from lt_tuner.ops import product_data
 from lt_tuner.ops.base import Gate, Operation
-from lt_tuner.ops.blocks import BLOCK_ELEMENTS, BLOCK_SIDE, blocks, slices
+from lt_tuner.ops.blocks import BLOCK_ELEMENTS, blocks, slices
 from lt_tuner.problems.problem import Problem, bias_dtype
 from lt_tuner.solvers.base import Operands
 
@@ -50,7 +52,7 @@ def fill_scales(
 class ProductOperation(Operation):
     """Operands are a (batch, M, K), b (batch, K, N), any scales, and last any bias (N,)."""
 
-    rotated = B
+    reference_elements = BLOCK_ELEMENTS  # in each float64 block
 
     def operand_specs(self, problem: Problem) -> list[Spec]:
         k = problem.k // 2 if problem.dtype == "fp4_e2m1" else problem.k
@@ -66,6 +68,9 @@ class ProductOperation(Operation):
 
     def output_spec(self, problem: Problem) -> Spec:
         return Spec.dense((problem.batch, problem.m, problem.n), TORCH_DTYPES[problem.out_dtype])
+
+    def rotated(self, problem: Problem) -> Sequence[int]:
+        return [B]
 
     def flop(self, problem: Problem) -> int:
         return 2 * problem.batch * problem.m * problem.n * problem.k
@@ -119,9 +124,10 @@ class ProductOperation(Operation):
         return matrix[at].double()
 
     def reference(self, problem: Problem, operands: Operands, out: torch.Tensor) -> None:
-        down, across = min(problem.m, BLOCK_SIDE), min(problem.n, BLOCK_SIDE)
-        depth = min(problem.k, BLOCK_ELEMENTS // max(down, across) // 2 * 2)  # even, for packed operands
-        matrices = BLOCK_ELEMENTS // max(down * across, max(down, across) * depth)
+        room = self.reference_elements
+        down, across = min(problem.m, isqrt(room)), min(problem.n, isqrt(room))
+        depth = min(problem.k, room // max(down, across) // 2 * 2)  # even, for packed operands
+        matrices = room // max(down * across, max(down, across) * depth)
         for at in product(
             slices(problem.batch, matrices), slices(problem.m, down), slices(problem.n, across)
         ):

@@ -53,6 +53,11 @@ class Places(NamedTuple):
     bias: int | None
     alphas: range
 
+    @property
+    def matrices(self) -> list[int]:
+        """The weights' codes, and then their scales."""
+        return [*self.weights, *(self.scales[place] for place in self.weights)]
+
     @classmethod
     def of(cls, problem: Problem) -> "Places":
         weights = range(1, 3 if problem.op == "nvfp4_dual_gemm" else 2)

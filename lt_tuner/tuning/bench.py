@@ -20,11 +20,11 @@ _COPY_ALIGNMENT = 512
 
 
 def copies_to_rotate(operation: Operation, problem: Problem, cache_bytes: int) -> int:
-    """How many copies of the rotated operand it takes for each to have left the cache by its next turn."""
-    spec = operation.operand_specs(problem)[operation.rotated]
-    if operation.bytes_moved(problem) - spec.nbytes >= _CACHES_ROTATED * cache_bytes:
+    """How many copies of the rotated operands it takes for each to have left the cache by its next turn."""
+    nbytes = _rotated_bytes(operation, problem)
+    if operation.bytes_moved(problem) - nbytes >= _CACHES_ROTATED * cache_bytes:
         return 1
-    return min(_MOST_COPIES, ceil_div(_CACHES_ROTATED * cache_bytes, spec.nbytes))
+    return min(_MOST_COPIES, ceil_div(_CACHES_ROTATED * cache_bytes, nbytes))
 
 
 def planned_bytes(operation: Operation, problem: Problem, cache_bytes: int) -> int:
@@ -32,8 +32,13 @@ def planned_bytes(operation: Operation, problem: Problem, cache_bytes: int) -> i
     sizes = [spec.nbytes for spec in operation.operand_specs(problem)]
     extra_copies = copies_to_rotate(operation, problem, cache_bytes) - 1
     output = operation.output_spec(problem)
-    operands = 2 * sum(sizes) + extra_copies * sizes[operation.rotated]
+    operands = 2 * sum(sizes) + extra_copies * _rotated_bytes(operation, problem)
     return operands + output.nbytes + 4 * output.span + _GUARDS * GUARD_BYTES
+
+
+def _rotated_bytes(operation: Operation, problem: Problem) -> int:
+    specs = operation.operand_specs(problem)
+    return sum(specs[place].nbytes for place in operation.rotated(problem))
 
 
 def _copies_of(tensor: torch.Tensor, spec: Spec, count: int) -> list[torch.Tensor]:
@@ -75,8 +80,11 @@ class Bench:
         self.timed_operands = self.new_operands()
         operation.gates(problem)[-1].fill(self.timed_operands, self.generator)
         self.copies = copies_to_rotate(operation, problem, rig.cache_bytes)
-        spec = operation.operand_specs(problem)[operation.rotated]
-        self._extra_copies = _copies_of(self.timed_operands[operation.rotated], spec, self.copies - 1)
+        specs = operation.operand_specs(problem)
+        self._extra_copies = {
+            place: _copies_of(self.timed_operands[place], specs[place], self.copies - 1)
+            for place in operation.rotated(problem)
+        }
         self._turns = cycle(range(self.copies))
 
     def new_operands(self) -> Operands:
@@ -92,12 +100,14 @@ class Bench:
         self._workspace = None
 
     def launcher(self, plan: Plan, operands: Operands) -> Callable[[], object]:
-        """Each launch takes the next copy of the rotated operand, whichever plan took the last."""
-        workspace, at = self.workspace(plan.workspace_bytes), self.operation.rotated
-        before, copies, after = operands[:at], [operands[at], *self._extra_copies], operands[at + 1 :]
+        """Each launch takes the next copy of the rotated operands, whichever plan took the last."""
+        workspace, sets = self.workspace(plan.workspace_bytes), [list(operands) for _ in range(self.copies)]
+        for place, copies in self._extra_copies.items():
+            for later, copy in zip(sets[1:], copies, strict=True):
+                later[place] = copy
         run, out, turns, address = plan.run, self.out, self._turns, workspace.inside.data_ptr()
 
         def launch(keep_alive: Guarded = workspace) -> object:
-            return run(out, [*before, copies[next(turns)], *after], address)
+            return run(out, sets[next(turns)], address)
 
         return launch

@@ -8,9 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
-from lt_tuner.tuning.bench import planned_bytes
+from lt_tuner.tuning.bench import Bench, planned_bytes
 from tests.helpers import problem
+from tests.unit.cpu_solvers import CpuRig
 
 MIB = 2**20
 
@@ -53,6 +55,8 @@ def test_a_search_holds_one_workspace_at_a_time(solvers, tune):
         {"dtype": "int8"},
         *({"dtype": "fp8", "scale_mode": mode} for mode in ("tensor", "row", "1x128", "128x128", "mxfp8")),
         {"dtype": "fp4", "scale_mode": "nvfp4"},
+        {"op": "q4k_linear"},
+        {"op": "nvfp4_dual_gemm", "scale_layout": "tiled"},
     ],
     ids=lambda options: "-".join(options.values()),
 )
@@ -66,3 +70,20 @@ def test_drawing_data_and_the_reference_fit_in_the_workspaces_room(options):
             gate.fill(operands, torch.Generator())
         operation.reference(large, operands, out)
     assert 8 * MIB < memory.peak <= WORKSPACE_LIMIT
+
+
+@pytest.mark.parametrize(
+    ("op", "cold"),
+    [("matmul", [1]), ("cumsum", [0]), ("q4k_linear", [1, 2]), ("nvfp4_dual_gemm", [1, 2, 4, 5])],
+)
+def test_timing_takes_equal_copies_of_all_the_weights_in_turn(op, cold):
+    rig, seen = CpuRig(), []
+    rig.cache_bytes = 2**18
+    bench = Bench(problem("4x96x256", op=op), OPERATIONS[op], rig)
+    launch = bench.launcher(Plan(lambda out, operands, _: seen.append(operands), ""), bench.timed_operands)
+    for _ in range(2 * bench.copies):
+        launch()
+    for place, copies in enumerate(zip(*seen, strict=True)):
+        assert len({each.data_ptr() for each in copies}) == (bench.copies if place in cold else 1)
+        assert all(torch.equal(each.float(), copies[0].float()) for each in copies)
+    assert bench.copies * sum(seen[0][place].nbytes for place in cold) >= 3 * rig.cache_bytes

@@ -39,11 +39,6 @@ class Arguments:
         return "Nvfp4" if self.problem.dtype == FP4 else self.problem.dtype
 
     @property
-    def matrices(self) -> list[int]:
-        """The places of the weights' codes, and then of their scales."""
-        return [*self.places.weights, *(self.places.scales[place] for place in self.places.weights)]
-
-    @property
     def bias(self) -> int:
         return self.places.bias or NULL
 

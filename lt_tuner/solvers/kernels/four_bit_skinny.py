@@ -54,7 +54,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
             *arguments.alpha_numbers,
             problem.m,
             problem.n,
-            *arguments.strides(X, *arguments.matrices),
+            *arguments.strides(X, *arguments.places.matrices),
         ),
         BLOCK_TOKENS=tokens,
         **arguments.decoder,
@@ -63,7 +63,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
 
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
     enqueue = kernel(arguments, gpu, settings).launcher(device)
-    pointers = itemgetter(X, *arguments.matrices, arguments.bias, arguments.alpha_places[0])
+    pointers = itemgetter(X, *arguments.places.matrices, arguments.bias, arguments.alpha_places[0])
 
     def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
         enqueue(stream, out, *pointers((*operands, 0)))

@@ -62,7 +62,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
         constants=(
             *(
                 *arguments.alpha_numbers,
-                *arguments.strides(*arguments.matrices),
+                *arguments.strides(*arguments.places.matrices),
                 problem.m,
                 problem.n,
                 problem.k,
@@ -80,7 +80,7 @@ def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.devi
     stage = stage_kernel(arguments, settings).launcher(device)
     gains, arrivals, parts, workspace_bytes = _workspace_ends(arguments, settings)
     x = itemgetter(*_x_places(arguments))
-    others = itemgetter(arguments.bias, *arguments.matrices, *arguments.alpha_places)
+    others = itemgetter(arguments.bias, *arguments.places.matrices, *arguments.alpha_places)
 
     def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
         addresses, staged = (*operands, 0), (workspace, workspace + gains, workspace + arrivals)
