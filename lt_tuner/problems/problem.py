@@ -97,6 +97,11 @@ def canonical_layout(layout: str, m: int, n: int, k: int) -> str:
     return a + b
 
 
+def itemsize(dtype: str) -> int:
+    """In bytes, for a type of at least one."""
+    return BITS[dtype] // 8
+
+
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 

@@ -5,7 +5,7 @@ from math import gcd
 from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.problems.problem import BITS, Problem, ceil_div, round_up
+from lt_tuner.problems.problem import Problem, ceil_div, itemsize, round_up
 from lt_tuner.solvers.kernels.base import C_TYPES, Choices, KernelSolver, Settings, power_of_two_below
 from lt_tuner.solvers.kernels.skinny import schedule, schedule_choices, skinny_kernel, splits
 
@@ -26,7 +26,7 @@ class GemvSolver(KernelSolver):
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         if not self.takes(problem):
             raise UnsupportedError(f"gemv takes up to {MOST_TOKENS} row-major rows of floating-point values")
-        k_major, wide = problem.layout[1] == "t", _size(problem) == 4
+        k_major, wide = problem.layout[1] == "t", itemsize(problem.dtype) == 4
         rows: dict[str, tuple[int, ...]] = {}
         if k_major and (wide or problem.m <= _MOST_16_BIT_TOKENS_ON_PLAIN_CORES):
             rows["gemv_rows"] = (1, 2, 4, 8)
@@ -45,14 +45,14 @@ class GemvSolver(KernelSolver):
     def guess(self, problem: Problem, gpu: Card) -> Settings:
         if problem.layout[1] == "n":
             return _guess_along_n(problem, gpu)
-        if _size(problem) == 4 or (problem.m == 1 and problem.k >= 512):
+        if itemsize(problem.dtype) == 4 or (problem.m == 1 and problem.k >= 512):
             return _guess_rows(problem, gpu)
         return _guess_mma(problem, gpu)
 
     def beats_torch(self, problem: Problem) -> bool:
         """As measured on Hopper. torch's tiles win on short rows, and catch up as M and the weights grow."""
         m, k_major = problem.m, problem.layout[1] == "t"
-        if problem.k * _size(problem) < 1024:
+        if problem.k * itemsize(problem.dtype) < 1024:
             return False
         if problem.dtype == "tf32":
             return m <= 4
@@ -66,7 +66,7 @@ class GemvSolver(KernelSolver):
         return problem.batch == 1 and problem.n >= 256 and (m == 1 or (m <= 8 and small))
 
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
-        kernel, rows, size = settings["kernel"], settings["rows"], _size(problem)
+        kernel, rows, size = settings["kernel"], settings["rows"], itemsize(problem.dtype)
         k_major = problem.layout[1] == "t"
         tokens = round_up(problem.m, 8) if kernel == "gemv_mma" else 1 << (problem.m - 1).bit_length()
         vectors, sums = {
@@ -128,7 +128,7 @@ def _guess_mma(problem: Problem, gpu: Card) -> Settings:
 
 
 def _guess_along_n(problem: Problem, gpu: Card) -> Settings:
-    kernel, rows = ("gemv_columns", 32) if _size(problem) == 4 else ("gemv_mma", 64)
+    kernel, rows = ("gemv_columns", 32) if itemsize(problem.dtype) == 4 else ("gemv_mma", 64)
     steps = ceil_div(problem.k, _depth(kernel, problem))
     waves = problem.batch * ceil_div(problem.n, rows) / gpu.sm_count
     if waves >= 1.5:
@@ -143,12 +143,8 @@ def _guess_along_n(problem: Problem, gpu: Card) -> Settings:
 
 
 def _weight_bytes(problem: Problem) -> int:
-    return problem.batch * problem.n * problem.k * _size(problem)
-
-
-def _size(problem: Problem) -> int:
-    return BITS[problem.dtype] // 8
+    return problem.batch * problem.n * problem.k * itemsize(problem.dtype)
 
 
 def _depth(kernel: str, problem: Problem) -> int:
-    return (512 if kernel == "gemv_rows" else 64) // _size(problem)
+    return (512 if kernel == "gemv_rows" else 64) // itemsize(problem.dtype)

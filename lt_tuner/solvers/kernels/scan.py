@@ -10,7 +10,7 @@ from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.problems.problem import BITS, Problem, ceil_div, round_up
+from lt_tuner.problems.problem import Problem, ceil_div, itemsize, round_up
 from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.kernels.base import (
     C_TYPES,
@@ -52,7 +52,7 @@ class ScanSolver(KernelSolver):
     files = ("scan_flat", "scan_strips", "scan_walk", "clear")
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
-        widest = gcd(problem.k, 16 // _size(problem.dtype))
+        widest = gcd(problem.k, 16 // itemsize(problem.dtype))
         columns = tuple(count for count in (1, 2, 4, 8) if count <= widest)
         walk: Choices = {"kernel": ("scan_walk",), "warps": (2, 8), "columns": columns, "unroll": (4, 8, 16)}
         tiled = _FLAT if problem.k <= _WIDEST_FLAT else _STRIPS
@@ -102,7 +102,7 @@ def _flat_guesses(problem: Problem, gpu: Card) -> Iterator[Settings]:
 
 def _wide_guesses(problem: Problem, gpu: Card) -> Iterator[Settings]:
     """Best first. Walks need no look-back, but only many columns keep enough loads in flight."""
-    size, all_columns = _size(problem.dtype), problem.m * problem.k
+    size, all_columns = itemsize(problem.dtype), problem.m * problem.k
     if problem.n <= (
         32 if all_columns * size < 2**17 else 256 if all_columns * size < 2**20 else _LONGEST_WALK
     ):
@@ -154,7 +154,7 @@ def _walk(problem: Problem, settings: Settings, types: dict[str, str]) -> Kernel
 def _tiling(problem: Problem, settings: Settings) -> _Tiling:
     columns = _strip_columns(problem)
     if settings["kernel"] == "scan_flat":
-        warp_rows = 32 * _vectors(problem, settings) * 16 // _size(problem.dtype) // columns
+        warp_rows = 32 * _vectors(problem, settings) * 16 // itemsize(problem.dtype) // columns
     else:
         warp_rows = 32 // columns * settings["steps"]
     rows = settings["warps"] * warp_rows
@@ -170,7 +170,7 @@ def _tiling(problem: Problem, settings: Settings) -> _Tiling:
 def _vectors(problem: Problem, settings: Settings) -> int:
     """As many more as it takes to hold whole rows."""
     vectors: int = settings["vectors"]
-    return round_up(vectors, problem.k // gcd(problem.k, 16 // _size(problem.dtype)))
+    return round_up(vectors, problem.k // gcd(problem.k, 16 // itemsize(problem.dtype)))
 
 
 def _strip_columns(problem: Problem) -> int:
@@ -178,12 +178,8 @@ def _strip_columns(problem: Problem) -> int:
 
 
 def _input_bytes(problem: Problem) -> int:
-    return problem.m * problem.n * problem.k * _size(problem.dtype)
+    return problem.m * problem.n * problem.k * itemsize(problem.dtype)
 
 
 def _widening(problem: Problem) -> int:
-    return _size(problem.out_dtype) // _size(problem.dtype)
-
-
-def _size(dtype: str) -> int:
-    return BITS[dtype] // 8
+    return itemsize(problem.out_dtype) // itemsize(problem.dtype)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.problems.problem import BITS, Problem, bias_dtype, round_up
+from lt_tuner.problems.problem import Problem, bias_dtype, itemsize, round_up
 from lt_tuner.solvers.kernels.copy import Copy, Rows
 
 # Positions among a launch's addresses.
@@ -49,11 +49,11 @@ def unaligned_sizes(problem: Problem) -> set[str]:
     """Those of m, n and k that are the length of some matrix's rows, and that fast kernels refuse."""
     lengths = {"k" if problem.layout[0] == "n" else "m", "k" if problem.layout[1] == "t" else "n"}
     sizes = [*((name, problem.dtype) for name in lengths), ("n", problem.out_dtype)]
-    return {name for name, dtype in sizes if getattr(problem, name) * _size(dtype) % FAST_ROW_BYTES}
+    return {name for name, dtype in sizes if getattr(problem, name) * itemsize(dtype) % FAST_ROW_BYTES}
 
 
 def padded(problem: Problem, row_bytes: int) -> Problem:
-    multiple, unaligned = row_bytes // _size(problem.dtype), unaligned_sizes(problem)
+    multiple, unaligned = row_bytes // itemsize(problem.dtype), unaligned_sizes(problem)
     m, n, k = (round_up(getattr(problem, name), multiple if name in unaligned else 1) for name in "mnk")
     return replace(problem, m=m, n=n, k=k)
 
@@ -86,7 +86,7 @@ def padding(problem: Problem, row_bytes: int) -> Recipe:
 
 def body_and_tail(problem: Problem, row_bytes: int) -> Recipe:
     """For an unaligned N alone. The weights are read where they are, and only the output is copied."""
-    size, out_size = _size(problem.dtype), _size(problem.out_dtype)
+    size, out_size = itemsize(problem.dtype), itemsize(problem.out_dtype)
     body = problem.n // (row_bytes // size) * (row_bytes // size)
     if unaligned_sizes(problem) != {"n"} or problem.layout[1] != "t" or problem.batch > 1 or not body:
         raise UnsupportedError(
@@ -127,8 +127,4 @@ def _storage(problem: Problem) -> dict[int, tuple[int, Rows]]:
 
 
 def _rows(count: int, length: int, dtype: str) -> Rows:
-    return Rows(count, length * _size(dtype), length * _size(dtype))
-
-
-def _size(dtype: str) -> int:
-    return BITS[dtype] // 8
+    return Rows(count, length * itemsize(dtype), length * itemsize(dtype))

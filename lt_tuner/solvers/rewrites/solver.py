@@ -12,7 +12,7 @@ from lt_tuner.cuda import nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.formats.spec import ALIGNMENT
-from lt_tuner.problems.problem import BITS, Problem
+from lt_tuner.problems.problem import Problem, itemsize
 from lt_tuner.solvers.base import Configs, Launch, Plan, Solver, Space
 from lt_tuner.solvers.kernels.copy import JOBS, copy_kernel
 from lt_tuner.solvers.rewrites import recipes
@@ -96,7 +96,7 @@ def recipe_of(problem: Problem, config: Config) -> tuple[Recipe, list[Config]]:
 def _copies(moves: Sequence[Move], problem: Problem, device: torch.device) -> list[_Step]:
     if not moves:
         return []
-    kernel = copy_kernel([move.copy for move in moves], BITS[problem.dtype] // 8)
+    kernel = copy_kernel([move.copy for move in moves], itemsize(problem.dtype))
     unused = [Place(WORKSPACE)] * (JOBS - len(moves))
     places = (*(move.to for move in moves), *unused, *(move.source for move in moves))
     return [(kernel.launcher(device), places)]
