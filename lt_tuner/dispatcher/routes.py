@@ -95,8 +95,9 @@ class PlanRoute(Route):
         self._call, self._misses, self._tally = call, misses, tally or misses.tallies.hits
         self._plan = self._plan_for_copies = choice.plan
         if call.extras and (given := choice.plan.given):
-            self._plan_for_copies = given(call.extras._replace(batch_strides=None))
-            self._plan = given(call.extras) if call.ready else self._plan_for_copies
+            self._plan = self._plan_for_copies = given(call.extras._replace(batch_strides=None))
+            if call.ready and call.extras.batch_strides:
+                self._plan = given(call.extras)
         self._device_type, self._index = device.type, device.index if device.type == "cuda" else None
         self._ready = call.ready and choice.problem == call.problem and not choice.is_torch
         self._may_copy = call.worth_copying or misses.torch_is_wrong
