@@ -8,12 +8,12 @@ Nothing here tunes, and nothing happens before the first call.
 import torch
 
 from lt_tuner.dispatcher.cumsum_calls import describe_cumsum, implied_dtype
+from lt_tuner.dispatcher.four_bit_arguments import with_alphas
 from lt_tuner.dispatcher.four_bit_calls import (
     describe_nvfp4_dual_gemm,
     describe_nvfp4_linear,
     describe_nvfp4_matmul,
     describe_q4k_linear,
-    with_alphas,
 )
 from lt_tuner.dispatcher.matmul_calls import describe_linear, describe_matmul
 from lt_tuner.dispatcher.nvfp4_calls import describe_nvfp4_gemv
@@ -113,10 +113,8 @@ def nvfp4_gemv(
     Scales are e4m3: (L, M, K/16) and (L, K/16), or if "tiled" (L, bytes) from `nvfp4.tile_scales`.
     Any tensor may have any stride along L. `alpha` is applied in fp32, and may be a tensor on their device.
     """
-    tensors = (a, x, scale_a, scale_x)
-    if isinstance(alpha, torch.Tensor):
-        return _router.dispatch(describe_nvfp4_gemv, (1.0, scale_layout), (*tensors, alpha), out)
-    return _router.dispatch(describe_nvfp4_gemv, (alpha, scale_layout), tensors, out)
+    options, tensors = with_alphas((a, x, scale_a, scale_x), alpha)
+    return _router.dispatch(describe_nvfp4_gemv, (scale_layout, *options), tensors, out)
 
 
 def nvfp4_linear(

@@ -8,6 +8,7 @@ import torch
 from lt_tuner.dispatcher import four_bit_calls
 from lt_tuner.dispatcher.call import Call, Tensors
 from lt_tuner.dispatcher.cumsum_calls import describe_cumsum
+from lt_tuner.dispatcher.four_bit_arguments import ON_DEVICE
 from lt_tuner.dispatcher.matmul_calls import describe_linear, describe_matmul
 from lt_tuner.dispatcher.nvfp4_calls import describe_nvfp4_gemv
 from lt_tuner.dispatcher.scaled_calls import describe_scaled_matmul
@@ -44,7 +45,7 @@ def _nvfp4_gemv(problem: Problem, operands: Tensors) -> Example:
     if problem.scale_layout == "plain":
         scale_a = scale_a.view(problem.batch, problem.m, -1)
     tensors = (a, x[..., 0], scale_a, scale_x, alpha)
-    return describe_nvfp4_gemv(tensors, 1.0, problem.scale_layout), tensors
+    return describe_nvfp4_gemv(tensors, problem.scale_layout, ON_DEVICE), tensors
 
 
 def _q4k_linear(problem: Problem, operands: Tensors) -> Example:
@@ -56,7 +57,7 @@ def _nvfp4_product(describe: Callable[..., Call], problem: Problem, operands: Te
     if problem.scale_layout == "plain":
         for values, scales in places.scales.items():
             tensors[scales] = operands[scales].view(*operands[values].shape[:-1], -1)
-    return describe(tensors, problem.scale_layout, *[four_bit_calls.ON_DEVICE] * len(places.alphas)), tensors
+    return describe(tensors, problem.scale_layout, *[ON_DEVICE] * len(places.alphas)), tensors
 
 
 def _cumsum(problem: Problem, operands: Tensors) -> Example:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from numbers import Real
 
 import torch
 
-from lt_tuner.dispatcher.call import Call, Tensors, check_tensors, is_ordinary
+from lt_tuner.dispatcher.call import Call, Tensors, check_tensors
+from lt_tuner.dispatcher.four_bit_arguments import ON_DEVICE, alpha_numbers, check_scale_shape, check_together
 from lt_tuner.dispatcher.four_bit_torch import TorchProduct
-from lt_tuner.dispatcher.nvfp4_calls import check_scale_shape
 from lt_tuner.dispatcher.tallies import Miss
 from lt_tuner.errors import InputError
 from lt_tuner.formats import nvfp4, q4k
@@ -19,20 +18,6 @@ from lt_tuner.problems import Problem
 from lt_tuner.problems.four_bit import ACTIVATIONS, FP4, Places, four_bit_problem
 from lt_tuner.problems.spelling import parse_scale_layout
 from lt_tuner.solvers.base import Extras
-
-# Stands among a call's options for an alpha that is among its tensors.
-ON_DEVICE = object()
-
-
-def with_alphas(tensors: Tensors, *alphas: object) -> tuple[tuple[object, ...], Tensors]:
-    """The options and the tensors that these alphas make."""
-    options: tuple[object, ...] = ()
-    for alpha in alphas:
-        if isinstance(alpha, torch.Tensor):
-            options, tensors = (*options, ON_DEVICE), (*tensors, alpha)
-        else:
-            options = (*options, alpha)
-    return options, tensors
 
 
 def describe_q4k_linear(tensors: Tensors) -> Call:
@@ -62,7 +47,7 @@ def _linear(
     scale_layout: str = "plain",
     alphas: Sequence[object] = (),
 ) -> Call:
-    _check_together(op, tensors)
+    check_together(op, tensors)
     x, (*batches, n, k) = tensors[0], weight_shape
     if (dtype := DTYPE_NAMES.get(x.dtype, "")) not in ACTIVATIONS[op]:
         raise InputError(f"{op} takes x in {' or '.join(ACTIVATIONS[op])}, not {x.dtype}")
@@ -86,7 +71,7 @@ def _describe_products(
         nvfp4.check_scales(f"scale_{name}", each)
         for name, each in zip(names, tensors[len(names) :], strict=False)
     ]
-    _check_together(op, tensors)
+    check_together(op, tensors)
     like_a = b.dim() == a.dim() and (b.shape[:-2], b.shape[-1]) == (a.shape[:-2], a.shape[-1])
     if a.dim() not in (2, 3) or not like_a or any(other.shape != b.shape for other in others):
         given = ", ".join(f"{name} {tuple(each.shape)}" for name, each in zip(names, matrices, strict=True))
@@ -104,20 +89,10 @@ describe_nvfp4_matmul = partial(_describe_products, "nvfp4_matmul", ("a", "b"))
 describe_nvfp4_dual_gemm = partial(_describe_products, "nvfp4_dual_gemm", ("a", "b1", "b2"))
 
 
-def _check_together(op: str, tensors: Tensors) -> None:
-    if not is_ordinary(tensors):
-        places = sorted({str(tensor.device) for tensor in tensors})
-        raise InputError(f"{op} takes dense tensors on one device; these are on {' and '.join(places)}")
-
-
 def _call(problem: Problem, tensors: Tensors, shape: tuple[int, ...], alphas: Sequence[object]) -> Call:
     places, dtype = Places.of(problem), TORCH_DTYPES[problem.out_dtype]
     on_device = tensors[places.alphas.start :]
-    if not all(alpha is ON_DEVICE or isinstance(alpha, Real) for alpha in alphas) or any(
-        alpha.numel() != 1 or not alpha.is_floating_point() for alpha in on_device
-    ):
-        raise InputError("an alpha must be a number, or a floating-point tensor with one element")
-    numbers = tuple(float(alpha) if isinstance(alpha, Real) else None for alpha in alphas)
+    numbers = alpha_numbers(alphas, on_device)
     in_torch = TorchProduct(problem, shape, numbers)
     if not prod(shape) * problem.k:
         return Call(through_torch=in_torch.compute, problem=problem, untunable=Miss.EMPTY)

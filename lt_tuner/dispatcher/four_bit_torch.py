@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lt_tuner.cuda import torch_state
 from lt_tuner.dispatcher.call import Tensors
+from lt_tuner.dispatcher.four_bit_arguments import in_shapes_of
 from lt_tuner.formats import four_bit
 from lt_tuner.formats.dtypes import TORCH_DTYPES
 from lt_tuner.ops.blocks import slices
@@ -24,12 +25,7 @@ class TorchProduct:
     alphas: tuple[float | None, ...]  # None for each that is among the tensors
 
     def arrange(self, *tensors: torch.Tensor) -> Tensors:
-        """In the shapes of the operation's specs, with bytes viewed as its types."""
-        pairs = zip(tensors, four_bit.operand_specs(self.problem), strict=False)
-        return [
-            (tensor.view(spec.dtype) if spec.dtype.itemsize == 1 else tensor).reshape(spec.shape)
-            for tensor, spec in pairs
-        ]
+        return in_shapes_of(four_bit.operand_specs(self.problem), tensors)
 
     def compute(self, *tensors: torch.Tensor) -> torch.Tensor:
         problem, operands = self.problem, self.arrange(*tensors)

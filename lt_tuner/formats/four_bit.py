@@ -47,12 +47,13 @@ def decode(
         values = q4k.unpack(operands[place][units, rows], operands[scales][units, rows]).weights(dtype)[None]
     else:
         codes = operands[place][batches, rows, units.start * unit // 2 : units.stop * unit // 2]
-        factors = _nvfp4_scales(problem, operands[scales][batches], rows, units)
+        factors = nvfp4_scales(problem, operands[scales][batches], rows, units)
         values = (e2m1.unpack(codes).unflatten(-1, (-1, unit)) * factors[..., None]).flatten(-2).to(dtype)
     return values.narrow(-1, ks.start % unit, ks.stop - ks.start)
 
 
-def _nvfp4_scales(problem: Problem, scales: torch.Tensor, rows: slice, columns: slice) -> torch.Tensor:
+def nvfp4_scales(problem: Problem, scales: torch.Tensor, rows: slice, columns: slice) -> torch.Tensor:
+    """That block of scales (batch, bytes) in the problem's layout, as fp32."""
     width = problem.k // nvfp4.BLOCK
     if problem.scale_layout == "plain":
         return scales.reshape(len(scales), -1, width)[:, rows, columns].float()

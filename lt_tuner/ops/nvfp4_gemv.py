@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.formats import nvfp4, scale_tiles
+from lt_tuner.formats import nvfp4
+from lt_tuner.formats.four_bit import nvfp4_scales
 from lt_tuner.formats.spec import Spec
 from lt_tuner.ops.product import A, ProductOperation, fill_scales
 from lt_tuner.ops.product_data import Data
-from lt_tuner.problems import Problem
+from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Operands, Solver
 from lt_tuner.solvers.kernels.nvfp4_gemv import Nvfp4GemvSolver
 
@@ -41,12 +42,12 @@ class Nvfp4Gemv(ProductOperation):
     def factor(
         self, problem: Problem, operands: Operands, side: int, at: tuple[slice, slice, slice]
     ) -> torch.Tensor:
-        codes, width = operands[SCALE_A + side].view(torch.uint8)[at[0]], problem.k // nvfp4.BLOCK
-        rows, ks = (torch.arange(part.start, part.stop, device=codes.device) for part in at[1:])
-        rows, columns = rows[:, None], ks // nvfp4.BLOCK
-        tiled = problem.scale_layout == "tiled"
-        places = scale_tiles.places(rows, columns, width) if tiled else rows * width + columns
-        scales = codes[:, places].view(nvfp4.SCALE_DTYPE).float()
+        batches, rows, ks = at
+        columns = slice(ks.start // nvfp4.BLOCK, ceil_div(ks.stop, nvfp4.BLOCK))
+        scales = nvfp4_scales(problem, operands[SCALE_A + side][batches], rows, columns)
+        scales = scales.repeat_interleave(nvfp4.BLOCK, -1).narrow(
+            -1, ks.start % nvfp4.BLOCK, ks.stop - ks.start
+        )
         values = super().factor(problem, operands, side, at).mul_(scales)
         return values if side == A else values * operands[ALPHA]
 

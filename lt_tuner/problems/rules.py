@@ -63,22 +63,6 @@ def scan_problem(outer: int, length: int, inner: int, dtype: str, out_dtype: str
     )
 
 
-def nvfp4_gemv_problem(m: int, k: int, batch: int, scale_layout: str) -> Problem:
-    return Problem(
-        op="nvfp4_gemv",
-        m=m,
-        n=1,
-        k=k,
-        batch=batch,
-        dtype="fp4_e2m1",
-        dtype_b="fp4_e2m1",
-        out_dtype="fp16",
-        layout="nt",
-        scale_mode="nvfp4",
-        scale_layout=scale_layout,
-    )
-
-
 def _cumsum(sizes: Sequence[int], options: ProblemOptions) -> Problem:
     dim = -1 if options.dim is None else spelling.parse_dim(options.dim)
     if not -len(sizes) <= dim < len(sizes):
@@ -101,7 +85,10 @@ def _nvfp4_gemv(sizes: Sequence[int], options: ProblemOptions) -> Problem:
         raise InputError("nvfp4_gemv takes a shape MxK or Mx1xK, and the number of matrices as its batch")
     m, k, batch = sizes[0], sizes[-1], _batch(options)
     _check_sizes(m, k, batch)
-    return _with_nothing_ignored(nvfp4_gemv_problem(m, k, batch, _nvfp4_scale_layout(k, options)), options)
+    problem = four_bit_problem(
+        "nvfp4_gemv", m, 1, k, FP4, batch, scale_layout=_nvfp4_scale_layout(k, options)
+    )
+    return _with_nothing_ignored(problem, options)
 
 
 def _four_bit(op: str, sizes: Sequence[int], options: ProblemOptions) -> Problem:
