@@ -7,6 +7,8 @@
 //   load(at) -> Packed, for the step at K = at; zero weights past the end of K
 //   prepared(Packed::scales) -> Factors, and decode(word, index of the word, Factors) -> four pairs
 //   arranged(eight neighbouring values of x) -> the four pairs that go with them
+//   codes_at(matrix, row, at) and scales_at(matrix, row, at, t), where a step's codes and a lane's Scales lie
+//   codes_below(matrix, count) and scales_below(matrix, row, count), in bytes, to `count` rows further on
 //   prefetch(matrix, first row, rows, at, length), shared out among the block's threads
 //   GAIN, by which decoded weights are too small
 #pragma once
@@ -78,16 +80,28 @@ __device__ inline u32 from_fp16(u32 pair, float factor) {
 // As formats/q4k.py repacks it: a weight is (code - 8) * scale + middle. Each step has all rows together, and
 // the two halves of a word hold the even and the odd values.
 struct Q4K {
+    using Scales = u32;
     static constexpr float GAIN = 1;
     const char *codes, *scales;
     u32 rows, k;
 
     Q4K() = default;
     __device__ Q4K(const Matrix& matrix, u32 row, u32 member)
-        : codes(pinned(matrix.codes + (u64(row) * 4 + member) * 16)),
-          scales(pinned(matrix.scales + (u64(row) * 4 + member) * 4)),
+        : codes(pinned(codes_at(matrix, row, 0) + 16 * member)),
+          scales(pinned(scales_at(matrix, row, 0, member))),
           rows(matrix.rows),
           k(matrix.k) {}
+
+    __device__ static const char* codes_at(const Matrix& matrix, u32 row, u32 at) {
+        return matrix.codes + (u64(at / STEP) * matrix.rows + row) * 64;
+    }
+
+    __device__ static const char* scales_at(const Matrix& matrix, u32 row, u32 at, u32 member) {
+        return matrix.scales + (u64(at / STEP) * matrix.rows + row) * 16 + 4 * member;
+    }
+
+    __device__ static u64 codes_below(const Matrix&, u32 count) { return 64 * count; }
+    __device__ static u64 scales_below(const Matrix&, u32, u32 count) { return 16 * count; }
 
     __device__ Packed load(u32 at) const {
         const u64 before = u64(at / 8) * rows;
@@ -98,9 +112,8 @@ struct Q4K {
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
         for (u32 ahead = threadIdx.x / 32 * STEP; threadIdx.x % 32 == 0 && ahead < length;
              ahead += blockDim.x / 32 * STEP) {
-            const u64 row = u64((at + ahead) / STEP) * matrix.rows + first_row;
-            ::prefetch(matrix.codes + row * 64, count * 64);
-            ::prefetch(matrix.scales + row * 16, count * 16);
+            ::prefetch(codes_at(matrix, first_row, at + ahead), count * 64);
+            ::prefetch(scales_at(matrix, first_row, at + ahead, 0), count * 16);
         }
     }
 
@@ -127,6 +140,7 @@ struct Q4K {
 
 // As checkpoints store it. TILED says how the scales lie. ACCESS is 16, or 8 if K is an odd multiple of 16.
 struct Nvfp4 {
+    using Scales = unsigned short;
     // With more of it in the scales, the largest would overflow. Every decoded weight is still exact.
     static constexpr float GAIN = 128;
     const char *codes, *scales;
@@ -134,17 +148,26 @@ struct Nvfp4 {
 
     Nvfp4() = default;
     __device__ Nvfp4(const Matrix& matrix, u32 row, u32 member)
-        : codes(pinned(matrix.codes + u64(row) * (matrix.k / 2) + 16 * member)),
-          scales(pinned(row_of_scales(matrix, row) + along_scales(32 * member))),
+        : codes(pinned(codes_at(matrix, row, 0) + 16 * member)),
+          scales(pinned(scales_at(matrix, row, 0, member))),
           length(matrix.k - 32 * member) {}
 
-    __device__ static const char* row_of_scales(const Matrix& matrix, u32 row) {
-        if (!TILED) return matrix.scales + u64(row) * (matrix.k / 16);
-        return matrix.scales + u64(row / 128) * ((matrix.k + 63) / 64) * 512 + row % 32 * 16 +
-               row / 32 % 4 * 4;
+    __device__ static const char* codes_at(const Matrix& matrix, u32 row, u32 at) {
+        return matrix.codes + at / 2 + u64(row) * (matrix.k / 2);
     }
 
-    __device__ static u64 along_scales(u32 at) { return TILED ? u64(at / 64) * 512 + at / 16 % 4 : at / 16; }
+    __device__ static const char* scales_at(const Matrix& matrix, u32 row, u32 at, u32 member) {
+        const u32 column = at / 16 + 2 * member;
+        if (!TILED) return matrix.scales + column + u64(row) * (matrix.k / 16);
+        const u64 tile = u64(row / 128) * ((matrix.k + 63) / 64) + column / 4;
+        return matrix.scales + tile * 512 + (row % 32 * 16 + row / 32 % 4 * 4 + column % 4);
+    }
+
+    __device__ static u64 codes_below(const Matrix& matrix, u32 count) { return u64(matrix.k / 2) * count; }
+    __device__ static i64 scales_below(const Matrix& matrix, u32 row, u32 count) {
+        if (!TILED) return u64(matrix.k / 16) * count;
+        return scales_at(matrix, row + count, 0, 0) - scales_at(matrix, row, 0, 0);
+    }
 
     __device__ Packed load(u32 at) const {
         const int valid = length - int(at) >> 1;
@@ -160,7 +183,7 @@ struct Nvfp4 {
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
         const u32 warps = blockDim.x / 32;
         for (u32 row = threadIdx.x % 32 * warps + threadIdx.x / 32; row < count; row += blockDim.x)
-            ::prefetch(matrix.codes + u64(first_row + row) * (matrix.k / 2) + at / 2, length / 2);
+            ::prefetch(codes_at(matrix, first_row + row, at), length / 2);
     }
 
     // Two e4m3, raised by what a code lacks in HALF's fields: 2^14 or 2^126, less GAIN.

@@ -36,7 +36,7 @@ __device__ inline float two_to_the(int power) { return __int_as_float(power + 12
 __device__ inline Vector pairs_at(const Matrix& x, u32 token, u32 at, float factor) {
     const u64 first = u64(token) * x.k + at;
     if constexpr (SAME<IN, Nvfp4>) {
-        const unsigned char scale = Nvfp4::row_of_scales(x, token)[Nvfp4::along_scales(at)];
+        const unsigned char scale = *Nvfp4::scales_at(x, token, at, 0);
         return Nvfp4::decode(*reinterpret_cast<const u32*>(x.codes + first / 2), 0, Nvfp4::prepared(scale));
     } else if constexpr (SAME<IN, fp32>) {
         const auto wide = *reinterpret_cast<const Pack<float, 8>*>(x.codes + first * 4);

@@ -17,7 +17,7 @@ struct Arguments {
     const float* device_alphas[MATRICES];
     double alphas[MATRICES];
     i64 strides_codes[MATRICES], strides_scales[MATRICES];  // in bytes
-    i64 m, n, k, token_tiles, column_tiles, steps, split, prefetching_blocks, prefetched_steps;
+    i64 m, n, k, token_tiles, column_tiles, steps, split;
 };
 
 constexpr int LANE_ROWS = 2 * TILES, LANE_COLUMNS = LANE_ROWS / MATRICES,
@@ -140,10 +140,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (int index = 0; index < MATRICES; ++index) {
         const Matrix matrix{given.codes[index] + tile.batch * given.strides_codes[index],
                             given.scales[index] + tile.batch * given.strides_scales[index], n, u32(given.k)};
-        // Memory would be idle while x is staged.
-        if (blockIdx.x < given.prefetching_blocks && tile.token_tile == 0)
-            Decoder::prefetch(matrix, tile.first_column, min(n - tile.first_column, COLUMNS), first_k,
-                              min(matrix.k - first_k, min(tile.steps, u32(given.prefetched_steps)) * STEP));
         // Rows past the last repeat it, and are never stored.
 #pragma unroll
         for (int at = 0; at < LANE_COLUMNS; ++at)

@@ -36,6 +36,14 @@ def test_untuned_calls_are_exact(dispatcher, tuned):
     assert ran_our_kernel(dispatcher)
 
 
+@pytest.mark.parametrize("op", OPS[:2])
+@pytest.mark.parametrize("shape", [(777, 4096), (14000, 512), (40, 16384)], ids=str)
+def test_every_small_count_of_tokens_is_exact(dispatcher, op, shape):
+    for m in range(1, 35, 3):
+        case = case_of(problem((m, *shape), op=op), GPU)
+        assert torch.equal(case.run(dispatcher), case.expected)
+
+
 @pytest.mark.parametrize("op", OPS)
 @TOKENS
 def test_nothing_is_stored_outside_the_output(dispatcher, op, m):
@@ -48,16 +56,16 @@ def test_nothing_is_stored_outside_the_output(dispatcher, op, m):
 
 
 @HALVES
-@pytest.mark.parametrize("m", [16, 32])
+@pytest.mark.parametrize("m", [16, 64])
 def test_every_byte_with_every_scale_lands_in_its_place(dispatcher, dtype, m):
     index = torch.arange(256 * 32, device=GPU)[:, None]
-    codes = ((index % 32 * 8 + torch.arange(m // 2, device=GPU)) % 256).byte()
-    scales = ((index // 32 + torch.arange(m // 16, device=GPU)) % 256).byte()
-    x = torch.eye(m, dtype=dtype, device=GPU)
-    expected = (x.double() @ decode(codes, scales).T).to(dtype)
-    torch.testing.assert_close(
-        dispatcher.nvfp4_linear(x, codes, scales), expected, rtol=0, atol=0, equal_nan=True
-    )
+    codes = ((index % 32 * 8 + torch.arange(32, device=GPU)) % 256).byte()
+    scales = ((index // 32 + torch.arange(4, device=GPU)) % 256).byte()
+    for x in torch.eye(64, dtype=dtype, device=GPU).split(m):
+        expected = (x.double() @ decode(codes, scales).T).to(dtype)
+        torch.testing.assert_close(
+            dispatcher.nvfp4_linear(x, codes, scales), expected, rtol=0, atol=0, equal_nan=True
+        )
 
 
 @HALVES
@@ -74,8 +82,9 @@ def test_extreme_scales_neither_underflow_nor_overflow_before_alpha(dispatcher, 
 
 
 @TOKENS
-def test_the_padding_of_scale_tiles_may_hold_anything(dispatcher, m):
-    case = case_of(problem((m, 70, 80), op="nvfp4_linear", scale_layout="tiled"), GPU)
+@pytest.mark.parametrize("k", [80, 192])
+def test_the_padding_of_scale_tiles_may_hold_anything(dispatcher, m, k):
+    case = case_of(problem((m, 70, k), op="nvfp4_linear", scale_layout="tiled"), GPU)
     scales = case.arguments[2].view(torch.uint8)
     scales[scales == 0] = 0xFF
     assert torch.equal(case.run(dispatcher), case.expected)
@@ -156,9 +165,9 @@ def test_batches_may_be_skipped_or_shared(dispatcher, op, m):
 @pytest.mark.parametrize(
     "tuned",
     [
-        problem("1x3x16", op="nvfp4_linear", batch=70_000),
+        problem("1x3x64", op="nvfp4_linear", batch=70_000),
         problem("2x3x16", op="nvfp4_matmul", batch=70_000),
-        problem("3x9x100000", op="nvfp4_linear"),
+        problem("3x9x100032", op="nvfp4_linear"),
         problem("33x9x100096", op="q4k_linear"),
     ],
     ids=str,

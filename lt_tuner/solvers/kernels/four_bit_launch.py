@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from lt_tuner.cuda.device import Card
 from lt_tuner.formats import four_bit
 from lt_tuner.problems.four_bit import FP4, Places, is_q4k
 from lt_tuner.problems.problem import Problem
@@ -12,6 +13,11 @@ STEP = 128
 
 # Places in (*operands, 0).
 X, NULL = 0, -1
+
+
+def most_shared_bytes(gpu: Card) -> int:
+    """That one block may have."""
+    return {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(gpu.capability, 99) * 2**10
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The host's side of kernels/four_bit_skinny.cu."""
 
+from itertools import product
 from operator import itemgetter
 
 import torch
@@ -7,48 +8,80 @@ import torch
 from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.problems.four_bit import is_q4k
 from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.kernels.base import Choices, Settings, power_of_two_below, summary_of
-from lt_tuner.solvers.kernels.four_bit_launch import STEP, Arguments, X
-from lt_tuner.solvers.kernels.skinny import schedule, schedule_choices, skinny_kernel, splits
+from lt_tuner.solvers.kernels.four_bit_launch import STEP, Arguments, X, most_shared_bytes
+from lt_tuner.solvers.kernels.skinny import has_clusters, schedule_choices, skinny_kernel
 
 NAME = "four_bit_skinny"
-_MOST_TOKENS = 16
+_MOST_TOKENS = 32
+_ROWS = tuple(range(16, 129, 16))
+_WARPS, _UNROLLS = (1, 2, 4, 8, 12, 16), (1, 2)
 _REGISTERS_A_LANE = 2048  # of a whole SM
+
+# Fitted to 26 problems on an H200. Costs are in steps of one row.
+_STEP_COST, _TOKEN_COST, _SPLIT_COST = 8, 0.25, 300
+_ENOUGH_ROWS_IN_FLIGHT = 300
+_MOST_PREFETCHED_WEIGHTS = 14 * 10**6
 
 
 def takes(problem: Problem) -> bool:
-    return problem.m <= _MOST_TOKENS and problem.dtype in ("fp16", "bf16")
+    return problem.m <= _MOST_TOKENS and problem.dtype in ("fp16", "bf16") and problem.k % (STEP // 2) == 0
 
 
 def choices(problem: Problem, gpu: Card) -> Choices:
-    return {"kernel": (NAME,), "rows": (16, 32, 64), **schedule_choices(problem, gpu)}
+    return {
+        "kernel": (NAME,),
+        "rows": _ROWS,
+        **schedule_choices(problem, gpu),
+        "warps": _WARPS,
+        "unroll": _UNROLLS,
+    }
 
 
 def guess(problem: Problem, gpu: Card) -> Settings:
-    """About one wave of warps. The more tokens there are, the more rows should share the reading of them."""
-    steps, lines = ceil_div(problem.k, STEP), problem.batch * problem.n
-    wanted = 16 if problem.m <= 2 else 32 if problem.m <= 8 else 64
-    rows = max(16, power_of_two_below(lines / (0.9 * gpu.sm_count), wanted))
-    blocks = problem.batch * ceil_div(problem.n, rows)
-    wave = _REGISTERS_A_LANE // _registers(problem, rows, 1) * gpu.sm_count
-    warps = power_of_two_below(min(steps, wave / blocks), 16 if rows < 64 else 8)
-    return schedule(gpu, NAME, rows, warps, 1, steps, splits(gpu, steps / warps, gpu.sm_count / blocks))
+    """The least work for the busiest SM, which is mostly one block on each."""
+    steps, offered = ceil_div(problem.k, STEP), choices(problem, gpu)
+    small = problem.batch * problem.n * problem.k <= _MOST_PREFETCHED_WEIGHTS
+    ranked = []
+    for rows, split in product(_ROWS, map(int, offered["split"])):
+        blocks, own_steps = problem.batch * ceil_div(problem.n, rows) * split, ceil_div(steps, split)
+        if split > 1 and (blocks > gpu.sm_count or steps < 4 * split):
+            continue
+        # Large clusters leave some SMs unused.
+        waves = ceil_div(blocks, gpu.sm_count if split < 4 else gpu.sm_count * 10 // 11)
+        warps = power_of_two_below(own_steps, 8 if blocks <= gpu.sm_count else 4)
+        if rows <= 32 and problem.m <= 8 and own_steps >= 32 and warps == 8:
+            warps = 12
+        unroll = 1 + ((rows + 2 * problem.m) * warps < _ENOUGH_ROWS_IN_FLIGHT and own_steps > 2 * warps)
+        settings = {
+            "kernel": NAME,
+            "rows": rows,
+            "warps": warps,
+            "unroll": unroll,
+            "split": split,
+            "prefetch": 8 if small and has_clusters(gpu) else 0,
+            "late": int(own_steps > 2 * warps * unroll),
+        }
+        if not _objection(problem, gpu, settings):
+            cost = waves * own_steps * (rows + _STEP_COST + _TOKEN_COST * problem.m)
+            ranked.append((cost + _SPLIT_COST * (split > 1), settings))
+    return min(ranked, key=itemgetter(0))[1]
 
 
 def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     problem, rows = arguments.problem, settings["rows"]
-    if _registers(problem, rows, settings["unroll"]) > min(255, _REGISTERS_A_LANE // settings["warps"]):
-        raise UnsupportedError("the loads in flight do not fit in registers")
-    tokens = round_up(problem.m, 8)
+    if reason := _objection(problem, gpu, settings):
+        raise UnsupportedError(reason)
     return skinny_kernel(
         problem,
         settings,
         blocks_a_batch=ceil_div(problem.n, rows),
-        outputs=rows * tokens,
+        outputs=rows * _tokens(problem),
         depth=STEP,
-        step_bytes=rows * STEP * 5 // 8,
+        step_bytes=_step_bytes(problem, rows),
         pointers=6,
         constants=(
             *arguments.alpha_numbers,
@@ -56,7 +89,8 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
             problem.n,
             *arguments.strides(X, *arguments.places.matrices),
         ),
-        BLOCK_TOKENS=tokens,
+        shared_bytes=_shared_bytes(problem, settings),
+        BLOCK_TOKENS=_tokens(problem),
         **arguments.decoder,
     )
 
@@ -71,7 +105,27 @@ def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.devi
     return Plan.of_launch(launch, device, summary_of(settings))
 
 
-def _registers(problem: Problem, rows: int, unroll: int) -> int:
-    """Loads in flight, sums, addresses and the rest."""
-    tokens = round_up(problem.m, 8)
-    return unroll * (rows * 5 // 8 + 2 * tokens) + rows * tokens // 32 + rows // 2 + 40
+def _tokens(problem: Problem) -> int:
+    return round_up(problem.m, 2 if problem.m <= 4 else 8)
+
+
+def _step_bytes(problem: Problem, rows: int) -> int:
+    return rows * (80 if is_q4k(problem) else 72)
+
+
+def _shared_bytes(problem: Problem, settings: Settings) -> int:
+    """The stages, whose memory the sums take over."""
+    rows, tokens = settings["rows"], _tokens(problem)
+    stages = settings["unroll"] * (_step_bytes(problem, rows) + 2 * STEP * tokens)
+    return int(settings["warps"] * max(stages, 4 * tokens * (rows + 4)))
+
+
+def _objection(problem: Problem, gpu: Card, settings: Settings) -> str | None:
+    rows, tokens = settings["rows"], _tokens(problem)
+    registers = ceil_div(tokens, 8) * (16 + rows // 4) + 56  # x, the sums and the rest
+    if registers > min(240, _REGISTERS_A_LANE // round_up(settings["warps"], 4)):
+        return "the sums do not fit in registers"
+    inbox_bytes = 4 * tokens * rows + 256
+    if _shared_bytes(problem, settings) + inbox_bytes > most_shared_bytes(gpu):
+        return "the loads in flight do not fit in shared memory"
+    return None

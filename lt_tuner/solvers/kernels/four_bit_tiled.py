@@ -39,9 +39,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
     if reason := objection(tiling, grid, gpu):
         raise UnsupportedError(reason)
-    matrices, blocks = len(arguments.places.weights), grid.tiles * tiling.split
-    first_wave = min(blocks, gpu.sm_count)
-    prefetched_a_step = ceil_div(first_wave, grid.token_tiles) * tiling.rows * STEP * 5 // 8
+    matrices = len(arguments.places.weights)
     return Kernel(
         Variant.of(
             NAME,
@@ -56,20 +54,13 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
             STAGES=tiling.stages,
             **arguments.decoder,
         ),
-        blocks=blocks,
+        blocks=grid.tiles * tiling.split,
         threads=128 * tiling.groups,
         pointers=6 + 3 * matrices,
         constants=(
-            *(
-                *arguments.alpha_numbers,
-                *arguments.strides(*arguments.places.matrices),
-                problem.m,
-                problem.n,
-                problem.k,
-            ),
-            *(grid.token_tiles, grid.column_tiles, grid.steps, tiling.split),
-            first_wave if settings["prefetch"] else 0,
-            ceil_div(settings["prefetch"] * 2**20, prefetched_a_step),
+            *arguments.alpha_numbers,
+            *arguments.strides(*arguments.places.matrices),
+            *(problem.m, problem.n, problem.k, grid.token_tiles, grid.column_tiles, grid.steps, tiling.split),
         ),
         shared_bytes=tiling.shared_bytes,
     )

@@ -1,25 +1,25 @@
 """How kernels/four_bit_tiled.cu may cut up a problem, and a guess at the fastest way."""
 
 from itertools import product
+from math import hypot
 from typing import NamedTuple
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.problems.four_bit import Places
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.kernels.base import Choices, Settings
-from lt_tuner.solvers.kernels.four_bit_launch import STEP
+from lt_tuner.solvers.kernels.four_bit_launch import STEP, most_shared_bytes
 
 NAME = "four_bit_tiled"
 _TOKENS = (16, 32, 64, 96, 128, 192, 256)
-_GROUPS, _TILES, _UNROLLS, _STAGES = (1, 2, 3), (1, 2), (1, 2, 4), (3, 4, 6, 8)
+_GROUPS, _TILES, _UNROLLS, _STAGES = (1, 2, 3), (1, 2), (1, 2, 4), (3, 4, 6)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_SPLIT_BLOCKS_AN_SM = 3
-_ROOMY_SHARED_BYTES = 128 * 2**10  # leaves the weights in flight as much L1 again
+_REGISTERS_A_GROUP_LANE = 512  # of a whole SM
 
-# Rough costs on one Hopper SM, in clocks. They are worked out from its rates, and only rank the tilings.
-_L2_BYTES_A_CLOCK, _MEMORY_BYTES_A_CLOCK = 36, 18
-_LOAD_LATENCY, _BLOCK_START, _SPLIT_HANDOVER = 1400, 2500, 2500
-_INSTRUCTIONS_A_TILE_STEP, _INSTRUCTIONS_A_STEP = 170, 70
+# Nanoseconds, fitted to every tiling of 29 problems on an H200. They only rank the tilings.
+_TENSOR_A_TOKEN, _DECODE, _TILE_LATENCY, _LOAD_LATENCY, _L2_A_KIB = 2.04, 63, 290, 180, 4.3  # of a step
+_BLOCK_START, _HANDOVER, _HANDOVER_A_PART, _WRITE_A_KIB, _GATHER_A_KIB = 1230, 200, 143, 43, 4.8
 
 
 class Tiling(NamedTuple):
@@ -74,15 +74,13 @@ def choices(problem: Problem, gpu: Card) -> Choices:
         "unroll": _UNROLLS,
         "split": _SPLITS,
         "stages": _STAGES,
-        "prefetch": (0, 4, 16) if gpu.capability >= (9, 0) else (0,),
     }
 
 
 def objection(tiling: Tiling, grid: Grid, gpu: Card) -> str | None:
-    registers = tiling.tiles * (tiling.tokens // 2 + 20 * tiling.unroll + 8) + (40 if _has_wgmma(gpu) else 80)
-    if registers > (255 if tiling.groups < 3 else 168):
+    if _registers(tiling, gpu) > (255 if tiling.groups < 3 else 168):
         return "the sums and the loads in flight do not fit in registers"
-    if tiling.shared_bytes > (227 if gpu.capability in ((9, 0), (10, 0)) else 99) * 2**10:
+    if tiling.shared_bytes > most_shared_bytes(gpu):
         return "the stages do not fit in shared memory"
     if tiling.split * tiling.unroll > grid.steps:
         return "K is too short for so many parts"
@@ -95,34 +93,35 @@ def guess(problem: Problem, gpu: Card) -> Settings:
     offered, matrices = choices(problem, gpu), len(Places.of(problem).weights)
     ranked = []
     for tokens, groups, tiles, unroll in product(map(int, offered["tokens"]), _GROUPS, _TILES, _UNROLLS):
-        whole = Tiling(tokens, groups, tiles, unroll, 1, _STAGES[0])
+        whole = Tiling(tokens, groups, tiles, unroll, 1, 3 if tokens > 128 or not _has_wgmma(gpu) else 4)
         grid = Grid.of(problem, whole, matrices)
         for split in _SPLITS:
             if objection(tiling := whole._replace(split=split), grid, gpu):
                 break
-            ranked.append((_clocks(tiling, grid, gpu), tiling, grid))
-    _, best, grid = min(ranked)
-    for stages in _STAGES:
-        deeper = best._replace(stages=stages)
-        if stages * best.step_bytes <= _ROOMY_SHARED_BYTES and not objection(deeper, grid, gpu):
-            best = deeper
-    return {"kernel": NAME, **best._asdict(), "prefetch": offered["prefetch"][:2][-1]}
+            ranked.append((_nanoseconds(tiling, grid, gpu), tiling))
+    return {"kernel": NAME, **min(ranked)[1]._asdict()}
 
 
-def _clocks(tiling: Tiling, grid: Grid, gpu: Card) -> float:
-    weight_bytes, sum_bytes = tiling.rows * STEP * 5 // 8, 4 * tiling.rows * tiling.tokens
-    limits = (
-        tiling.rows * tiling.tokens / 16,  # the tensor cores
-        max(tiling.groups, 2) * (tiling.tiles * _INSTRUCTIONS_A_TILE_STEP + _INSTRUCTIONS_A_STEP),
-        (tiling.step_bytes + weight_bytes) / _L2_BYTES_A_CLOCK,
-        weight_bytes / grid.token_tiles / _MEMORY_BYTES_A_CLOCK,
-        _LOAD_LATENCY / tiling.unroll,
+def _nanoseconds(tiling: Tiling, grid: Grid, gpu: Card) -> float:
+    """On the busiest SM, whose blocks share its throughput and, if they fit at once, its waits."""
+    blocks = ceil_div(grid.tiles * tiling.split, gpu.sm_count)
+    by_registers = _REGISTERS_A_GROUP_LANE // (tiling.groups * _registers(tiling, gpu))
+    at_once = min(by_registers, most_shared_bytes(gpu) // tiling.shared_bytes)
+    step = hypot(
+        blocks * tiling.groups * tiling.tiles * (_TENSOR_A_TOKEN * tiling.tokens + _DECODE),
+        blocks * (tiling.step_bytes + tiling.rows * STEP * 5 // 8) / 2**10 * _L2_A_KIB,
+        ceil_div(blocks, at_once) * (tiling.tiles * _TILE_LATENCY + _LOAD_LATENCY / tiling.unroll),
     )
-    steps = ceil_div(grid.steps, tiling.unroll * tiling.split) * tiling.unroll
-    block = _BLOCK_START + steps * (max(limits) + sum(limits) / 20) + sum_bytes / 2 / _L2_BYTES_A_CLOCK
-    if tiling.split > 1:
-        block += _SPLIT_HANDOVER + (tiling.split + 1) * sum_bytes / _L2_BYTES_A_CLOCK
-    return ceil_div(grid.tiles * tiling.split, gpu.sm_count) * block
+    total = blocks * _BLOCK_START + step * ceil_div(grid.steps, tiling.unroll * tiling.split) * tiling.unroll
+    if tiling.split == 1:
+        return total
+    sums_kib = 4 * tiling.rows * tiling.tokens / 2**10
+    gathering = tiling.split * (_HANDOVER_A_PART + sums_kib * _GATHER_A_KIB)
+    return total + _HANDOVER + blocks * sums_kib * _WRITE_A_KIB + gathering
+
+
+def _registers(tiling: Tiling, gpu: Card) -> int:
+    return tiling.tiles * (tiling.tokens // 2 + 20 * tiling.unroll + 8) + (40 if _has_wgmma(gpu) else 80)
 
 
 def _has_wgmma(gpu: Card) -> bool:

@@ -67,11 +67,15 @@ def skinny_kernel(
     step_bytes: int,
     pointers: int,
     constants: tuple[int | float, ...],
+    shared_bytes: int = 0,
     **defines: int | str,
 ) -> Kernel:
-    """A block has `outputs` sums, and a warp's step covers `depth` of K and `step_bytes` of weights."""
+    """A block has `outputs` sums, and a warp's step covers `depth` of K and `step_bytes` of weights.
+
+    A kernel that has `shared_bytes` keeps its sums there. Any other has a power of two of them.
+    """
     warps, unroll, split = settings["warps"], settings["unroll"], settings["split"]
-    if 4 * warps * outputs > _MOST_SUMS_BYTES:
+    if 4 * warps * outputs > (shared_bytes or _MOST_SUMS_BYTES):
         raise UnsupportedError("the warps' sums do not fit in shared memory")
     if warps * unroll * split * depth >= 2 * max(problem.k, depth):
         raise UnsupportedError("K is too short for so many warps")
@@ -97,5 +101,6 @@ def skinny_kernel(
             turns,
             ceil_div(turns, blocks),
         ),
+        shared_bytes=shared_bytes,
         cluster=split,
     )
