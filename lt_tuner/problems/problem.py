@@ -1,6 +1,6 @@
 """The value that names one tunable computation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 BITS = {
     "fp16": 16,
@@ -32,7 +32,8 @@ EPILOGUE_NAMES = {parts: name for name, parts in EPILOGUES.items()}
 class Problem:
     """`batch` products of (m, k) @ (k, n), with everything else that decides which plan is right for them.
 
-    A scan runs along the middle dimension of (m, n, k), and has no layout.
+    A scan runs along the middle dimension of (m, n, k), and has no layout. With `first_m`, it stands for
+    every M from that to `m`.
     """
 
     op: str
@@ -48,10 +49,23 @@ class Problem:
     scale_mode: str = "none"
     fast_accum: bool = False
     scale_layout: str = "plain"
+    first_m: int | None = None
+    batch_invariant: bool = False
+
+    @property
+    def rows(self) -> range:
+        """The values of M."""
+        return range(self.first_m or self.m, self.m + 1)
+
+    def at(self, m: int) -> "Problem":
+        return replace(self, m=m, first_m=None, batch_invariant=False)
+
+    def between(self, first: int, last: int) -> "Problem":
+        return replace(self, m=last, first_m=first)
 
     @property
     def shape(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
+        return f"{f'{self.first_m}-' if self.first_m else ''}{self.m}x{self.n}x{self.k}"
 
     @property
     def key(self) -> str:
@@ -65,6 +79,7 @@ class Problem:
             (self.scale_layout != "plain", self.scale_layout),
             (self.fast_accum, "fast_accum"),
             (self.epilogue != "none", self.epilogue),
+            (self.batch_invariant, "batch_invariant"),
         )
         return " ".join([self.op, self.shape, self.dtype, *(text for on, text in details if on)])
 

@@ -10,6 +10,7 @@ from lt_tuner.problems import spelling
 from lt_tuner.problems.four_bit import ACTIVATIONS, FP4, four_bit_problem
 from lt_tuner.problems.limits import MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import FP8, Problem, canonical_layout
+from lt_tuner.problems.ranges import over_range, split_range
 
 # Operand type -> output types, the default first.
 MATMUL_OUTPUTS = {
@@ -49,8 +50,9 @@ class ProblemOptions:
 
 def make_problem(shape: spelling.Shape, options: ProblemOptions | None = None) -> Problem:
     options = options or ProblemOptions()
-    sizes = spelling.parse_shape(shape)
-    return _RULES[parse_op(options.op)](sizes, options)
+    first_m, shape = split_range(shape)
+    problem = _RULES[parse_op(options.op)](spelling.parse_shape(shape), options)
+    return problem if first_m is None else over_range(problem, first_m)
 
 
 def parse_op(value: object) -> str:

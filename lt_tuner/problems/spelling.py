@@ -5,11 +5,12 @@ import unicodedata
 from collections.abc import Mapping, Sequence, Set
 from decimal import Decimal
 from operator import index
+from typing import Any
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems.problem import EPILOGUE_NAMES, EPILOGUES
 
-Shape = str | int | Sequence[int]
+Shape = str | int | Sequence[int | range]
 
 _DTYPES = {
     "fp16": "float16 f16 half",
@@ -125,7 +126,8 @@ def parse_shape(shape: Shape) -> tuple[int, ...]:
             # These would pass for numbers, in an order or with values that nobody meant.
             if isinstance(shape, bytes | bytearray | Set | Mapping):
                 raise TypeError
-            parts = [str(size if isinstance(size, bool) else index(size)) for size in shape]
+            sizes: Sequence[Any] = shape
+            parts = [str(size if isinstance(size, bool) else index(size)) for size in sizes]
         except TypeError:
             raise InputError(
                 f"a shape is text such as '16x4096x4096' or whole numbers, not {shape!r}"

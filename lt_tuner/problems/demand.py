@@ -1,0 +1,64 @@
+"""A problem, and how much a workload uses it."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+
+from lt_tuner.problems.problem import BITS, Problem
+from lt_tuner.problems.ranges import over_range
+
+# A Hopper card's, roughly. They only rank problems.
+_BYTES_A_US, _16_BIT_FLOP_A_US, _FP32_FLOP_A_US, _LAUNCH_US = 3e6, 7e8, 5e7, 2.0
+
+
+@dataclass(frozen=True)
+class Demand:
+    problem: Problem
+    count: int = 1
+    gpu_us: float | None = None  # of all its calls together, where that was measured
+
+    @property
+    def cost_us(self) -> float:
+        return self.count * estimated_us(self.problem) if self.gpu_us is None else self.gpu_us
+
+    def as_json(self) -> dict[str, object]:
+        return {**asdict(self.problem), "count": self.count, "gpu_us": self.gpu_us}
+
+
+def estimated_us(problem: Problem) -> float:
+    m, n, k = problem.m, problem.n, problem.k
+    if problem.op == "cumsum":
+        return _LAUNCH_US + m * n * k * (BITS[problem.dtype] + BITS[problem.out_dtype]) / 8 / _BYTES_A_US
+    a_bits = BITS[problem.dtype]
+    nbytes = (m * k * a_bits + n * k * BITS.get(problem.dtype_b, 4) + m * n * BITS[problem.out_dtype]) / 8
+    rate = _FP32_FLOP_A_US if problem.dtype == "fp32" else _16_BIT_FLOP_A_US * 16 / max(a_bits, 8)
+    return _LAUNCH_US + problem.batch * max(nbytes / _BYTES_A_US, 2 * m * n * k / rate)
+
+
+def merged(demands: Iterable[Demand]) -> list[Demand]:
+    """Each problem once, in the order given. Batch-invariant ones that differ only in M become one range."""
+    found: dict[Problem, Demand] = {}
+    for demand in demands:
+        problem = demand.problem
+        key = problem.between(1, 1) if problem.batch_invariant else problem
+        if known := found.get(key):
+            measured = known.gpu_us is not None or demand.gpu_us is not None
+            demand = Demand(
+                hull(known.problem, problem) if problem.batch_invariant else problem,
+                known.count + demand.count,
+                known.cost_us + demand.cost_us if measured else None,
+            )
+        found[key] = demand
+    return list(found.values())
+
+
+def hull(first: Problem, second: Problem) -> Problem:
+    """The least range that holds both."""
+    return first.between(min(first.rows.start, second.rows.start), max(first.m, second.m))
+
+
+def made_invariant(demand: Demand) -> Demand:
+    return replace(demand, problem=over_range(demand.problem, demand.problem.rows.start, True))
+
+
+def costliest_first(demands: Iterable[Demand]) -> list[Demand]:
+    return sorted(demands, key=lambda demand: -demand.cost_us)
