@@ -2,21 +2,25 @@
 
 import csv
 import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import NamedTuple
 
-from lt_tuner.errors import InputError, LtTunerWarning
-from lt_tuner.problems import Problem, ProblemOptions, make_problem
-from lt_tuner.problems.spelling import parse_size, squeeze
+from lt_tuner.errors import InputError
+from lt_tuner.problems import ProblemOptions, make_problem
+from lt_tuner.problems.ranges import split_range
+from lt_tuner.problems.spelling import Shape, parse_size, squeeze
+from lt_tuner.workloads.findings import Findings
 
 MAX_ROWS = 100_000
+IF_EMPTY = "give it columns m, n and k, or one MxNxK on each line"
 
 _DELIMITERS = ",;\t| "
 _MOST_TITLE_LINES = 20
 _OPTIONS = [field.name for field in fields(ProblemOptions)]
-_COLUMNS = {squeeze(name): name for name in ("m", "n", "k", "shape", *_OPTIONS)} | {
+_COLUMNS = {squeeze(name): name for name in ("m", "n", "k", "shape", "count", *_OPTIONS)} | {
+    "counts": "count",
+    "calls": "count",
     "mxnxk": "shape",
     "type": "dtype",
     "datatype": "dtype",
@@ -28,7 +32,7 @@ _COLUMNS = {squeeze(name): name for name in ("m", "n", "k", "shape", *_OPTIONS)}
 }
 _BLANK_CELLS = ("", "-", "n/a", "na", "nan", "null", "#n/a")
 # Any other unknown column, such as transa or a misspelt dtype, may have been meant to change the problem.
-_REMARKS = re.compile(r"(id|index|name|label|layer|model|note|comment|description|count|call|unnamed.*)s?|")
+_REMARKS = re.compile(r"(id|index|name|label|layer|model|note|comment|description|call|unnamed.*)s?|")
 # A spreadsheet's error in the first column must not hide its row.
 _COMMENT = re.compile(r"\s*#(?!N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL)!|NAME\?|#+[,;\t])")
 # What is left of a shape whose first or last size is damaged.
@@ -40,13 +44,18 @@ class _Line(NamedTuple):
     text: str
 
 
-def read_table(name: str, lines: Sequence[str], defaults: ProblemOptions) -> list[Problem]:
-    kept = [_Line(number, text) for number, text in enumerate(lines, 1) if re.search(r"\w", text)]
+def read_table(content: str, defaults: ProblemOptions, findings: Findings) -> None:
+    kept = [
+        _Line(number, text) for number, text in enumerate(content.split("\n"), 1) if re.search(r"\w", text)
+    ]
     if len(kept) > MAX_ROWS:
-        raise InputError(f"{name} has more than the limit of {MAX_ROWS:,} rows")
+        raise InputError(f"{findings.name} has more than the limit of {MAX_ROWS:,} rows")
     if header := _find_header(kept):
-        return _some(name, list(_table_rows(name, kept, *header, defaults)))
-    return _some(name, list(_listed_shapes(name, kept, defaults)))
+        above = [line for line in kept if line < header[0] and not _is_comment(line)]
+        findings.skip("row", "above the header", sum(bool(_LIKE_A_SHAPE.search(line.text)) for line in above))
+        _read_rows(kept, *header, defaults, findings)
+    else:
+        _read_list(kept, defaults, findings)
 
 
 def _find_header(lines: Sequence[_Line]) -> tuple[_Line, str] | None:
@@ -64,14 +73,13 @@ def _find_header(lines: Sequence[_Line]) -> tuple[_Line, str] | None:
     return None
 
 
-def _table_rows(
-    name: str, lines: Sequence[_Line], header: _Line, delimiter: str, defaults: ProblemOptions
-) -> Iterator[Problem]:
-    columns = _columns(header.text, delimiter)
+def _read_rows(
+    lines: Sequence[_Line], header: _Line, delimiter: str, defaults: ProblemOptions, findings: Findings
+) -> None:
+    name, columns = findings.name, _columns(header.text, delimiter)
     headings = zip(_headings(header.text, delimiter), columns, strict=True)
     if unknown := [text for text, column in headings if not (column or _REMARKS.fullmatch(squeeze(text)))]:
-        message = f"{name}: ignoring {', '.join(map(repr, unknown))}; the options are {', '.join(_OPTIONS)}"
-        warnings.warn(message, LtTunerWarning, stacklevel=2)
+        findings.note(f"ignoring {', '.join(map(repr, unknown))}; the options are {', '.join(_OPTIONS)}")
     if repeated := sorted({column for column in columns if column and columns.count(column) > 1}):
         raise InputError(f"{name}: the header has more than one column for {', '.join(repeated)}")
     # The reader sees all the lines, since a quoted note may run over several.
@@ -92,18 +100,29 @@ def _table_rows(
                 if column and (value := _bare(cell)).lower() not in _BLANK_CELLS
             }
             if not any(re.search(r"\d", row.get(size, "")) for size in ("m", "n", "k", "shape")):
-                _warn_skipped(name, line)
+                _skip(line, findings)
                 continue
-            if "shape" not in row and (missing := [size.upper() for size in "mnk" if size not in row]):
-                raise InputError(f"no value for {' or '.join(missing)}")
-            shape = row.get("shape") or [parse_size(size.upper(), row[size]) for size in "mnk"]
-            yield make_problem(shape, replace(defaults, **{key: row[key] for key in _OPTIONS if key in row}))
+            if re.fullmatch(r"0(\.0*)?", count := row.get("count", "1")):
+                findings.skip("row", "with a count of 0")
+                continue
+            options = replace(defaults, **{key: row[key] for key in _OPTIONS if key in row})
+            findings.add(make_problem(_shape(row), options), parse_size("count", count))
     except (InputError, csv.Error) as error:
         raise InputError(f"{name}, line {lines[reader.line_num - 1].number}: {error}") from None
 
 
-def _listed_shapes(name: str, lines: Sequence[_Line], defaults: ProblemOptions) -> Iterator[Problem]:
-    in_title = True
+def _shape(row: Mapping[str, str]) -> Shape:
+    if "shape" in row:
+        return row["shape"]
+    if missing := [size.upper() for size in "mnk" if size not in row]:
+        raise InputError(f"no value for {' or '.join(missing)}")
+    first, last = split_range(row["m"])
+    m, n, k = parse_size("M", last), parse_size("N", row["n"]), parse_size("K", row["k"])
+    return (m, n, k) if first is None else f"{first}-{m}x{n}x{k}"
+
+
+def _read_list(lines: Sequence[_Line], defaults: ProblemOptions, findings: Findings) -> None:
+    name, in_title = findings.name, True
     for line in lines:
         order = re.sub(r"[\Wx]", "", line.text.lower())
         if sorted(order) == ["k", "m", "n"] and order != "mnk":
@@ -114,12 +133,12 @@ def _listed_shapes(name: str, lines: Sequence[_Line], defaults: ProblemOptions) 
         if _is_comment(line) or not (text := _shape_text(line.text)):
             continue
         try:
-            yield make_problem(text, defaults)
+            findings.add(make_problem(text, defaults))
             in_title = False
         except InputError as error:
             if not in_title or _LIKE_A_SHAPE.search(text):
                 raise InputError(f"{name}, line {line.number}: {error}") from None
-            _warn_skipped(name, line)
+            _skip(line, findings)
 
 
 def _shape_text(line: str) -> str:
@@ -152,13 +171,5 @@ def _bare(cell: str) -> str:
     return re.sub(r'^="(.*)"$', r"\1", cell.strip()).strip("'").strip()
 
 
-def _warn_skipped(name: str, line: _Line) -> None:
-    warnings.warn(
-        f"{name}, line {line.number} holds no shape: {line.text.strip()[:60]!r}", LtTunerWarning, stacklevel=2
-    )
-
-
-def _some(name: str, problems: list[Problem]) -> list[Problem]:
-    if not problems:
-        raise InputError(f"{name} holds no shapes: give it columns m, n and k, or one MxNxK on each line")
-    return problems
+def _skip(line: _Line, findings: Findings) -> None:
+    findings.skip("line", "of text", example=f"line {line.number} holds no shape: {line.text.strip()[:60]!r}")

@@ -1,15 +1,19 @@
-"""Reads text files as editors, shells and spreadsheets save them."""
+"""Streams text files as editors, shells and spreadsheets save them."""
 
 import codecs
 import gzip
 import re
 import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from lt_tuner.errors import InputError
 
-MAX_BYTES = 16 * 2**20
+MAX_BYTES = 16 * 2**20  # of a file that is read whole
 
+_BLOCK_BYTES = 2**18
+_LONGEST_LINE = 2**16
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -19,33 +23,79 @@ _BYTE_ORDER_MARKS = (
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read_lines(path: Path) -> list[str]:
-    try:
-        with path.open("rb") as stream:
-            if stream.peek(2)[:2] == b"\x1f\x8b":
-                content = gzip.GzipFile(fileobj=stream).read(MAX_BYTES + 1)
-            else:
-                content = stream.read(MAX_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB for a list of shapes")
-    if content.startswith(_SPREADSHEETS):
-        raise InputError(f"{path} is a spreadsheet or an archive: save it as CSV")
-    text = _decode(content)
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file")
-    # Joined files leave marks in the middle, DOS tools end with Ctrl-Z, and web pages add invisible spaces.
-    return re.split(r"\r\n|\r|\n", re.sub("[\ufeff\u200b\x1a]", "", text))
+class TextFile:
+    """One pass over a file or a pipe, with gzip undone and UTF-16 and UTF-32 turned into UTF-8."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damage = ""  # why a gzip stream ended early
+
+    def blocks(self) -> Iterator[bytes]:
+        blocks = self._unzipped()
+        first = next(blocks)
+        if first.startswith(_SPREADSHEETS):
+            raise InputError(f"{self.path} is a spreadsheet or an archive: save it as CSV")
+        if encoding := _wide_encoding(first):
+            yield from map(str.encode, codecs.iterdecode(chain([first], blocks), encoding, "replace"))
+        else:
+            yield from chain([first.removeprefix(codecs.BOM_UTF8)], blocks)
+
+    def whole(self, blocks: Iterable[bytes]) -> str:
+        content = bytearray()
+        for block in blocks:
+            content += block
+            if len(content) > MAX_BYTES:
+                raise InputError(f"{self.path} is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        if self.damage:
+            raise InputError(f"cannot read {self.path}: {self.damage}")
+        if b"\0" in content:
+            raise InputError(f"{self.path} is not a text file")
+        try:
+            text = content.decode("utf-8")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", errors="replace")
+        # Joined files leave marks in the middle, DOS tools end with Ctrl-Z, and web pages add hidden spaces.
+        return re.sub(r"\r\n?", "\n", re.sub("[\ufeff\u200b\x1a]", "", text))
+
+    def _unzipped(self) -> Iterator[bytes]:
+        block = bytearray()
+        try:
+            with self.path.open("rb") as file:
+                stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+                # read() would lose what it had unpacked before a cut.
+                while piece := stream.read1(_BLOCK_BYTES):
+                    block += piece
+                    if len(block) >= _BLOCK_BYTES:
+                        yield bytes(block)
+                        block.clear()
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            self.damage = "its gzip stream is cut short or damaged"
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"cannot read {self.path}: {cause}") from None
+        yield bytes(block)
 
 
-def _decode(content: bytes) -> str:
+def line_blocks(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Blocks of whole lines, in lower case and without NULs. A very long line may lose its start."""
+    rest = b""
+    for block in blocks:
+        block = rest + block.replace(b"\0", b"").lower()
+        end = (block.rfind(b"\n") + 1) or (block.rfind(b"\r") + 1)
+        rest = block[end:][-_LONGEST_LINE:]
+        yield block[:end]
+    yield rest
+
+
+def count_lines(block: bytes) -> int:
+    """Those that are not blank."""
+    return sum(map(bool, map(bytes.strip, block.splitlines())))
+
+
+def _wide_encoding(start: bytes) -> str | None:
     for mark, encoding in _BYTE_ORDER_MARKS:
-        if content.startswith(mark):
-            return content.decode(encoding, errors="replace")
-    if len(content) > 1 and content[:2].count(0) == 1:
-        return content.decode("utf-16-be" if content[0] == 0 else "utf-16-le", errors="replace")
-    try:
-        return content.decode("utf-8")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+        if start.startswith(mark):
+            return encoding
+    if len(start) > 1 and start[:2].count(0) == 1 and start[2:4].count(0) == len(start[2:4]) // 2:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return None

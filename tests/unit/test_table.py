@@ -1,4 +1,4 @@
-"""The files that `--from` reads."""
+"""Tables and lists of shapes."""
 
 import gzip
 import warnings
@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from lt_tuner import InputError, LtTunerWarning
 from lt_tuner.problems import ProblemOptions
-from lt_tuner.workloads import collect_problems
+from lt_tuner.workloads import Workload
+from lt_tuner.workloads.files import read_file
+from lt_tuner.workloads.findings import Findings
 from lt_tuner.workloads.table import MAX_ROWS, read_table
 from lt_tuner.workloads.text import MAX_BYTES
 from tests.helpers import ROOT
@@ -58,7 +60,8 @@ def read(tmp_path):
     def keys(content, shapes=(), **options):
         path = tmp_path / "shapes.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return [each.key for each in collect_problems(shapes, [path], ProblemOptions(**options))]
+        demands = Workload(shapes=shapes, files=[path]).demands(ProblemOptions(**options))
+        return [each.problem.key for each in demands]
 
     return keys
 
@@ -108,6 +111,17 @@ def test_every_option_can_be_a_column(read):
     ]
 
 
+def test_counts_add_up_over_repeated_rows(tmp_path):
+    path = tmp_path / "shapes.csv"
+    path.write_text('m,n,k,Calls\n2,2,2,"1,000"\n3,3,3,\n2,2,2,5.0\n3,3,3\n')
+    assert [each.count for each in read_file(path, ProblemOptions())] == [1005, 2]
+
+
+@pytest.mark.parametrize("content", ["m,n,k\n1 - 512,64,32", "shape\n1-512x64x32", "1-512x64x32"])
+def test_a_range_of_m(read, content):
+    assert read(content) == ["matmul 1-512x64x32 fp16 nn"]
+
+
 def test_each_problem_comes_once_in_the_order_given(read):
     assert read("1100x8x32\n16x4096x1024\n1100,8,32", shapes=["16x4096x1024"]) == LIST_KEYS
 
@@ -117,6 +131,9 @@ def test_each_problem_comes_once_in_the_order_given(read):
     [
         ("Llama 3 8B\n16x4096x1024\n1100x8x32", "line 1 holds no shape: 'Llama 3 8B'"),
         ("m,n,k\n16,4096,1024\n1100,8,32\nTotal,,", "line 4 holds no shape"),
+        ("m,n,k,count\n16,4096,1024,1\n1100,8,32,\n5,5,5,0", "skipped 1 row with a count of 0"),
+        ("5,5,5\nm,n,k\n16,4096,1024\n1100,8,32", "skipped 1 row above the header"),
+        ("m,n,k\nA,,\n16,4096,1024\nB,,\n1100,8,32", "skipped 2 lines of text"),
         ("name,m,n,k,dtpye,transa\nq,16,4096,1024,bf16,T\nv,1100,8,32,bf16,T", "ignoring 'dtpye', 'transa';"),
     ],
 )
@@ -138,6 +155,8 @@ def test_what_is_passed_over_is_named(read, content, message):
         ("m,n,k\n1,100,2,2", "line 2: 4 cells under a header of 3"),
         ("m,n,k,notes\n4,096,2,2", "line 2: N '096' .* thousands separator"),
         ("m,n,k,dtype\n2,2,2,fp17", "line 2: unknown dtype 'fp17'"),
+        ("m,n,k,count\n2,2,2,-1", "line 2: count must be"),
+        ("m,n,k\n8-2,2,2", "line 2: a range of M must rise"),
         ("m,n,k,M\n2,2,2,3", "more than one column for m"),
         ("2x2x2\n2x2", "line 2: .* has 2 sizes"),
         ("2x2x2\nand more", "line 2: shape 'and more'"),
@@ -168,15 +187,16 @@ def test_limits(read):
 @pytest.mark.parametrize(("name", "cause"), [("absent.csv", "No such file"), (".", "Is a directory")])
 def test_a_path_that_is_no_file(tmp_path, name, cause):
     with pytest.raises(InputError, match=f"cannot read .*{cause}"):
-        collect_problems([], [tmp_path / name], ProblemOptions())
+        read_file(tmp_path / name, ProblemOptions())
 
 
 @pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
 @given(st.integers(0, len(TABLE)), st.text(',;"\n\t #x.-e', min_size=1, max_size=3))
 def test_stray_punctuation_gives_problems_or_an_error_that_names_the_file(position, stray):
-    lines = (TABLE[:position] + stray + TABLE[position:]).split("\n")
+    findings = Findings("shapes.csv")
     try:
-        outcome = read_table("shapes.csv", lines, ProblemOptions())
+        read_table(TABLE[:position] + stray + TABLE[position:], ProblemOptions(), findings)
+        outcome = findings.finish("")
     except InputError as error:
         outcome = str(error).startswith("shapes.csv")
     assert outcome

@@ -1,0 +1,126 @@
+"""The problem of one aten operation, from the inputs that the profiler recorded for it."""
+
+from collections.abc import Mapping
+from itertools import zip_longest
+from math import prod
+from typing import Any, NamedTuple
+
+from lt_tuner.errors import InputError
+from lt_tuner.problems import Problem, ProblemOptions
+from lt_tuner.problems.problem import EPILOGUE_NAMES, ceil_div
+from lt_tuner.problems.spelling import parse_layout
+from lt_tuner.workloads.operands import Matrix, known_dtype, product_of
+
+_PLAIN = ("aten::mm", "aten::bmm", "aten::_int_mm")
+_ADDING = ("aten::addmm", "aten::baddbmm", "aten::_addmm_activation")
+_SCALED = ("aten::_scaled_mm", "aten::_scaled_mm_v2")
+_UNREAD = ("aten::mv", "aten::addmv", "aten::addbmm", "aten::_grouped_mm", "aten::_scaled_grouped_mm")
+PRODUCTS = frozenset(_PLAIN + _ADDING + _SCALED + _UNREAD)
+
+_TYPES = {
+    "c10::Half": "fp16",
+    "c10::BFloat16": "bf16",
+    "float": "fp32",
+    "signed char": "int8",
+    "c10::Float8_e4m3fn": "fp8_e4m3",
+    "c10::Float8_e5m2": "fp8_e5m2",
+    "c10::Float4_e2m1fn_x2": "fp4_e2m1",
+}
+# By their numbers in c10::ScalarType.
+_OUTPUTS = {"5": "fp16", "6": "fp32", "15": "bf16", "23": "fp8_e5m2", "24": "fp8_e4m3"}
+# The recipes of a and b, by their numbers in torch's ScalingType.
+_RECIPES = {
+    ("[0]", "[0]"): "tensor",
+    ("[1]", "[1]"): "row",
+    ("[2]", "[2]"): "nvfp4",
+    ("[2, 0]", "[2, 0]"): "nvfp4",
+    ("[3]", "[3]"): "mxfp8",
+    ("[4]", "[4]"): "1x128",
+    ("[4]", "[5]"): "128x128",
+}
+RECORDED = ("Input type", "Input Dims", "Input Strides", "Concrete Inputs")
+
+
+class _Input(NamedTuple):
+    type: str
+    sizes: list[int]
+    strides: list[int] | None  # an older torch records neither these nor the value
+    value: str | None
+
+
+def aten_problem(name: str, recorded: Mapping[str, Any], options: ProblemOptions, tf32: bool) -> Problem:
+    if name in _UNREAD:
+        raise InputError(name)
+    inputs = [_Input(*each) for each in zip_longest(*(recorded.get(key) or () for key in RECORDED))]
+    first = 1 if name in _ADDING else 0
+    letters = "nt" if name in (*_SCALED, "aten::_int_mm") else parse_layout(options.layout or "nn")
+    a, b = _matrix(inputs[first], letters[0], tf32), _matrix(inputs[first + 1], letters[1], tf32)
+    rest = inputs[first + 2 :]
+    if name in _SCALED:
+        return _scaled(name, a, b, rest, options)
+    scalars = [each.value for each in rest if each.type == "Scalar"]
+    activation = None
+    if name == "aten::_addmm_activation":
+        activation = "gelu_tanh" if scalars.pop() == "True" else "relu"
+    # The overloads with an out_dtype have it before beta and alpha.
+    out_dtype = _output(scalars.pop(0)) if len(scalars) % 2 else None
+    # Any other addend is summed into a plain product.
+    has_bias = (
+        name in _ADDING
+        and inputs[0].sizes[-1:] == [prod(inputs[0].sizes)] == [b.columns]
+        and (not scalars or scalars[0] is None or float(scalars[0] or 1) == 1)
+    )
+    epilogue = EPILOGUE_NAMES[has_bias, activation]
+    return product_of(a, b, ProblemOptions(out_dtype=out_dtype, epilogue=epilogue))
+
+
+def _matrix(tensor: _Input, letter: str, tf32: bool) -> Matrix:
+    dtype = known_dtype(tensor.type, _TYPES)
+    batch, rows, columns = map(int, tensor.sizes if len(tensor.sizes) == 3 else (1, *tensor.sizes))
+    *outer, row_stride, column_stride = tensor.strides or ((columns, 1) if letter == "n" else (1, rows))
+    dtype = "tf32" if tf32 and dtype == "fp32" else dtype
+    return Matrix(dtype, rows, columns, row_stride, column_stride, batch, outer[0] if outer else None)
+
+
+def _output(value: str | None) -> str | None:
+    return None if value is None else known_dtype(value, _OUTPUTS)
+
+
+def _scaled(name: str, a: Matrix, b: Matrix, rest: list[_Input], options: ProblemOptions) -> Problem:
+    if name == "aten::_scaled_mm":
+        scale_a, scale_b, bias, _, out, fast_accum = rest[:6]
+        mode = _scale_mode(a, b, scale_a, scale_b)
+    else:
+        _, recipe_a, _, _, recipe_b, _, bias, out, _, fast_accum = rest[:10]
+        mode = _RECIPES.get((recipe_a.value or "", recipe_b.value or ""))
+    if mode is None:
+        raise InputError("scales of another kind")
+    said = ProblemOptions(
+        # Unless told otherwise, torch gives the operands' type.
+        out_dtype=a.dtype if out.value == "" else _output(out.value) or options.out_dtype,
+        scale_mode=mode,
+        fast_accum=fast_accum.value or options.fast_accum,
+        epilogue="bias" if bias.sizes else None,
+    )
+    if a.dtype == "fp4_e2m1":
+        a, b = _unpacked(a), _unpacked(b.transposed()).transposed()
+    return product_of(a, b, said)
+
+
+def _unpacked(matrix: Matrix) -> Matrix:
+    """An element of an FP4 tensor is two values of a row."""
+    return matrix._replace(columns=2 * matrix.columns, row_stride=2 * matrix.row_stride)
+
+
+def _scale_mode(a: Matrix, b: Matrix, scale_a: _Input, scale_b: _Input) -> str | None:
+    if scale_a.type != "float":
+        return {"c10::Float8_e8m0fnu": "mxfp8", "c10::Float8_e4m3fn": "nvfp4"}.get(scale_a.type)
+    counts, steps = (prod(scale_a.sizes), prod(scale_b.sizes)), ceil_div(a.columns, 128)
+    if counts == (1, 1):
+        return "tensor"
+    if counts == (a.rows, b.columns):
+        return "row"
+    if counts == (a.rows * steps, b.columns * steps):
+        return "1x128"
+    is_blocked = counts[0] == a.rows * steps and scale_b.sizes[-1:] == [ceil_div(b.columns, 128)]
+    return "128x128" if is_blocked else None

@@ -1,0 +1,66 @@
+"""What a reader found in one source, and what it passed over."""
+
+import warnings
+from collections import Counter
+
+from lt_tuner.errors import InputError, LtTunerWarning
+from lt_tuner.problems import Problem
+from lt_tuner.problems.demand import Demand, merged
+
+MAX_PROBLEMS = 100_000
+
+_MOST_REASONS = 12
+
+
+class Findings:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._demands: dict[Problem, Demand] = {}
+        self._skipped: Counter[tuple[str, str]] = Counter()
+        self._examples: dict[tuple[str, str], str] = {}
+        self._notes: list[str] = []
+
+    def add(self, problem: Problem, count: int = 1, gpu_us: float | None = None) -> None:
+        demand = Demand(problem, count, gpu_us)
+        if known := self._demands.get(problem):
+            (demand,) = merged([known, demand])
+        elif len(self._demands) == MAX_PROBLEMS:
+            raise InputError(f"{self.name} has more than the limit of {MAX_PROBLEMS:,} different problems")
+        self._demands[problem] = demand
+
+    def skip(self, unit: str, reason: str, count: int = 1, example: str = "") -> None:
+        """Reads as "3 lines of other output", for the unit "line" and the reason "of other output"."""
+        if count <= 0:
+            return
+        # A reason may quote the file, so their number needs a bound.
+        if (unit, reason) not in self._skipped and len(self._skipped) >= _MOST_REASONS:
+            reason = "for other reasons"
+        self._skipped[unit, reason] += count
+        self._examples.setdefault((unit, reason), example)
+
+    def refuse(self, unit: str, error: InputError, count: int = 1) -> None:
+        self.skip(unit, f"that cannot be tuned ({error})", count)
+
+    def skip_other_output(self, lines: int) -> None:
+        self.skip("line", "of other output", lines)
+
+    def skip_damaged(self, unit: str, count: int = 1) -> None:
+        self.skip(unit, "cut short or damaged", count)
+
+    def note(self, text: str) -> None:
+        if text and text not in self._notes:
+            self._notes.append(text)
+
+    def finish(self, if_empty: str) -> list[Demand]:
+        """Says in one warning what was passed over, or in an error if that was everything."""
+        skipped = ", ".join(self._describe(*cause) for cause in self._skipped)
+        remarks = ([f"skipped {skipped}"] if skipped else []) + self._notes
+        if not self._demands:
+            raise InputError("; ".join([f"{self.name} holds no shapes: {if_empty}", *remarks]))
+        if remarks:
+            warnings.warn(f"{self.name}: {'; '.join(remarks)}", LtTunerWarning, stacklevel=3)
+        return list(self._demands.values())
+
+    def _describe(self, unit: str, reason: str) -> str:
+        count, example = self._skipped[unit, reason], self._examples[unit, reason]
+        return f"{count:,} {unit}{'s' * (count > 1)} {reason}{f' ({example})' if example else ''}"

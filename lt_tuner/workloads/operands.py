@@ -1,0 +1,69 @@
+"""Turns the operands of a recorded call into the problem that the dispatcher would look up for it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from lt_tuner.errors import InputError
+from lt_tuner.problems import Problem, ProblemOptions, make_problem
+
+
+class Matrix(NamedTuple):
+    """A batch of matrices, with strides in elements."""
+
+    dtype: str
+    rows: int
+    columns: int
+    row_stride: int
+    column_stride: int
+    batch: int = 1
+    batch_stride: int | None = None  # None where the file does not say
+
+    def transposed(self, wanted: bool = True) -> "Matrix":
+        if not wanted:
+            return self
+        dtype, rows, columns, row_stride, column_stride, batch, batch_stride = self
+        return Matrix(dtype, columns, rows, column_stride, row_stride, batch, batch_stride)
+
+    @property
+    def is_row_major(self) -> bool:
+        """With no gaps. The stride of a size of 1 is never used."""
+        return (self.rows == 1 or self.row_stride == self.columns) and (
+            self.columns == 1 or self.column_stride == 1
+        )
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.batch == 1 or self.batch_stride in (None, self.rows * self.columns)
+
+
+def known_dtype(name: str, names: Mapping[str, str]) -> str:
+    if name not in names:
+        raise InputError(f"type {name[:40]}")
+    return names[name]
+
+
+def product_of(a: Matrix, b: Matrix, options: ProblemOptions) -> Problem:
+    """`a @ b`. Sizes, operand types and layout come from the matrices, and the rest from `options`."""
+    if a.columns != b.rows:
+        raise InputError("sizes that do not match")
+    if 0 in (a.rows, a.columns, b.columns, a.batch):
+        raise InputError("an empty operand")
+    layout = _letter(a) + _letter(b)
+    m, batch = a.rows, max(a.batch, b.batch)
+    if (b.batch == 1 or b.batch_stride == 0) and layout[0] == "n" and a.is_stacked:
+        m, batch = m * a.batch, 1  # one b for all, so the batch folds into M
+    elif not (a.batch == b.batch and a.is_stacked and b.is_stacked):
+        raise InputError("a batch that is broadcast or has gaps")
+    return make_problem(
+        (m, b.columns, a.columns),
+        replace(options, dtype=a.dtype, dtype_b=b.dtype, layout=layout, batch=batch),
+    )
+
+
+def _letter(matrix: Matrix) -> str:
+    if matrix.is_row_major:
+        return "n"
+    if matrix.transposed().is_row_major:
+        return "t"
+    raise InputError("a padded leading dimension")
