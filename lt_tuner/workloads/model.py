@@ -1,0 +1,79 @@
+"""The products of a transformers model's linear layers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from lt_tuner.errors import InputError
+from lt_tuner.problems import Problem, ProblemOptions, make_problem
+from lt_tuner.problems.demand import Demand
+from lt_tuner.problems.four_bit import ACTIVATIONS, FP4
+from lt_tuner.problems.rules import OPTION_PARSERS, parse_op
+from lt_tuner.problems.spelling import parse_dtype, parse_scale_mode
+from lt_tuner.workloads.findings import Findings
+from lt_tuner.workloads.layers import Layer, linear_layers, sharded
+from lt_tuner.workloads.meta_model import build_model
+
+MAX_TOKEN_COUNTS = 1024
+
+
+def model_demands(source: str, tokens: Sequence[range], tp: int, options: ProblemOptions) -> list[Demand]:
+    """For each range of M, each layer's problem once, counted by the layers that have it."""
+    tokens = list(dict.fromkeys(tokens))
+    _check_request(tokens, tp, options)
+    findings = Findings(source)
+    model = build_model(source, findings)
+    layers = list(linear_layers(model, findings))
+    if tp > 1:
+        layers = sharded(model, layers, tp, findings)
+    if options.dtype is None and options.op is None and getattr(model.config, "quantization_config", None):
+        findings.note("its quantization_config is not read: pass --dtype or --op for quantised layers")
+    options = replace(options, dtype=options.dtype or _dtype(model.config, options))
+    for layer, count in Counter(layer._replace(name="") for layer in layers).items():
+        try:
+            # At one M first, so that a range which no layer can have is an error.
+            said = _options_for(layer, options)
+        except InputError as error:
+            findings.refuse("layer", error, count)
+            continue
+        for rows in tokens:
+            findings.add(make_problem((rows, layer.n, layer.k), said), count)
+    return findings.finish("it has no linear layer that can be tuned")
+
+
+def _check_request(tokens: Sequence[range], tp: int, options: ProblemOptions) -> None:
+    """Before the seconds that building a model takes."""
+    if not 1 <= len(tokens) <= MAX_TOKEN_COUNTS:
+        raise InputError(f"--model needs --tokens, with at most {MAX_TOKEN_COUNTS:,} counts or ranges")
+    if tp < 1:
+        raise InputError(f"--tp must be a positive whole number, not {tp}")
+    if (op := parse_op(options.op)) in ("cumsum", "nvfp4_gemv"):
+        raise InputError(f"--model gives products of tokens and weights, which {op} is not")
+    for name, parse in OPTION_PARSERS.items():
+        if (value := getattr(options, name)) is not None:
+            parse(value)
+
+
+def _dtype(config: Any, options: ProblemOptions) -> str | None:
+    """The model's own, or None where the operation's default must stand in."""
+    op = parse_op(options.op)
+    if op == "scaled_matmul" or parse_scale_mode(options.scale_mode or "none") != "none":
+        return None
+    dtype = parse_dtype(config.dtype or config.get_text_config().dtype or "fp32")
+    return dtype if dtype in ACTIVATIONS.get(op, (dtype,)) else None
+
+
+def _options_for(layer: Layer, options: ProblemOptions) -> ProblemOptions:
+    plain = make_problem((1, layer.n, layer.k), options)
+    return replace(
+        options,
+        # Quantised weights are stored anew, in their operation's layout.
+        layout=options.layout or (layer.layout if plain.op == "matmul" and plain.dtype != "int8" else None),
+        epilogue=options.epilogue or ("bias" if layer.has_bias and _takes_bias(plain) else None),
+    )
+
+
+def _takes_bias(problem: Problem) -> bool:
+    """Otherwise the caller adds it afterwards."""
+    return problem.dtype != "int8" and not (problem.op in ACTIVATIONS and problem.dtype == FP4)

@@ -1,0 +1,171 @@
+"""The problems of a transformers model, from local configs."""
+
+import json
+import sys
+import warnings
+
+import pytest
+
+from lt_tuner import InputError, LtTunerWarning
+from lt_tuner.problems import ProblemOptions
+from lt_tuner.problems.ranges import parse_tokens
+from lt_tuner.workloads.model import model_demands
+
+transformers = pytest.importorskip("transformers")
+
+GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+QWEN = {
+    "model_type": "qwen2",
+    "architectures": ["Qwen2ForCausalLM"],
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 28,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+    "torch_dtype": "bfloat16",
+}
+SMALL = {
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 320,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "num_hidden_layers": 2,
+    "vocab_size": 1000,
+    "dtype": "float16",
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    warnings.simplefilter("error", LtTunerWarning)
+
+    def counts(config, tokens=8, tp=1, **options):
+        (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+        found = model_demands(str(tmp_path), parse_tokens(tokens), tp, ProblemOptions(**options))
+        return {each.problem.key: each.count for each in found}
+
+    return counts
+
+
+def test_conv1d_is_stored_k_by_n_and_the_tied_head_counts(read):
+    layers = {f"matmul 8x{nk} fp32 nn bias": 12 for nk in ("2304x768", "768x768", "3072x768", "768x3072")}
+    assert read(GPT2) == {**layers, "matmul 8x50257x768 fp32 nt": 1}
+
+
+def test_only_some_layers_have_a_bias(read):
+    assert read(QWEN) == {
+        "matmul 8x1536x1536 bf16 nt bias": 28,
+        "matmul 8x256x1536 bf16 nt bias": 56,
+        "matmul 8x1536x1536 bf16 nt": 28,
+        "matmul 8x8960x1536 bf16 nt": 56,
+        "matmul 8x1536x8960 bf16 nt": 28,
+        "matmul 8x151936x1536 bf16 nt": 1,
+    }
+
+
+def test_tp_follows_the_models_plan(read):
+    assert read(QWEN, tp=2) == {
+        "matmul 8x768x1536 bf16 nt bias": 28,
+        "matmul 8x128x1536 bf16 nt bias": 56,
+        "matmul 8x1536x768 bf16 nt": 28,
+        "matmul 8x4480x1536 bf16 nt": 56,
+        "matmul 8x1536x4480 bf16 nt": 28,
+        "matmul 8x75968x1536 bf16 nt": 1,
+    }
+
+
+def test_a_rowwise_layer_loses_its_bias(read):
+    found = read({**SMALL, "mlp_bias": True}, tp=2)
+    assert (found["matmul 8x160x256 fp16 nt bias"], found["matmul 8x256x160 fp16 nt"]) == (4, 2)
+
+
+def test_split_heads_are_said(read):
+    with pytest.warns(LtTunerWarning, match=r"does not divide num_key_value_heads \(2\)"):
+        assert "matmul 8x64x256 fp16 nt" in read(SMALL, tp=4)
+
+
+def test_head_dim_and_ranges_of_tokens(read):
+    found = read(SMALL, tokens="1,2-64,1", dtype="bf16")
+    assert found["matmul 1x512x256 bf16 nt"] == found["matmul 2-64x256x512 bf16 nt"] == 2
+
+
+def test_fused_experts_are_counted_and_said(read):
+    with pytest.warns(LtTunerWarning, match="4 weights of MixtralExperts"):
+        assert sum(read({**SMALL, "model_type": "mixtral"}).values()) == 2 * 4 + 1
+
+
+def test_an_operation_applies_to_the_layers_that_can_have_it(read):
+    with pytest.warns(LtTunerWarning, match="skipped 2 layers .*K cannot be 320"):
+        found = read({**SMALL, "dtype": "bfloat16"}, op="q4k_linear")
+    assert {tuple(key.split()[0:3:2]) for key in found} == {("q4k_linear", "bf16")}
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({"dtype": "fp8"}, "scaled_matmul 8x2304x768 fp8_e4m3 nt out=bf16 scale=tensor bias"),
+        ({"scale_mode": "row"}, "scaled_matmul 8x2304x768 fp8_e4m3 nt out=bf16 scale=row bias"),
+        ({"dtype": "int8"}, "matmul 8x2304x768 int8 nt out=int32"),
+        ({"op": "nvfp4_linear"}, "nvfp4_linear 8x2304x768 fp16 nt b=fp4_e2m1 scale=nvfp4 bias"),
+        ({"epilogue": "none"}, "matmul 8x2304x768 fp32 nn"),
+    ],
+)
+def test_options(read, options, key):
+    assert read({**GPT2, "n_layer": 1}, **options)[key] == 1
+
+
+def test_an_unknown_architecture_falls_back_to_its_type(read):
+    with pytest.warns(LtTunerWarning, match="no LLaMAForCausalLM, so this is a LlamaForCausalLM"):
+        assert "matmul 8x1000x256 fp16 nt" in read({**SMALL, "architectures": ["LLaMAForCausalLM"]})
+
+
+def test_a_kernel_named_in_the_config_is_not_fetched(read, capfd):
+    assert read({**SMALL, "attn_implementation": "someone/kernel"}) == read(SMALL)
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "message"),
+    [
+        ('{"model_type": ', {}, "not valid JSON"),
+        ("[]", {}, "no model_type"),
+        ({"model_type": "nothing"}, {}, "model type 'nothing'"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, {}, "needs remote code"),
+        ({**SMALL, "architectures": ["Mine"], "auto_map": {"AutoModel": "a.Mine"}}, {}, "needs remote code"),
+        ({**SMALL, "hidden_size": "wide"}, {}, "cannot build"),
+        ({**SMALL, "num_hidden_layers": 10**9}, {}, "limit of 1,024"),
+        (GPT2, {"tp": 2}, "no tensor-parallel plan"),
+        (SMALL, {"tp": 3}, "does not divide the 512 outputs of model.layers.0.self_attn.q_proj"),
+        (SMALL, {"op": "cumsum"}, "which cumsum is not"),
+        (SMALL, {"dtype": "fp17"}, "^unknown dtype"),
+    ],
+)
+def test_a_bad_model_is_refused_in_one_line(read, config, arguments, message):
+    with pytest.raises(InputError, match=message) as caught:
+        read(config, **arguments)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["", "absent", "absent/config.json"])
+def test_a_missing_path(tmp_path, name):
+    with pytest.raises(InputError, match=r"cannot read .*No such file"):
+        model_demands(str(tmp_path / name), [range(1, 2)], 1, ProblemOptions())
+
+
+def test_an_unreachable_hub(monkeypatch):
+    def unreachable(name):
+        raise OSError("no connection\nand much advice")
+
+    monkeypatch.setattr(transformers.PreTrainedConfig, "get_config_dict", unreachable)
+    with pytest.raises(InputError, match=r"no file or folder, and the hub gave no config: no connection$"):
+        model_demands("someone/model", [range(1, 2)], 1, ProblemOptions())
+
+
+def test_a_missing_extra(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=r"lt-tuner\[transformers\]"):
+        read(SMALL)
