@@ -81,6 +81,15 @@ def host_us(
     return _shuffled_rounds(rivals, rounds, sample)
 
 
+def wall_us(rivals: Mapping[str, Callable[[], object]], rounds: int = 41) -> dict[str, float]:
+    """Median microseconds from a call until the GPU has finished it."""
+
+    def finishing(call: Callable[[], object]) -> Callable[[], object]:
+        return lambda: (call(), torch.cuda.synchronize())
+
+    return host_us({name: finishing(call) for name, call in rivals.items()}, 1, rounds)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """As Markdown, for docs/."""
     for row in (headings, ["---"] * len(headings), *rows):

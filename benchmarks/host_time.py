@@ -24,7 +24,7 @@ def main() -> None:
         records = lt_tuner.search(from_=table, dtype="bf16", layout="nt", budget=1, cache=cache, quiet=True)
         rows = [row for record in records for row in measure(record)]
     print(f"{harness.machine()}; microseconds on the host\n")
-    harness.print_table(["problem", "call", "F.linear", "lt-tuner", "ratio"], rows)
+    harness.print_table(["problem", "call", "F.linear", "lt-tuner", "ratio", "route_torch"], rows)
 
 
 def measure(record: lt_tuner.Record) -> list[list[object]]:
@@ -41,8 +41,10 @@ def measure(record: lt_tuner.Record) -> list[list[object]]:
         )
         plan = f"torch, and in graphs {record.summary}" if loses_on_the_host(record) else record.summary
         call = "miss" if dispatcher.stats()["misses"] else f"hit: {plan}"
+        with lt_tuner.route_torch():
+            routed = harness.host_us({"routed": partial(F.linear, *tensors)})["routed"]
         name = f"{m}x{problem.n}x{problem.k}{' bias' * problem.has_bias}"
-        rows.append([name, call, times["torch"], times["ours"], times["ours"] / times["torch"]])
+        rows.append([name, call, times["torch"], times["ours"], times["ours"] / times["torch"], routed])
     return rows
 
 

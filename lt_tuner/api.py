@@ -5,25 +5,30 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lt_tuner.errors import InputError, LtTunerWarning, SearchError
 from lt_tuner.problems import ProblemOptions
+from lt_tuner.problems.demand import Demand
 from lt_tuner.problems.limits import DEFAULT_BUDGET_S
 from lt_tuner.problems.spelling import Shape
 from lt_tuner.store.locations import PathLike, user_cache
 from lt_tuner.store.record import Record
+from lt_tuner.tuning.agenda import agenda, parts_of, within
 from lt_tuner.tuning.messages import Ask
 from lt_tuner.tuning.progress import search_with_progress
-from lt_tuner.tuning.session import Session
-from lt_tuner.workloads import collect_problems
+from lt_tuner.tuning.session import Outcome, Session
+from lt_tuner.workloads import Workload
 
 
 def search(
     shape: Shape | Iterable[Shape] | None = None,
     *,
     from_: PathLike | Iterable[PathLike] | None = None,
+    model: PathLike | None = None,
+    tokens: object = None,
+    tp: int | None = None,
     op: str | None = None,
     dtype: object = None,
     dtype_b: object = None,
@@ -36,6 +41,8 @@ def search(
     scale_layout: str | None = None,
     dim: int | None = None,
     budget: float = DEFAULT_BUDGET_S,
+    total_budget: float | None = None,
+    batch_invariant: bool = False,
     match_torch: bool = False,
     force: bool = False,
     cache: PathLike | None = None,
@@ -44,9 +51,10 @@ def search(
 ) -> list[Record]:
     """Tunes each problem, as `lt-tuner search` does with the same options, and returns the records.
 
-    `shape` is "MxNxK", (M, N, K), or a list of those; types are names or torch dtypes. The next dispatch in
-    this process uses the results. If some problems cannot be tuned, the others still are, and then
-    `SearchError` is raised. Where torch's own result is wrong, an `LtTunerWarning` says so.
+    `shape` is "MxNxK", (M, N, K), or a list of those; types are names or torch dtypes. A range of M, as in
+    "1-512x4096x4096", gives a record for each of its intervals. The next dispatch in this process uses the
+    results. If some problems cannot be tuned, the others still are, and then `SearchError` is raised. An
+    `LtTunerWarning` says where torch's own result is wrong, and what the total budget left untuned.
     """
     options = ProblemOptions(
         op=op,
@@ -62,26 +70,57 @@ def search(
         dim=dim,
     )
     files = [] if from_ is None else [from_] if isinstance(from_, str | os.PathLike) else from_
-    problems = collect_problems(_shapes(shape), files, options)
-    if not problems:
-        raise InputError("nothing to tune: pass a shape such as '16x4096x4096', or from_=FILE")
-    ask = make_ask(budget, match_torch, force)
+    workload = Workload(
+        shapes=_shapes(shape), files=files, model=model, tokens=tokens, tp=tp, batch_invariant=batch_invariant
+    )
+    if not (demands := workload.demands(options)):
+        raise InputError("nothing to tune: pass a shape such as '16x4096x4096', from_=FILE or model=NAME")
+    ask, problems = make_ask(budget, match_torch, force), agenda(demands)
+    check_request(demands, ask, total_budget)
     with Session(user_cache(cache), device_index(device)) as session:
-        outcomes = list(search_with_progress(session, problems, ask, quiet))
-    records = [outcome.record for outcome in outcomes if outcome.record]
-    for record in records:
-        if record.torch.verdict == "wrong":
-            warnings.warn(torch_is_wrong(record), LtTunerWarning, stacklevel=2)
-    if failures := {outcome.problem.key: outcome.failure for outcome in outcomes if not outcome.record}:
+        ask = within(total_budget, ask, problems)
+        outcomes = as_asked(demands, search_with_progress(session.search, problems, ask, quiet))
+    records = [record for outcome in outcomes for record in outcome.records]
+    for message in remarks(outcomes):
+        warnings.warn(message, LtTunerWarning, stacklevel=2)
+    if failures := {each.problem.key: each.failure for each in outcomes if each.status == "failed"}:
         lines = (f"could not tune {key}: {reason}" for key, reason in failures.items())
         raise SearchError("\n".join(lines), failures, records)
     return records
 
 
 def make_ask(budget: float, match_torch: bool, force: bool) -> Ask:
-    if not isinstance(budget, int | float) or not 0 < budget < math.inf:
-        raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
+    _check_seconds("budget", budget)
     return Ask(float(budget), match_torch, force)
+
+
+def check_request(demands: Sequence[Demand], ask: Ask, total_budget: float | None) -> None:
+    if total_budget is not None:
+        _check_seconds("total budget", total_budget)
+    if ask.match_torch and any(demand.problem.batch_invariant for demand in demands):
+        raise InputError("torch's bits depend on M, so no plan can both match them and be batch-invariant")
+
+
+def as_asked(demands: Sequence[Demand], outcomes: Iterable[Outcome]) -> list[Outcome]:
+    """In the order that the problems were given in, which is not that of the search."""
+    found = {outcome.problem: outcome for outcome in outcomes}
+    return [found.pop(part) for each in demands for part in parts_of(each.problem) if part in found]
+
+
+def remarks(outcomes: Sequence[Outcome]) -> list[str]:
+    """What the user should be warned of."""
+    messages = [
+        f"torch's default is WRONG on {record.problem}: {record.torch.detail}. "
+        "The stored plan is right, and the dispatcher will not fall back to torch on this shape."
+        for outcome in outcomes
+        for record in outcome.records
+        if record.torch.verdict == "wrong"
+    ]
+    if deferred := sum(outcome.status == "deferred" for outcome in outcomes):
+        messages.append(
+            f"the total budget left {deferred} of {len(outcomes)} untuned; a rerun goes on to them"
+        )
+    return messages
 
 
 def device_index(device: object) -> int:
@@ -97,11 +136,9 @@ def device_index(device: object) -> int:
     return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
 
 
-def torch_is_wrong(record: Record) -> str:
-    return (
-        f"torch's default is WRONG on {record.problem}: {record.torch.detail}. "
-        "The stored plan is right, and the dispatcher will not fall back to torch on this shape."
-    )
+def _check_seconds(name: str, seconds: object) -> None:
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise InputError(f"the {name} must be a positive number of seconds, not {seconds!r}")
 
 
 def _shapes(shape: Any) -> list[Shape]:

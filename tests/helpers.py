@@ -32,6 +32,12 @@ def cli(*arguments, **keywords):
     return python("-m", "lt_tuner", *arguments, **keywords)
 
 
+def torchrun(module, *arguments, restarts=0, **environment):
+    """Two ranks."""
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", f"--max-restarts={restarts}"]
+    return python("-m", "torch.distributed.run", *options, "-m", module, *arguments, **environment)
+
+
 def integers(*shape, dtype=torch.float16, device="cpu", top=2):
     """Operands on which every order of summation gives the same fp32 sum."""
     return torch.randint(-top, top + 1, shape, device=device).to(dtype)

@@ -2,11 +2,14 @@
 
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lt_tuner.problems import ProblemOptions
+
+if TYPE_CHECKING:
+    from lt_tuner.workloads import Workload
 
 
 def _problem(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -18,15 +21,26 @@ Shapes = Annotated[
     _problem(
         "--shape",
         metavar="MxNxK",
-        help="(M, K) @ (K, N); MxK for nvfp4_gemv; the tensor's for cumsum. May be repeated.",
+        help="(M, K) @ (K, N), where M may be a range such as 1-512; "
+        "MxK for nvfp4_gemv; the tensor's for cumsum. May be repeated.",
     ),
 ]
 Files = Annotated[
     list[Path] | None,
     _problem(
-        "--from", metavar="FILE", help="A CSV with columns m, n, k and any option below, or a list of shapes."
+        "--from",
+        metavar="FILE",
+        help="A table or list of shapes, TunableOp's CSV, a cuBLASLt log, a profiler trace, or our JSON.",
     ),
 ]
+Model = Annotated[
+    str | None,
+    _problem(metavar="NAME", help="A transformers model: a directory, a config.json or a hub name."),
+]
+Tokens = Annotated[
+    str | None, _problem(metavar="LIST", help="The model's values of M, such as 1,8,32 or 1-512 (default 1).")
+]
+Tp = Annotated[str | None, _problem(metavar="COUNT", help="GPUs that share each of the model's layers.")]
 Op = Annotated[
     str | None,
     _problem(
@@ -72,3 +86,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def problem_options(context: typer.Context) -> ProblemOptions:
     """Gathers a command's parameters that are named after the fields of ProblemOptions."""
     return ProblemOptions(**{field.name: context.params[field.name] for field in fields(ProblemOptions)})
+
+
+def workload(context: typer.Context) -> "Workload":
+    from lt_tuner.workloads import Workload
+
+    given = context.params
+    return Workload(
+        shapes=given["shape"] or (),
+        files=[*(given.get("paths") or ()), *(given["files"] or ())],
+        model=given["model"],
+        tokens=given["tokens"],
+        tp=given["tp"],
+        batch_invariant=given.get("batch_invariant", False),
+    )

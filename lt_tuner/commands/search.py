@@ -1,5 +1,6 @@
 """`lt-tuner search`."""
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,7 @@ from lt_tuner.problems import Problem
 from lt_tuner.problems.limits import DEFAULT_BUDGET_S
 
 if TYPE_CHECKING:
+    from lt_tuner.tuning.ranks import Ranks
     from lt_tuner.tuning.session import Outcome, Session
 
 
@@ -19,6 +21,9 @@ def search(
     context: typer.Context,
     shape: options.Shapes = None,
     files: options.Files = None,
+    model: options.Model = None,
+    tokens: options.Tokens = None,
+    tp: options.Tp = None,
     op: options.Op = None,
     dtype: options.Dtype = None,
     dtype_b: options.DtypeB = None,
@@ -31,70 +36,97 @@ def search(
     scale_layout: options.ScaleLayout = None,
     dim: options.Dim = None,
     budget: Annotated[float, typer.Option(metavar="SECONDS", help="For each problem.")] = DEFAULT_BUDGET_S,
+    total_budget: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="For all problems, of which the costliest come first."),
+    ] = None,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="Give a row the same bits at every M in the range.")
+    ] = False,
     match_torch: Annotated[
         bool, typer.Option("--match-torch", help="Admit only plans whose bits equal torch's on random data.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Search again where a record would do.")] = False,
     cache: options.Cache = None,
-    device: options.Device = "0",
+    device: Annotated[
+        str | None, typer.Option(metavar="INDEX", help="Which GPU: 0, or under torchrun the local rank.")
+    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Verify and time candidates for each problem, and store the winner."""
-    from lt_tuner.api import device_index, make_ask
+    from lt_tuner.api import as_asked, check_request, device_index, make_ask
     from lt_tuner.store.locations import user_cache
+    from lt_tuner.tuning.agenda import agenda, within
     from lt_tuner.tuning.progress import search_with_progress
     from lt_tuner.tuning.session import Session
-    from lt_tuner.workloads import collect_problems
 
-    problems = collect_problems(shape or [], files or [], options.problem_options(context))
-    if not problems:
-        raise InputError("nothing to tune: give --shape MxNxK or --from FILE")
-    ask = make_ask(budget, match_torch, force)
+    if not (demands := options.workload(context).demands(options.problem_options(context))):
+        raise InputError("nothing to tune: give --shape MxNxK, --from FILE or --model NAME")
+    ask, problems = make_ask(budget, match_torch, force), agenda(demands)
+    check_request(demands, ask, total_budget)
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and "LOCAL_RANK" in os.environ
+    index = device_index(device or (os.environ["LOCAL_RANK"] if under_torchrun else 0))
     try:
-        session = Session(user_cache(cache), device_index(device))
+        session = Session(user_cache(cache), index)
     except NoGpuError as error:
         raise NoGpuError(f"{error}.\n{_shipped_hint(problems)}") from None
     outcomes: list[Outcome] = []
     with session:
+        ranks = _join_ranks(session) if under_torchrun else None
+        speaks = ranks is None or ranks.rank == 0
+        ask = within(total_budget, ask, problems, ranks.size if ranks else 1)
         try:
-            for outcome in search_with_progress(session, problems, ask, quiet):
+            for outcome in search_with_progress(
+                (ranks or session).search, problems, ask, quiet or not speaks
+            ):
                 outcomes.append(outcome)
         except KeyboardInterrupt:
             say(f"interrupted: {len(outcomes)} of {len(problems)} are done; a rerun skips them")
-    _report(session, outcomes, as_json)
+    if speaks:
+        _report(session, as_asked(demands, outcomes), as_json)
     if len(outcomes) < len(problems):
         raise typer.Exit(ExitStatus.INTERRUPTED)
-    if any(outcome.record is None for outcome in outcomes):
+    if ranks:
+        ranks.leave()
+    if any(outcome.status == "failed" for outcome in outcomes):
         raise typer.Exit(ExitStatus.FOUND_SOMETHING)
 
 
+def _join_ranks(session: "Session") -> "Ranks":
+    from lt_tuner.tuning.ranks import Ranks  # which imports torch
+
+    return Ranks(session)
+
+
 def _report(session: "Session", outcomes: Sequence["Outcome"], as_json: bool) -> None:
-    from lt_tuner.api import torch_is_wrong
+    from lt_tuner.api import remarks
     from lt_tuner.commands.tables import print_json, print_records
 
-    records = [outcome.record for outcome in outcomes if outcome.record]
     if as_json:
         print_json(
             [
                 {
-                    "key": outcome.problem.key,
+                    "key": (record or outcome).problem.key,
                     "status": outcome.status,
                     "error": outcome.failure or None,
-                    "record": outcome.record and outcome.record.model_dump(mode="json"),
+                    "record": record and record.model_dump(mode="json"),
                 }
                 for outcome in outcomes
+                for record in outcome.records or (None,)
             ]
         )
-    elif records:
-        print_records(str(session.target), records)
-        print(f"Stored in {session.path}")
+    elif records := {record.problem: record for outcome in outcomes for record in outcome.records}:
+        print_records(str(session.target), list(records.values()))
+        print(f"Stored in {session.path}", flush=True)
+    for message in remarks(outcomes):
+        say(f"warning: {message}")
     for outcome in outcomes:
-        if outcome.record is None:
+        if outcome.status == "failed":
             say(f"error: could not tune {outcome.problem}: {outcome.failure}")
-        elif outcome.record.torch.verdict == "wrong":
-            say(f"warning: {torch_is_wrong(outcome.record)}")
-        elif (heuristic := outcome.record.heuristic) and heuristic.verdict == "unavailable":
+        elif (
+            heuristic := outcome.record and outcome.record.heuristic
+        ) and heuristic.verdict == "unavailable":
             say(f"note: {outcome.problem}: {heuristic.detail}")
 
 

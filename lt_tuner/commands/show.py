@@ -1,6 +1,7 @@
 """`lt-tuner show`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated
 
@@ -18,6 +19,9 @@ def show(
     context: typer.Context,
     shape: options.Shapes = None,
     files: options.Files = None,
+    model: options.Model = None,
+    tokens: options.Tokens = None,
+    tp: options.Tp = None,
     op: options.Op = None,
     dtype: options.Dtype = None,
     dtype_b: options.DtypeB = None,
@@ -37,12 +41,12 @@ def show(
     from lt_tuner.commands.tables import print_json, print_records
     from lt_tuner.store.catalog import list_records
     from lt_tuner.store.locations import shipped_cache, user_cache
-    from lt_tuner.workloads import collect_problems
 
     if cache is not None and not user_cache(cache).is_dir():
         raise InputError(f"the cache {cache} is not a directory")
     given = options.problem_options(context)
-    wanted = _selector(shape or [], collect_problems([], files or [], given), given)
+    whole = [each.problem for each in replace(options.workload(context), shapes=()).demands(given)]
+    wanted = _selector(shape or [], whole, given)
     directories = dict.fromkeys([user_cache(cache), *([shipped_cache()] if shipped else [])])
     listed = [
         each
@@ -75,7 +79,7 @@ def show(
 def _selector(
     shapes: list[str], from_files: list[Problem], given: ProblemOptions
 ) -> Callable[[Problem], bool]:
-    sizes = {make_problem(shape, ProblemOptions(op=given.op, dim=given.dim)).shape for shape in shapes}
+    sizes = [make_problem(shape, ProblemOptions(op=given.op, dim=given.dim)) for shape in shapes]
     required = {
         name: parse(value) for name, parse in OPTION_PARSERS.items() if (value := getattr(given, name))
     }
@@ -84,16 +88,21 @@ def _selector(
     layout = str(required.pop("layout", "nt" if parse_op(given.op) == "linear" else ""))
 
     def wanted(problem: Problem) -> bool:
-        if problem in from_files:
+        if any(_share_a_shape(problem, each) and problem.at(1) == each.at(1) for each in from_files):
             return True
         # A single row or column is stored under one layout, whichever the search was given.
         if layout and problem.layout != canonical_layout(layout, problem.m, problem.n, problem.k):
             return False
-        in_shapes = problem.shape in sizes or not (sizes or from_files)
+        in_shapes = any(_share_a_shape(problem, each) for each in sizes) or not (sizes or from_files)
         return in_shapes and all(getattr(problem, name) == value for name, value in required.items())
 
     return wanted
 
 
+def _share_a_shape(first: Problem, second: Problem) -> bool:
+    overlap = max(first.rows.start, second.rows.start) <= min(first.m, second.m)
+    return overlap and (first.n, first.k) == (second.n, second.k)
+
+
 def _natural(problem: Problem) -> tuple[object, ...]:
-    return (problem.op, problem.dtype, problem.m, problem.n, problem.k, problem.key)
+    return (problem.op, problem.dtype, problem.n, problem.k, problem.m, problem.key)

@@ -15,38 +15,60 @@ _UNLIMITED_WIDTH = 1000
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2), flush=True)
 
 
 def print_records(title: str, records: Sequence[Record]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    table.add_column("problem")
-    for heading in ("torch", "heuristic", "winner", "gain", "rate", "tried", "rejected"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("plan")
-    for record in records:
-        table.add_row(
+    costs = [record.interval.invariance_cost if record.interval else None for record in records]
+    figures = [
+        "torch",
+        "heuristic",
+        "winner",
+        "gain",
+        *["invariance"] * any(costs),
+        "rate",
+        "tried",
+        "rejected",
+    ]
+    rows = [
+        [
             record.problem.key,
             _time(record.torch),
             _time(record.heuristic),
             f"{record.time_us:.1f}",
             f"{record.gain:.2f}x" if record.gain else "-",
+            *[f"{cost - 1:+.0%}" if cost else "-"] * any(costs),
             _rate(record),
             f"{record.effort.tried:,}",
             f"{sum(record.effort.rejected.values()):,}",
             record.summary,
+        ]
+        for record, cost in zip(records, costs, strict=True)
+    ]
+    print(f"{title}; times in microseconds")
+    print_table(["problem", *figures, "plan"], figures, rows)
+    if any(record.interval for record in records):
+        print("A range's figures are for its last M.")
+    if any(costs):
+        print("invariance: the time that it costs, over the fastest plan seen without it")
+    if any(rival and rival.verdict == "less_precise" for r in records for rival in (r.torch, r.heuristic)):
+        print("* less precise than fp32 sums allow: it wins only where all precise plans are slower")
+
+
+def print_table(headings: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """The columns named in `figures` are set to the right."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(
+            heading, justify="right" if heading in figures else "left", no_wrap=heading in figures
         )
+    for row in rows:
+        table.add_row(*row)
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = _UNLIMITED_WIDTH  # one line for each record, for grep
+        console.width = _UNLIMITED_WIDTH  # one line for each row, for grep
     console.width = max(console.width, 100)
-    console.print(f"{title}; times in microseconds", soft_wrap=True)
     console.print(table)
-    if any(rival and rival.verdict == "less_precise" for r in records for rival in (r.torch, r.heuristic)):
-        console.print(
-            "* less precise than fp32 sums allow: it wins only where all precise plans are slower",
-            soft_wrap=True,
-        )
 
 
 def _time(rival: Rival | None) -> str:

@@ -53,14 +53,14 @@ fp32_precision: Callable[[], str] = partial(
 )
 
 _tensor_guards = _private("_dynamo.guards.TensorGuards", _never)
-_dispatch_modes: Callable[[], int] = _private("_len_torch_dispatch_stack", _never)
+dispatch_modes: Callable[[], int] = _private("_len_torch_dispatch_stack", _never)
 _jit_tracing: Callable[[], bool] = _private("_is_tracing", _never)
 _func_transforms: Callable[[], bool] = _private("_are_functorch_transforms_active", _never)
 
 
 def is_observed() -> bool:
     """Whether a tracer, vmap or forward-mode autograd is watching, which a raw launch would escape."""
-    return bool(_dispatch_modes() or _jit_tracing() or _func_transforms() or forward_ad._current_level >= 0)
+    return bool(dispatch_modes() or _jit_tracing() or _func_transforms() or forward_ad._current_level >= 0)
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
@@ -90,6 +90,18 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 def autocast_off(device_type: str) -> AbstractContextManager[object]:
     return torch.autocast(device_type, enabled=False) if autocast_dtype(device_type) else nullcontext()
+
+
+@contextmanager
+def autograd_on() -> Iterator[None]:
+    """Even inside an operator's kernel, where torch has switched it off."""
+    keys, readmit = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        readmit(keys.AutogradFunctionality, False),
+        readmit(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def spin(cycles: int) -> None:

@@ -22,6 +22,7 @@ from lt_tuner.dispatcher.scaled_calls import describe_scaled_matmul
 from lt_tuner.dispatcher.tallies import Stats
 from lt_tuner.errors import InputError
 from lt_tuner.formats.q4k_weight import Q4KWeight
+from lt_tuner.store.demand_file import write_demands
 from lt_tuner.store.locations import PathLike
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "reload",
     "scaled_matmul",
     "stats",
+    "write_misses",
 ]
 
 _router = Router()
@@ -199,6 +201,11 @@ def cumsum(
 def stats(*, reset: bool = False) -> Stats:
     """This process's hits and misses. A call inside a CUDA graph counts once, when it is captured."""
     return _router.tallies.stats(reset)
+
+
+def write_misses(path: PathLike) -> None:
+    """Writes the problems that a search would turn into hits, with their counts, for `search --from`."""
+    write_demands(path, _router.tallies.untuned())
 
 
 def configure(*, cache: PathLike | None = None, strict: bool | None = None) -> None:

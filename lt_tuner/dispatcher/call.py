@@ -50,6 +50,10 @@ class Call:
     extras: Extras | None = None
 
 
+# (tensors, *options) -> Call. Raises an LtTunerError on arguments that make no sense.
+Describe = Callable[..., Call]
+
+
 def check_tensors(names: str, values: Sequence[object]) -> None:
     for name, value in zip(names.split(), values, strict=False):
         if not isinstance(value, torch.Tensor):

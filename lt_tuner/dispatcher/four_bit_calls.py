@@ -1,7 +1,6 @@
 """Understands calls to `q4k_linear`, `nvfp4_linear`, `nvfp4_matmul` and `nvfp4_dual_gemm`."""
 
 from collections.abc import Sequence
-from functools import partial
 from math import prod
 
 import torch
@@ -85,8 +84,12 @@ def _describe_products(
     return _call(problem, tensors, (*batches, m, n), alphas)
 
 
-describe_nvfp4_matmul = partial(_describe_products, "nvfp4_matmul", ("a", "b"))
-describe_nvfp4_dual_gemm = partial(_describe_products, "nvfp4_dual_gemm", ("a", "b1", "b2"))
+def describe_nvfp4_matmul(tensors: Tensors, *options: object) -> Call:
+    return _describe_products("nvfp4_matmul", ("a", "b"), tensors, *options)
+
+
+def describe_nvfp4_dual_gemm(tensors: Tensors, *options: object) -> Call:
+    return _describe_products("nvfp4_dual_gemm", ("a", "b1", "b2"), tensors, *options)
 
 
 def _call(problem: Problem, tensors: Tensors, shape: tuple[int, ...], alphas: Sequence[object]) -> Call:

@@ -29,6 +29,12 @@ def describe_linear(tensors: Tensors, activation: str | None, out_dtype: torch.d
     return _describe(_Product(True, activation, out_dtype), *tensors)
 
 
+def describe_affine(tensors: Tensors) -> Call:
+    """`a @ b + bias`, as `addmm` and transformers' Conv1D compute it."""
+    check_tensors("x weight bias", tensors)
+    return _describe(_Product(False, None, None), *tensors)
+
+
 @dataclass(frozen=True)
 class _Product:
     """One function with its options, in plain torch."""
@@ -43,8 +49,10 @@ class _Product:
     def same_type(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if self.transposes and b.dim() <= 2:
             result = F.linear(a, b, bias)
+        elif bias is not None and b.dim() == 2:
+            result = torch.addmm(bias, a.reshape(-1, a.shape[-1]), b).view(*a.shape[:-1], b.shape[1])
         elif bias is not None and a.dim() == b.dim() == 3 and len(a) == len(b):
-            result = torch.baddbmm(bias, a, b.mT)
+            result = torch.baddbmm(bias, a, self.right(b))
         else:
             result = torch.matmul(a, self.right(b))
             result = result if bias is None else result + bias
@@ -82,7 +90,7 @@ class _Product:
 
 def _describe(product: _Product, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> Call:
     check_product_options(product.activation, product.out_dtype)
-    through_torch = _torch_way(product, a, b)
+    through_torch = _torch_way(product, a, b, bias is not None)
     geometry = (
         geometry_of(a, product.right(b)) if is_ordinary((a, b) if bias is None else (a, b, bias)) else None
     )
@@ -127,7 +135,9 @@ def _describe(product: _Product, a: torch.Tensor, b: torch.Tensor, bias: torch.T
     )
 
 
-def _torch_way(product: _Product, a: torch.Tensor, b: torch.Tensor) -> Callable[..., torch.Tensor]:
+def _torch_way(
+    product: _Product, a: torch.Tensor, b: torch.Tensor, has_bias: bool
+) -> Callable[..., torch.Tensor]:
     if DTYPE_NAMES.get(a.dtype) in FP8 and a.dtype.itemsize == b.dtype.itemsize:
         raise InputError("FP8 operands need their scales: call scaled_matmul")
     if a.dtype != b.dtype and (product.out_dtype is not None or torch.int8 in (a.dtype, b.dtype)):
@@ -137,7 +147,7 @@ def _torch_way(product: _Product, a: torch.Tensor, b: torch.Tensor) -> Callable[
     if product.out_dtype is not None:
         return product.retyped
     if not product.transposes:
-        return torch.matmul
+        return product.same_type if has_bias else torch.matmul
     return F.linear if product.activation is None and b.dim() <= 2 else product.same_type
 
 

@@ -36,11 +36,21 @@ def takes_directly(out: torch.Tensor, call: Call, tensors: Tensors) -> bool:
 
 def deliver(compute: Callable[[], torch.Tensor], out: torch.Tensor, tensors: Tensors) -> torch.Tensor:
     """Computes the result elsewhere and copies it, with the rules that torch has for `out=`."""
+    check_no_grad(out, tensors)
+    with torch_state.autocast_off(out.device.type):
+        result = compute()
+    check_like(out, result)
+    return out.copy_(result)
+
+
+def check_no_grad(out: torch.Tensor, tensors: Tensors) -> None:
     check_tensors("out", [out])
     if torch_state.needs_grad((*tensors, out)):
         raise RuntimeError("out= does not support automatic differentiation, but an argument requires grad")
-    with torch_state.autocast_off(out.device.type):
-        result = compute()
+
+
+def check_like(out: torch.Tensor, result: torch.Tensor) -> None:
+    """An empty `out` is resized, as torch does."""
     if (out.dtype, out.device) != (result.dtype, result.device):
         raise InputError(
             f"out is {out.dtype} on {out.device}, but the result is {result.dtype} on {result.device}"
@@ -49,7 +59,6 @@ def deliver(compute: Callable[[], torch.Tensor], out: torch.Tensor, tensors: Ten
         if out.numel():
             raise InputError(f"out has shape {tuple(out.shape)}, but the result has {tuple(result.shape)}")
         out.resize_(result.shape)
-    return out.copy_(result)
 
 
 def _extent(tensor: torch.Tensor) -> int:

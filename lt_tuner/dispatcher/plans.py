@@ -37,6 +37,7 @@ class Choice:
     plan: Plan
     is_torch: bool = False
     graphs_only: bool = False  # launching it costs more than it saves
+    batch_invariant: bool = False  # nothing else may stand in for it
 
 
 class Plans:
@@ -49,18 +50,21 @@ class Plans:
     ) -> None:
         self._device = device
         self._operations = operations
-        self._built: dict[str, Choice | str] = {}
+        self._built: dict[Problem, Choice | str] = {}
         self._broken: set[str] = set()
         self.catalog = Catalog(directories, target, warn_once)
 
     def find(self, problem: Problem) -> Choice | str:
         """The plan on record for `problem`, or the reason for a miss."""
-        key = problem.key
-        if not self.catalog.holds(key):
-            return Miss.NO_RECORD
-        if key not in self._built:
-            self._built[key] = self._build(problem)
-        return self._built[key]
+        if problem.layout[:1] == "t":
+            # Copying a is the price of a row's bits not depending on its layout either.
+            row_major = replace(problem, layout=f"n{problem.layout[1]}")
+            problem = row_major if self.catalog.keeps_invariant(row_major) else problem
+        if problem not in self._built:
+            if not self.catalog.holds(problem):
+                return Miss.NO_RECORD
+            self._built[problem] = self._build(problem)
+        return self._built[problem]
 
     def find_in_any_layout(self, problem: Problem) -> Choice | None:
         choices = (self.find(replace(problem, layout=layout)) for layout in ("nt", "nn", "tn", "tt"))
@@ -82,10 +86,12 @@ class Plans:
 
     def _build(self, problem: Problem) -> Choice | str:
         operation, reason = self._operations[problem.op], Miss.REFUSED
-        for record in self.catalog.records(problem.key):
+        for record in self.catalog.serving(problem):
             solver = operation.solvers.get(record.solver)
             if solver is None or solver.version != record.solver_version:
                 reason = Miss.STALE
+                if record.problem.batch_invariant:
+                    warn_once(LtTunerError("a batch-invariant range is stale, so its bits depend on M again"))
                 continue
             try:
                 with setting_up(self._device):
@@ -93,8 +99,9 @@ class Plans:
             except LtTunerError as error:
                 warn_once(LtTunerError(f"the record for '{problem}' cannot be replayed: {error}"))
             else:
-                graphs_only = operation.torch_may_win and loses_on_the_host(record)
-                return Choice(problem, operation, plan, record.solver == TORCH, graphs_only)
+                invariant = record.problem.batch_invariant
+                graphs_only = operation.torch_may_win and not invariant and loses_on_the_host(record)
+                return Choice(problem, operation, plan, record.solver == TORCH, graphs_only, invariant)
         return reason
 
 

@@ -3,15 +3,17 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from lt_tuner.cuda.torch_state import fp32_precision
-from lt_tuner.dispatcher.call import Call, Tensors
+from lt_tuner.cuda.torch_state import dispatch_modes, fp32_precision
+from lt_tuner.dispatcher.call import Describe, Tensors
 from lt_tuner.dispatcher.plans import Choice, Plans, warn_once
+from lt_tuner.dispatcher.recording import Recorder
 from lt_tuner.dispatcher.routes import CastingRoute, Misses, PlanRoute, Route, TorchRoute
 from lt_tuner.dispatcher.shortcuts import Shortcut, guard_for
 from lt_tuner.dispatcher.tallies import Miss, Tallies
@@ -24,10 +26,8 @@ from lt_tuner.store import locations
 from lt_tuner.store.record import Target
 
 STRICT_VARIABLE = "LT_TUNER_STRICT"
-_MOST_ROUTES = 4096
+_MOST_ROUTES = 16_384  # a model's products at each M of a long range
 _MOST_ALIKE = 6  # shortcuts with the same shapes, which are tried in turn
-
-Describe = Callable[..., Call]
 
 
 class Router:
@@ -49,9 +49,9 @@ class Router:
         self, describe: Describe, options: tuple[Any, ...], tensors: Tensors, out: torch.Tensor | None
     ) -> torch.Tensor:
         if is_dynamo_compiling():
-            # A graph break: the compiler's own product would not know where torch is wrong.
-            eagerly: Callable[..., torch.Tensor] = torch.compiler.disable(self.dispatch)
-            return eagerly(describe, options, tensors, out)
+            from lt_tuner.dispatcher.compiled import trace  # which registers its operators
+
+            return trace(describe, options, tensors, out)
         if out is None:
             try:
                 count = len(tensors)
@@ -65,6 +65,10 @@ class Router:
                     if matches(*tensors):
                         tally.count += 1
                         return run(*tensors)
+        if dispatch_modes() and (recorder := Recorder.innermost()):
+            return recorder.around(
+                (describe, options, tensors), partial(self.dispatch, describe, options, tensors, out)
+            )
         return self._find_route(describe, options, tensors, out is None).run(tensors, out)
 
     def _find_route(
@@ -160,7 +164,7 @@ def _route(misses: Misses, plans: Plans | None, device: torch.device) -> Route:
     if not isinstance(choice, Choice):
         may_run = not misses.strict and (call.ready or call.worth_copying or misses.torch_is_wrong)
         if may_run and (default := plans.default(call.problem)):
-            return PlanRoute(misses, default, device, misses.tallies.miss(choice, call.problem.key, True))
+            return PlanRoute(misses, default, device, misses.tallies.miss(choice, call.problem, True))
         return misses.route(choice)
     if choice.is_torch and not misses.torch_is_wrong:
         return TorchRoute(call, misses.tallies.hits)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import gcd
 
@@ -68,13 +68,21 @@ class Misses:
     tallies: Tallies
     strict: bool
     torch_is_wrong: bool = False
+    _routes: dict[str, Route] = field(default_factory=dict)
 
     def route(self, reason: str) -> Route:
-        key = self.call.problem.key if self.call.problem else None
+        if reason not in self._routes:
+            self._routes[reason] = self._new_route(reason)
+        return self._routes[reason]
+
+    def _new_route(self, reason: str) -> Route:
+        problem = self.call.problem
         instead = self.call.in_float64 if self.torch_is_wrong else None
-        tally = self.tallies.miss(Miss.FLOAT64 if instead else reason, key)
+        tally = self.tallies.miss(Miss.FLOAT64 if instead else reason, problem)
         if self.strict:
-            return _Refusal(tally, f"no tuned plan for {repr(key) if key else 'this call'}: {reason}")
+            return _Refusal(
+                tally, f"no tuned plan for {repr(problem.key) if problem else 'this call'}: {reason}"
+            )
         return TorchRoute(self.call, tally, instead)
 
 
@@ -100,7 +108,7 @@ class PlanRoute(Route):
                 self._plan = given(call.extras)
         self._device_type, self._index = device.type, device.index if device.type == "cuda" else None
         self._ready = call.ready and choice.problem == call.problem and not choice.is_torch
-        self._may_copy = call.worth_copying or misses.torch_is_wrong
+        self._may_copy = call.worth_copying or misses.torch_is_wrong or choice.batch_invariant
         self._eager = (
             TorchRoute(call, self._tally) if choice.graphs_only and not misses.torch_is_wrong else None
         )

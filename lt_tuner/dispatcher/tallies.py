@@ -3,6 +3,9 @@
 from collections import Counter
 from typing import TypedDict
 
+from lt_tuner.problems import Problem
+from lt_tuner.problems.demand import Demand, merged
+
 _MOST_NAMED_PROBLEMS = 4096
 
 
@@ -21,6 +24,9 @@ class Miss:
     AUTOCAST = "autocast"
     OBSERVED = "traced or subclassed"
     FLOAT64 = "torch is wrong here: computed in float64"
+
+
+_MENDED_BY_A_SEARCH = (Miss.NO_RECORD, Miss.STALE, Miss.REFUSED, Miss.NOT_GPU, Miss.FLOAT64)
 
 
 class Stats(TypedDict):
@@ -43,23 +49,31 @@ class Tally:
 class Tallies:
     def __init__(self) -> None:
         self.hits = Tally()
-        self._misses: dict[tuple[str, str | None, bool], Tally] = {}
+        self._misses: dict[tuple[str, Problem | None, bool], Tally] = {}
 
-    def miss(self, reason: str, key: str | None, by_default: bool = False) -> Tally:
-        if (reason, key, by_default) not in self._misses and len(self._misses) >= _MOST_NAMED_PROBLEMS:
-            key = None
-        return self._misses.setdefault((reason, key, by_default), Tally())
+    def miss(self, reason: str, problem: Problem | None, by_default: bool = False) -> Tally:
+        if (reason, problem, by_default) not in self._misses and len(self._misses) >= _MOST_NAMED_PROBLEMS:
+            problem = None
+        return self._misses.setdefault((reason, problem, by_default), Tally())
+
+    def untuned(self) -> list[Demand]:
+        """The misses that a search would mend."""
+        return merged(
+            Demand(problem, tally.count)
+            for (reason, problem, _), tally in self._misses.copy().items()
+            if problem and tally.count and reason in _MENDED_BY_A_SEARCH
+        )
 
     def stats(self, reset: bool) -> Stats:
         reasons: Counter[str] = Counter()
         problems: Counter[str] = Counter()
         defaults = 0
-        for (reason, key, by_default), tally in self._misses.copy().items():
+        for (reason, problem, by_default), tally in self._misses.copy().items():
             if count := tally.count:
                 reasons[reason] += count
                 defaults += count * by_default
-                if key is not None:
-                    problems[key] += count
+                if problem is not None:
+                    problems[problem.key] += count
                 tally.count -= count if reset else 0
         hits = self.hits.count
         self.hits.count -= hits if reset else 0

@@ -3,9 +3,10 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from lt_tuner.errors import CacheError, LtTunerWarning
+from lt_tuner.problems.demand import hull
+from lt_tuner.store.intervals import interval_of
 from lt_tuner.store.record import Record, Target
 
 FORMAT = 1
@@ -60,8 +63,8 @@ def read(path: Path, target: Target | None = None) -> CacheFile | None:
     return file
 
 
-def save(directory: Path, target: Target, record: Record) -> Path:
-    """Merges `record` into the target's file. A reader sees the old file or the new, never a part."""
+def save(directory: Path, target: Target, *records: Record) -> Path:
+    """Merges `records` into the target's file. A reader sees the old file or the new, never a part."""
     path = directory / target.file_name
     with _locked(path):
         try:
@@ -69,12 +72,11 @@ def save(directory: Path, target: Target, record: Record) -> Path:
         except DamagedFileError as error:
             old = None
             warn(f"{error}; it is kept as {_set_aside(path).name}", LtTunerWarning, stacklevel=2)
-        entries = {
-            **(old.entries if old else {}),
-            record.problem.key: record.sealed(target).model_dump(mode="json"),
-        }
-        document = {"format": FORMAT, "target": target.model_dump(), "records": entries}
-        _replace(path, json.dumps(document, indent=1, sort_keys=True) + "\n")
+        entries = _not_replaced_by(records, old.entries if old else {})
+        entries |= {record.problem.key: record.sealed(target).model_dump(mode="json") for record in records}
+        if old is None or entries != old.entries:
+            document = {"format": FORMAT, "target": target.model_dump(), "records": entries}
+            _replace(path, json.dumps(document, indent=1, sort_keys=True) + "\n")
     return path
 
 
@@ -86,6 +88,18 @@ def check_writable(directory: Path, target: Target) -> None:
             read(path, target)
         except DamagedFileError:
             return
+
+
+def _not_replaced_by(records: Sequence[Record], entries: dict[str, Any]) -> dict[str, Any]:
+    """Intervals that are saved together make up one range, which an older search may have cut elsewhere."""
+    parts = [record.problem for record in records if record.problem.first_m]
+    if not (new := parts and interval_of(reduce(hull, parts).key)):
+        return dict(entries)
+    return {
+        key: entry
+        for key, entry in entries.items()
+        if not ((old := interval_of(key)) and old.gives_way_to(new))
+    }
 
 
 def _parse(path: Path, content: bytes) -> CacheFile:

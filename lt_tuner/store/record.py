@@ -59,6 +59,15 @@ class Effort(_Model):
     torch_version: str
 
 
+class IntervalEvidence(_Model):
+    """A range's plan has passed the gates at each of its M. The record's own times are for the last."""
+
+    searched_at: int  # the M that the plan was found at
+    timed: int  # how many of its M were timed
+    lowest_gain: float | None  # over torch, among those
+    invariance_cost: float | None  # at `searched_at`, over the time of the fastest plan seen, torch included
+
+
 class Record(_Model):
     """The winner for one problem, with its evidence."""
 
@@ -77,6 +86,7 @@ class Record(_Model):
     torch: Rival
     heuristic: Rival | None
     effort: Effort
+    interval: IntervalEvidence | None = None
     checksum: str = ""
 
     def sealed(self, target: Target) -> "Record":

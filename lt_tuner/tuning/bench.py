@@ -99,6 +99,11 @@ class Bench:
     def free_workspace(self) -> None:
         self._workspace = None
 
+    def first_rows(self, m: int, operands: Operands) -> Operands:
+        """The operands of the same problem at a smaller M."""
+        specs = self.operation.operand_specs(self.problem.at(m))
+        return [each.as_strided(spec.shape, spec.strides) for each, spec in zip(operands, specs, strict=True)]
+
     def launcher(self, plan: Plan, operands: Operands) -> Callable[[], object]:
         """Each launch takes the next copy of the rotated operands, whichever plan took the last."""
         workspace, sets = self.workspace(plan.workspace_bytes), [list(operands) for _ in range(self.copies)]

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from statistics import median
 
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Space
 from lt_tuner.store.record import TORCH, Record, Rival
 from lt_tuner.tuning import race, summary
+from lt_tuner.tuning.cover import Cover
 from lt_tuner.tuning.explore import Explorer
-from lt_tuner.tuning.messages import Candidate, Done, Job, Message
+from lt_tuner.tuning.messages import Anchor, Candidate, Done, Inquiry, Job, Message, Reason
 from lt_tuner.tuning.rig import Rig
 from lt_tuner.tuning.trials import TORCH_CANDIDATE, Trials
 
@@ -23,6 +26,7 @@ _MOST_FINALS_S = 3.0
 _OVERTIME_S = 10.0
 _FINALISTS = 32
 _FINALIST_LAG = 1.2
+_LEADERS_OF_A_RANGE = 2
 _HEATS = ((10, 3, 7), (3, 3, 15), (1, 5, 41))  # how many go through; the least and the most rounds
 _LAST_RACE_ROUNDS = (9, 101)
 
@@ -31,12 +35,21 @@ Times = dict[str, list[float]]
 
 def run_job(job: Job, rig: Rig, send: Callable[[Message], None]) -> Done:
     """Raises an LtTunerError that says why, if the problem cannot be tuned."""
-    started = time.monotonic() - job.spent_s
-    operation = rig.operations[job.problem.op]
-    versions = {name: solver.version for name, solver in operation.solvers_for(job.problem).items()}
-    if job.stored and not job.ask.force and summary.meets(job.stored, job.ask, versions):
-        return Done(job.stored, "skipped")
-    return _Contest(job, rig, send, started, versions).run()
+    return _Contest(job, rig, send, time.monotonic() - job.spent_s, _versions(job.point, rig)).run()
+
+
+def answer_inquiry(inquiry: Inquiry, rig: Rig) -> Done:
+    def versions(record: Record) -> dict[str, str]:
+        problem = record.problem
+        return _versions(problem.at(record.interval.searched_at if record.interval else problem.m), rig)
+
+    records = () if inquiry.ask.force else inquiry.records
+    meeting = (record for record in records if summary.meets(record, inquiry.ask, versions(record)))
+    return Done(tuple(meeting), "skipped")
+
+
+def _versions(problem: Problem, rig: Rig) -> dict[str, str]:
+    return {name: solver.version for name, solver in rig.operations[problem.op].solvers_for(problem).items()}
 
 
 class _Contest:
@@ -49,9 +62,9 @@ class _Contest:
         self._trials = Trials(job, rig, send)
         self._spaces: dict[str, Space] = {}
         self._refusals: dict[str, str] = {}
-        for name, solver in self._operation.solvers_for(job.problem).items():
+        for name, solver in self._operation.solvers_for(job.point).items():
             try:
-                self._spaces[name] = solver.space(job.problem, rig.device)
+                self._spaces[name] = solver.space(job.point, rig.device)
             except UnsupportedError as refusal:
                 self._refusals[name] = str(refusal)
         stored = job.stored
@@ -64,17 +77,46 @@ class _Contest:
         # The finals need two more passes through the gates, besides their races.
         finals_s = min(_FINALS_SHARE * self._job.ask.budget_s, _MOST_FINALS_S) + 2 * promotion_s
         exhausted = self._explore(self._deadline - finals_s, promotion_s)
-        challenger = self._heats(self._share_of_rest(0.6))
+        leaders = self._heats(self._share_of_rest(0.6))
+        challenger = next(iter(leaders), None)
         times = self._last_race(challenger)
-        record = self._record(self._winner(challenger, times), times, exhausted)
+        winner = self._winner(challenger, times)
+        record = self._record(winner, times, exhausted)
+        if self._job.problem.first_m:
+            return self._cover(record, winner, leaders, times)
         stored = self._job.stored
         if (
             stored
             and summary.same_decision(stored, record)
             and summary.meets(stored, self._job.ask, self._versions)
         ):
-            return Done(stored, "kept")
-        return Done(record, "tuned")
+            return Done((stored,), "kept")
+        return Done((record,), "tuned")
+
+    def _cover(self, record: Record, winner: Candidate, leaders: list[Candidate], times: Times) -> Done:
+        job, anchor, cost = self._job, self._job.anchor, None
+        if job.problem.batch_invariant:
+            anchor = anchor or Anchor(winner, job.problem.m)
+            self._trials.require(self._trials.bits_of(anchor))
+            cost = summary.rounded(max(race.gain(times[winner.key], each) for each in times.values()))
+        challengers = [*leaders[:_LEADERS_OF_A_RANGE], *self._defaults(job.problem.at(job.problem.rows[0]))]
+        cover = Cover(self._trials, self._operation, job.problem, challengers, self._torch_competes)
+        return Done(tuple(cover.records(record, cost)), "tuned", anchor)
+
+    def _defaults(self, problem: Problem) -> list[Candidate]:
+        """What would run untuned, so that a range is never the slower choice."""
+        found = []
+        for name in self._spaces:
+            with suppress(UnsupportedError):
+                if config := self._operation.solvers[name].default(problem, self._rig.device):
+                    found.append(Candidate(name, config))
+        return found
+
+    @property
+    def _torch_competes(self) -> bool:
+        return self._job.ask.match_torch or (
+            self._operation.torch_may_win and not self._job.problem.batch_invariant
+        )
 
     def _try_first_candidates(self) -> float:
         """Returns how long a pass through the finalists' gates takes."""
@@ -83,7 +125,7 @@ class _Contest:
         if self._job.ask.match_torch:
             if not trials.is_timed(TORCH_CANDIDATE):
                 raise UnsupportedError(f"no correct plan can match torch, which is {self._torch_trouble()}")
-            trials.require_torch_bits()
+            trials.require(trials.torch_bits)
         first = [self._incumbent] if self._incumbent else []
         for name, space in self._spaces.items():
             picks = [Candidate(name, config) for config in space.first_picks()]
@@ -94,6 +136,11 @@ class _Contest:
         for candidate in first:
             trials.screen(candidate)
         started = time.monotonic()
+        if anchor := self._job.anchor:
+            # Only now, so that the others have a time, from which invariance's cost is known.
+            trials.screen(anchor.candidate)
+            trials.require(trials.bits_of(anchor))
+            trials.promote([*first, anchor.candidate])
         trials.promote(each for each in (TORCH_CANDIDATE, self._incumbent, self._heuristic) if each)
         return time.monotonic() - started
 
@@ -114,33 +161,41 @@ class _Contest:
         return explorer.exhausted
 
     def _has_an_answer(self) -> bool:
-        return self._trials.is_timed(TORCH_CANDIDATE) or bool(self._trials.finalists(1, 0.0))
+        return self._trials.torch_would_do or bool(self._trials.finalists(1, 0.0))
 
-    def _heats(self, deadline: float) -> Candidate | None:
-        """The fastest finalist, by races that narrow the field."""
+    def _heats(self, deadline: float) -> list[Candidate]:
+        """The fastest finalists in order, by races that narrow the field."""
         finalists = self._trials.finalists(_FINALISTS, self._share_of_rest(0.3))
         cutoff = _FINALIST_LAG * min((trial.time_us or 0 for trial in finalists), default=0)
         samplers = self._trials.samplers(
             trial.candidate for trial in finalists if (trial.time_us or 0) <= cutoff
         )
+        order = list(samplers)
         for heat, (through, least, most) in enumerate(_HEATS):
             if len(samplers) > through:
                 now = time.monotonic()
                 times = race.race(samplers, least, most, now + (deadline - now) / (len(_HEATS) - heat))
-                samplers = {key: samplers[key] for key in race.ranking(times)[:through]}
-        return next((self._trials.known[key].candidate for key in samplers), None)
+                order = race.ranking(times)
+                samplers = {key: samplers[key] for key in order[:through]}
+        return [self._trials.known[key].candidate for key in order]
 
     def _last_race(self, challenger: Candidate | None) -> Times:
         """The best of thousands may owe its lead to where the operands happened to lie, so they move."""
-        rivals = [TORCH_CANDIDATE, challenger, self._incumbent, self._heuristic]
+        rivals = [TORCH_CANDIDATE, challenger, self._incumbent, self._heuristic, self._fastest_variant()]
         timed = [each for each in rivals if each and self._trials.is_timed(each)]
         samplers = self._trials.samplers(timed, in_two_places=True)
         return race.race(samplers, *_LAST_RACE_ROUNDS, self._share_of_rest(0.6))
 
+    def _fastest_variant(self) -> Candidate | None:
+        """The fastest that only batch invariance rules out."""
+        trials = self._trials.known.values() if self._job.problem.batch_invariant else ()
+        others = [t for t in trials if t.time_us and t.rejection and t.rejection.reason == Reason.DIFFERS]
+        return min(others, key=lambda trial: trial.time_us or 0).candidate if others else None
+
     def _winner(self, challenger: Candidate | None, times: Times) -> Candidate:
         """The stored winner holds its place, or else torch does, until something surely beats it."""
         holder: Candidate | None = None
-        torch_competes = self._operation.torch_may_win or self._job.ask.match_torch or not challenger
+        torch_competes = self._torch_competes or (self._trials.torch_would_do and not challenger)
         for candidate in (self._incumbent, TORCH_CANDIDATE, challenger):
             if candidate == TORCH_CANDIDATE and not torch_competes:
                 continue
@@ -158,15 +213,19 @@ class _Contest:
             return TORCH_CANDIDATE
         if holder:
             return holder
+        if self._job.problem.batch_invariant and self._trials.is_timed(TORCH_CANDIDATE):
+            raise UnsupportedError("no plan gives a row the same bits at every M and in every place")
         rejected = [f"all {len(self._trials.known)} candidates were rejected"]
         causes = rejected if len(self._spaces) > 1 or not self._refusals else self._refusals.values()
         raise UnsupportedError(f"{'; '.join(causes)}; torch is {self._torch_trouble()}")
 
     def _record(self, winner: Candidate, times: Times, exhausted: bool) -> Record:
-        trials, problem = self._trials, self._job.problem
+        trials, problem = self._trials, self._job.point
         raced = trials.is_timed(TORCH_CANDIDATE)
-        costs = trials.host_costs([winner, TORCH_CANDIDATE], self._share_of_rest(0.3))
-        host_us = {solver: summary.rounded(cost) for solver, cost in costs.items()}
+        host_us = trials.host_costs(
+            [winner, TORCH_CANDIDATE] if raced else [winner], self._share_of_rest(0.3)
+        )
+        known_to_match = self._job.ask.match_torch or winner == TORCH_CANDIDATE
         return Record(
             problem=problem,
             solver=winner.solver,
@@ -179,7 +238,8 @@ class _Contest:
             flop=self._operation.flop(problem),
             bytes_moved=self._operation.bytes_moved(problem),
             gates=trials.gate_names if trials.stands(winner) else trials.gate_names[:1],
-            matches_torch=raced and (self._job.ask.match_torch or not trials.unlike_torch([winner])),
+            matches_torch=raced
+            and (known_to_match or not trials.unlike(trials.torch_bits, [(winner, problem.m)])),
             torch=self._rival(TORCH_CANDIDATE, times, host_us.get(TORCH)),
             heuristic=self._heuristic_rival(times),
             effort=summary.effort(

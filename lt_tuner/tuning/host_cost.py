@@ -22,14 +22,19 @@ _ROUNDS = (3, 21)
 
 
 def host_costs(
-    bench: Bench, timer: Timer, plans: Mapping[str, Plan], gpu_us: float, deadline: float
+    bench: Bench,
+    timer: Timer,
+    plans: Mapping[str, Plan],
+    gpu_us: float,
+    deadline: float,
+    m: int | None = None,
 ) -> dict[str, float]:
     """Microseconds a call for each solver's plan, less the dispatcher's lookup, which all pay alike."""
-    problem, tallies = bench.problem, Tallies()
+    problem, tallies = bench.problem.at(m or bench.problem.m), Tallies()
     count = min(_MOST_CALLS, ceil(_BURST_US / gpu_us))
     samplers: dict[str, Callable[[], float]] = {}
     with torch_state.tf32(problem.dtype == "tf32"):
-        call, tensors = example_of(problem, bench.timed_operands)
+        call, tensors = example_of(problem, bench.first_rows(problem.m, bench.timed_operands))
         for solver, plan in plans.items():
             route: Route = (
                 TorchRoute(call, tallies.hits)

@@ -1,6 +1,7 @@
 """What the parent and its worker tell each other."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,7 +17,7 @@ class Reason:
     OUT_OF_BOUNDS = "wrote out of bounds"
     LESS_PRECISE = "less precise"
     NOT_REPEATABLE = "not repeatable"
-    DIFFERS = "differs from torch"
+    DIFFERS = "gives other bits"
     FAILED = "failed to launch"
     FAULTED = "faulted"
     HUNG = "hung"
@@ -37,6 +38,10 @@ class Rejection:
     reason: str
     detail: str = ""
 
+    @property
+    def is_fatal(self) -> bool:
+        return self.reason in (Reason.FAULTED, Reason.HUNG)
+
     def __str__(self) -> str:
         return f"{self.reason} ({self.detail})" if self.detail else self.reason
 
@@ -56,6 +61,23 @@ class Ask:
     match_torch: bool = False
     force: bool = False
     hang_s: float = 10.0  # the least that one candidate is given to finish
+    deadline: float = math.inf  # on the monotonic clock: no search starts that would end after it
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """The plan, at its M, whose bits all others in a batch-invariant range must give."""
+
+    candidate: Candidate
+    m: int
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """Which of these records make a search needless?"""
+
+    ask: Ask
+    records: tuple[Record, ...]
 
 
 @dataclass
@@ -69,6 +91,12 @@ class Job:
     trials: dict[str, Trial] = field(default_factory=dict)
     spent_s: float = 0.0
     explore: bool = True
+    anchor: Anchor | None = None
+
+    @property
+    def point(self) -> Problem:
+        """A range is searched at its last M."""
+        return self.problem.at(self.problem.m)
 
 
 @dataclass(frozen=True)
@@ -93,8 +121,9 @@ class Faulted:
 
 @dataclass(frozen=True)
 class Done:
-    record: Record
+    records: tuple[Record, ...]  # a range has one for each interval
     status: str  # "tuned", or the stored record is "kept" after a search or "skipped" without one
+    anchor: Anchor | None = None
 
 
 @dataclass(frozen=True)

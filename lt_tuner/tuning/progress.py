@@ -1,7 +1,7 @@
 """Shows a search's progress on standard error."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
 from rich.console import Console
@@ -9,13 +9,16 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from lt_tuner.problems import Problem
 from lt_tuner.tuning.messages import Ask, Job
-from lt_tuner.tuning.session import Outcome, Session
+from lt_tuner.tuning.session import Outcome
+from lt_tuner.tuning.supervisor import Watch
 
 _REFRESH_S = 0.2
 
+Search = Callable[[Sequence[Problem], Ask, Watch], Iterator[Outcome]]
+
 
 def search_with_progress(
-    session: Session, problems: Sequence[Problem], ask: Ask, quiet: bool
+    search: Search, problems: Sequence[Problem], ask: Ask, quiet: bool
 ) -> Iterator[Outcome]:
     """A live bar on a terminal, and anywhere one line for each finished problem."""
     console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
@@ -37,7 +40,7 @@ def search_with_progress(
                 shown = time.monotonic()
                 bar.update(task, description=job.problem.key, completed=job.spent_s, state=_state(job))
 
-        for number, outcome in enumerate(session.search(problems, ask, watch), 1):
+        for number, outcome in enumerate(search(problems, ask, watch), 1):
             console.print(f"[{number}/{len(problems)}] {outcome.problem}: {_result(outcome)}")
             yield outcome
 
@@ -51,10 +54,14 @@ def _state(job: Job) -> str:
 def _result(outcome: Outcome) -> str:
     record = outcome.record
     if record is None:
-        return "failed"
+        return "left for lack of time" if outcome.status == "deferred" else "failed"
     if outcome.status == "skipped":
         return "already tuned"
     if outcome.status == "kept":
         return "nothing beat the stored winner"
+    if record.interval:
+        gains = sorted(each.gain for each in outcome.records if each.gain)
+        spread = f", {gains[0]:.2f}x to {gains[-1]:.2f}x torch" if gains else ""
+        return f"{len(outcome.records)} interval{'s' * (len(outcome.records) > 1)}{spread}"
     gain = f", {record.gain:.2f}x torch" if record.gain else ""
     return f"{record.time_us:g} us{gain}, in {record.effort.seconds:.1f} s"

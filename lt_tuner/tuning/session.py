@@ -1,39 +1,42 @@
-"""Runs problems through a worker, replaces it when a candidate kills it, and saves each result."""
+"""Decides which problems and parts of ranges need a search, and saves each result."""
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from types import TracebackType
 
-from lt_tuner.errors import CacheError, LtTunerWarning
+from lt_tuner.errors import LtTunerWarning
 from lt_tuner.problems import Problem
+from lt_tuner.problems.demand import hull
+from lt_tuner.problems.limits import MAX_RANGE_M
+from lt_tuner.problems.ranges import stretches
 from lt_tuner.store import cache_file, locations
 from lt_tuner.store.catalog import Catalog
-from lt_tuner.store.record import Record
-from lt_tuner.tuning.messages import Ask, Candidate, Done, Failed, Job, Running, Trial
-from lt_tuner.tuning.worker import GPU_RIG, Worker, WorkerLostError
-
-_SETUP_S = 300.0
-# Each lost worker costs seconds that the budget does not count.
-_LOSSES_WHILE_EXPLORING = 5
-_MOST_LOSSES = 20
+from lt_tuner.store.record import Record, Target
+from lt_tuner.tuning.messages import Anchor, Ask, Candidate, Done, Failed, Inquiry, Job
+from lt_tuner.tuning.supervisor import Supervisor, Watch
+from lt_tuner.tuning.worker import GPU_RIG
 
 
 @dataclass(frozen=True)
 class Outcome:
     problem: Problem
-    status: str  # "tuned", "kept", "skipped" or "failed"
-    record: Record | None = None
+    status: str  # "tuned", "kept", "skipped", "failed", or "deferred" for lack of time
+    records: tuple[Record, ...] = ()  # a range has one for each interval
     failure: str = ""
+
+    @property
+    def record(self) -> Record | None:
+        return self.records[-1] if self.records else None
 
 
 class Session:
     def __init__(self, cache: Path, device: int = 0, rig: str = GPU_RIG) -> None:
-        self._cache, self._device, self._rig = cache, device, rig
-        self._worker: Worker | None = Worker(rig, device)
-        self.target = self._worker.target
+        self._cache, self._supervisor = cache, Supervisor(rig, device)
+        self.target = self._supervisor.target
         self.path = cache / self.target.file_name
         self._complaints: set[str] = set()
 
@@ -41,56 +44,102 @@ class Session:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self._drop_worker()
+        self._supervisor.close()
 
     def search(
-        self, problems: Sequence[Problem], ask: Ask, watch: Callable[[Job], None] = lambda job: None
+        self, problems: Iterable[Problem], ask: Ask, watch: Watch = lambda job: None
     ) -> Iterator[Outcome]:
-        """Each outcome is saved before it is yielded. `watch` sees the job after each trial."""
-        cache_file.check_writable(self._cache, self.target)
-        shipped = Catalog([locations.shipped_cache()], self.target, self._complain)
-        own = Catalog([self._cache], self.target, self._complain)
-        for problem in dict.fromkeys(problems):
-            seeds = [Candidate(record.solver, record.config) for record in shipped.records(problem.key)]
-            outcome = self._run(Job(problem, ask, next(own.records(problem.key), None), seeds), watch)
-            if outcome.record:
-                if outcome.status == "tuned":
-                    cache_file.save(self._cache, self.target, outcome.record)
-                locations.note_search(self._cache)
+        """Each outcome is saved before it is yielded."""
+        own, shipped = self._own_records(), Catalog([locations.shipped_cache()], self.target, self._complain)
+        for problem in problems:
+            if not problem.batch_invariant and own.intervals(problem, batch_invariant=True):
+                self._complain(f"the dispatcher prefers this cache's batch-invariant range to {problem}")
+            if settled := self._settled(problem, ask, own):
+                outcome = settled
+            elif time.monotonic() + ask.budget_s > ask.deadline:
+                outcome = Outcome(problem, "deferred")
+            elif problem.first_m:
+                outcome = self._search_range(problem, ask, [own, shipped], watch)
+            else:
+                stored = next(own.records(problem.key), None)
+                done = self._supervisor.run(Job(problem, ask, stored, _seeds([shipped], problem)), watch)
+                outcome = _outcome(problem, done, self.target)
+            self.save(outcome.records if outcome.status == "tuned" else (), self.target)
             yield outcome
 
-    def _run(self, job: Job, watch: Callable[[Job], None]) -> Outcome:
-        for losses in range(1, _MOST_LOSSES + 1):
-            self._worker = self._worker or Worker(self._rig, self._device)
-            running, started, spent_s = Running(None, _SETUP_S), time.monotonic(), job.spent_s
-            try:
-                self._worker.send(job)
-                while True:
-                    message = self._worker.receive(running.limit_s)
-                    job.spent_s = spent_s + time.monotonic() - started
-                    if isinstance(message, Running):
-                        running = message
-                    elif isinstance(message, Trial):
-                        job.trials[message.candidate.key] = message
-                        watch(job)
-                    elif isinstance(message, Done):
-                        return Outcome(job.problem, message.status, message.record.sealed(self.target))
-                    elif isinstance(message, Failed):
-                        return Outcome(job.problem, "failed", failure=str(message.error))
-            except WorkerLostError as lost:
-                self._drop_worker()
-                if running.candidate is None:
-                    return Outcome(job.problem, "failed", failure=f"the worker process {lost}")
-                job.trials[running.candidate.key] = Trial(running.candidate, rejection=lost.rejection)
-                job.explore = losses < _LOSSES_WHILE_EXPLORING
-        return Outcome(job.problem, "failed", failure=f"{_MOST_LOSSES} candidates faulted or hung")
+    def settled(self, problems: Iterable[Problem], ask: Ask) -> list[Outcome]:
+        """Those that a search would skip."""
+        own = self._own_records()
+        return [outcome for problem in problems if (outcome := self._settled(problem, ask, own))]
 
-    def _drop_worker(self) -> None:
-        if self._worker:
-            self._worker.close()
-            self._worker = None
+    def save(self, records: Sequence[Record], target: Target) -> None:
+        if records:
+            cache_file.save(self._cache, target, *records)
+        locations.note_search(self._cache)
 
-    def _complain(self, error: CacheError) -> None:
+    def _own_records(self) -> Catalog:
+        cache_file.check_writable(self._cache, self.target)
+        return Catalog([self._cache], self.target, self._complain)
+
+    def _settled(self, problem: Problem, ask: Ask, own: Catalog) -> Outcome | None:
+        if problem.batch_invariant:
+            records = _invariant_range(own, problem)
+        else:
+            records = own.intervals(problem) if problem.first_m else list(own.records(problem.key))
+        if _gaps(problem, records):
+            return None
+        done = self._supervisor.inquire(Inquiry(ask, tuple(records)))
+        if done is None or _gaps(problem, done.records):
+            return None
+        return Outcome(problem, "skipped", done.records)
+
+    def _search_range(self, problem: Problem, ask: Ask, catalogs: Sequence[Catalog], watch: Watch) -> Outcome:
+        """From the last M down. Where no leader is right, that part of the range gets a search of its own."""
+        whole, records = problem, list[Record]()
+        if problem.batch_invariant:
+            # It replaces the stored range, whose users must lose nothing.
+            for stored in _invariant_range(catalogs[0], problem):
+                whole = hull(whole, stored.problem)
+        anchor: Anchor | None = None
+        pending = list(stretches(whole))
+        while pending:
+            part = pending.pop()
+            seeds = [Candidate(each.solver, each.config) for each in records[-1:]] + _seeds(catalogs, part)
+            done = self._supervisor.run(Job(part, ask, seeds=seeds, anchor=anchor), watch)
+            if isinstance(done, Failed):
+                return Outcome(problem, "failed", failure=f"at M = {part.m}: {done.error}")
+            gaps = _gaps(part, done.records)
+            if gaps and gaps[-1].m == part.m:
+                return Outcome(
+                    problem, "failed", failure=f"at M = {part.m}: the winner failed a second check"
+                )
+            records += reversed(done.records)
+            anchor, pending = done.anchor, pending + gaps
+        ordered = sorted(records, key=lambda record: record.problem.m)
+        return _outcome(problem, Done(tuple(ordered), "tuned"), self.target)
+
+    def _complain(self, error: object) -> None:
         if str(error) not in self._complaints:
             self._complaints.add(str(error))
             warnings.warn(str(error), LtTunerWarning, stacklevel=2)
+
+
+def _invariant_range(catalog: Catalog, problem: Problem) -> list[Record]:
+    return catalog.intervals(problem.between(1, MAX_RANGE_M), batch_invariant=True)
+
+
+def _seeds(catalogs: Sequence[Catalog], problem: Problem) -> list[Candidate]:
+    point = problem.at(problem.m)
+    return [Candidate(each.solver, each.config) for catalog in catalogs for each in catalog.serving(point)]
+
+
+def _gaps(problem: Problem, records: Iterable[Record]) -> list[Problem]:
+    covered = {m for record in records for m in record.problem.rows}
+    runs = [list(run) for known, run in groupby(problem.rows, covered.__contains__) if not known]
+    return [problem.between(run[0], run[-1]) for run in runs]
+
+
+def _outcome(problem: Problem, done: Done | Failed, target: Target) -> Outcome:
+    if isinstance(done, Failed):
+        return Outcome(problem, "failed", failure=str(done.error))
+    return Outcome(problem, done.status, tuple(record.sealed(target) for record in done.records))

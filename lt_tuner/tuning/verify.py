@@ -21,13 +21,20 @@ class Verifier:
         self.gates = bench.operation.gates(bench.problem)
         self.operands = bench.new_operands()
         self._poison = _POISON if bench.out.is_floating_point() else _INTEGER_POISON
-        self._output_bands = bench.output_memory.bands(bench.out.nbytes)
+        self._rows: int | None = None
+        self._out, self._output_bands = bench.out, bench.output_memory.bands(bench.out.nbytes)
         self._intact = {
             value: torch.full((2, GUARD_BYTES), value, dtype=torch.uint8, device=bench.device)
             for value in {self._poison, _POISON}
         }
         self._expected: torch.Tensor | None = None
         self._loaded: Gate | None = None
+
+    def look_at(self, rows: int | None) -> None:
+        """From now on, plans are to write only so many of the output's first rows, or with None all."""
+        if rows != self._rows:
+            self._rows, self._out = rows, self._bench.out[:, :rows]
+            self._output_bands = self._bench.output_memory.bands(self._out.nbytes)
 
     def load(self, gate: Gate) -> torch.Tensor:
         """Draws the gate's data unless it is at hand, and returns the result to expect."""
@@ -50,7 +57,7 @@ class Verifier:
         self._bench.free_workspace()
 
     def check(self, plan: Plan, gate: Gate) -> Rejection | None:
-        expected = self.load(gate)
+        expected = self.load(gate)[:, : self._rows]
         out = self.run(plan, self.operands)
         if not self._stayed_in_bounds(plan):
             self._expected = None  # it may have written anywhere
@@ -81,7 +88,7 @@ class Verifier:
         if plan.workspace_bytes:
             workspace.raw[: plan.workspace_bytes + 2 * GUARD_BYTES].fill_(_POISON)
         plan.run(self._bench.out, operands, workspace.inside.data_ptr())
-        return self._bench.out
+        return self._out
 
     def _stayed_in_bounds(self, plan: Plan) -> bool:
         if not torch.equal(self._output_bands, self._intact[self._poison]):

@@ -7,7 +7,7 @@ import tempfile
 from multiprocessing.connection import Pipe
 
 from lt_tuner.errors import NoGpuError
-from lt_tuner.tuning.messages import Failed, Faulted, Job, Message, Ready, Reason, Rejection
+from lt_tuner.tuning.messages import Failed, Faulted, Inquiry, Job, Message, Ready, Reason, Rejection
 
 GPU_RIG = "lt_tuner.tuning.rig:GpuRig"
 _START_S = 300
@@ -61,7 +61,7 @@ class Worker:
         assert isinstance(greeting, Ready)
         self.target = greeting.target
 
-    def send(self, job: Job) -> None:
+    def send(self, job: Job | Inquiry) -> None:
         try:
             self._connection.send(job)
         except OSError:

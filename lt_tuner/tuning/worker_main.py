@@ -8,8 +8,8 @@ from pkgutil import resolve_name
 import torch
 
 from lt_tuner.errors import LtTunerError, NoGpuError, UnsupportedError, first_line
-from lt_tuner.tuning.contest import run_job
-from lt_tuner.tuning.messages import Failed, Faulted, Job, Message, Ready
+from lt_tuner.tuning.contest import answer_inquiry, run_job
+from lt_tuner.tuning.messages import Failed, Faulted, Inquiry, Job, Message, Ready
 from lt_tuner.tuning.rig import DeviceLostError, Rig
 
 
@@ -30,8 +30,10 @@ def main(descriptor: str, rig_name: str, device: str) -> None:
             connection.send(_answer(connection.recv(), rig, connection))
 
 
-def _answer(job: Job, rig: Rig, connection: Connection) -> Message:
+def _answer(job: Job | Inquiry, rig: Rig, connection: Connection) -> Message:
     try:
+        if isinstance(job, Inquiry):
+            return answer_inquiry(job, rig)
         return run_job(job, rig, connection.send)
     except LtTunerError as error:
         return Failed(error)

@@ -1,21 +1,41 @@
-"""Reads the problems in users' files and options."""
+"""Reads the problems in users' options, files and models."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from lt_tuner.problems import Problem, ProblemOptions, make_problem
-from lt_tuner.problems.spelling import Shape
+from lt_tuner.errors import InputError
+from lt_tuner.problems import ProblemOptions, make_problem
+from lt_tuner.problems.demand import Demand, made_invariant, merged
+from lt_tuner.problems.ranges import parse_tokens
+from lt_tuner.problems.spelling import Shape, parse_size
 from lt_tuner.store.locations import PathLike
-from lt_tuner.workloads.table import read_table
-from lt_tuner.workloads.text import read_lines
+from lt_tuner.workloads.files import read_file
+from lt_tuner.workloads.model import model_demands
 
 
-def collect_problems(
-    shapes: Iterable[Shape], files: Iterable[PathLike], options: ProblemOptions
-) -> list[Problem]:
-    """Each problem once, in the order given. `options` fill in what a file leaves unsaid."""
-    problems = [make_problem(shape, options) for shape in shapes]
-    for file in files:
-        path = Path(file).expanduser()
-        problems += read_table(str(path), read_lines(path), options)
-    return list(dict.fromkeys(problems))
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Where problems come from, as the user wrote it."""
+
+    shapes: Iterable[Shape] = ()
+    files: Iterable[PathLike] = ()
+    model: PathLike | None = None
+    tokens: object = None
+    tp: object = None
+    batch_invariant: bool = False
+
+    def demands(self, options: ProblemOptions) -> list[Demand]:
+        """Each problem once, in the order given. `options` fill in what a file leaves unsaid."""
+        found = [Demand(make_problem(shape, options)) for shape in self.shapes]
+        for file in self.files:
+            found += read_file(Path(file).expanduser(), options)
+        if self.model is not None:
+            tokens = parse_tokens(1 if self.tokens is None else self.tokens)
+            tp = parse_size("tp", 1 if self.tp is None else self.tp)
+            found += model_demands(str(self.model), tokens, tp, options)
+        elif self.tokens is not None or self.tp is not None:
+            raise InputError(
+                "tokens and tp go with a model; a shape has its own range, as in 1-512x4096x4096"
+            )
+        return merged(map(made_invariant, found) if self.batch_invariant else found)

@@ -6,8 +6,8 @@ from lt_tuner import dispatcher
 from lt_tuner.dispatcher import plans
 from lt_tuner.dispatcher.router import Router
 from lt_tuner.store import cache_file
-from lt_tuner.tuning.contest import run_job
-from lt_tuner.tuning.messages import Ask, Job
+from lt_tuner.tuning.contest import answer_inquiry, run_job
+from lt_tuner.tuning.messages import Ask, Inquiry, Job
 from tests.unit import cpu_solvers
 
 
@@ -26,11 +26,13 @@ def tune(cache):
     """Runs the real search in this process, and stores its winner."""
 
     def run(problem, stored=None, rig=None, **ask):
-        job = Job(problem, Ask(**{"budget_s": 20, **ask}), stored)
-        done = run_job(job, rig or cpu_solvers.CpuRig(), lambda message: None)
-        cache_file.save(cache, cpu_solvers.TARGET, done.record)
-        run.job, run.status = job, done.status
-        return done.record
+        job, rig = Job(problem, Ask(**{"budget_s": 20, **ask}), stored), rig or cpu_solvers.CpuRig()
+        done = answer_inquiry(Inquiry(job.ask, (stored,) if stored else ()), rig)
+        if not done.records:
+            done = run_job(job, rig, lambda message: None)
+        cache_file.save(cache, cpu_solvers.TARGET, *done.records)
+        run.job, run.status, run.records = job, done.status, done.records
+        return done.records[-1]
 
     return run
 

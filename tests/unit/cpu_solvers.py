@@ -1,7 +1,8 @@
 """Small solvers that run on a CPU, each config right or wrong in one way, and a rig that holds them.
 
 A plan returns what it "costs" in microseconds, and the timer reports that. The environment variable
-CPU_SOLVERS carries the configs and torch's behaviour to the worker process.
+CPU_SOLVERS carries the configs and torch's behaviour to the worker process. Its `at` holds exceptions: by M,
+and then by a config's cost or "torch", another behaviour and cost.
 """
 
 import ctypes
@@ -16,6 +17,7 @@ import torch
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.ops.matmul import Matmul
 from lt_tuner.ops.product import activate
+from lt_tuner.ops.scaled_matmul import ScaledMatmul
 from lt_tuner.solvers.base import Listed, Plan, Solver
 from lt_tuner.store.record import Target
 from lt_tuner.tuning.rig import Rig
@@ -29,6 +31,11 @@ WORKSPACE_BYTES = 64
 
 def settings():
     return json.loads(os.environ.get(VARIABLE, "{}"))
+
+
+def behaviour_at(problem, name, does, us):
+    does, us = settings().get("at", {}).get(str(problem.m), {}).get(str(name), (does, us))
+    return BEHAVIOURS[does], us
 
 
 def product(problem, operands, ks=slice(None), dtype=torch.float64):
@@ -49,6 +56,17 @@ def right(problem, operands, out, workspace):
 def other_order(problem, operands, out, workspace):
     parts = [product(problem, operands, slice(start, None, 3), torch.float32) for start in range(3)]
     finish(problem, operands, out, sum(parts))
+
+
+def as_torch(problem, operands, out, workspace):
+    finish(problem, operands, out, product(problem, operands, dtype=torch.float32))
+
+
+def order_by_place(problem, operands, out, workspace):
+    other_order(problem, operands, out, workspace)
+    first = out.view(-1, problem.n)[0].clone()
+    right(problem, operands, out, workspace)
+    out.view(-1, problem.n)[0] = first
 
 
 def one_bit(problem, operands, out, workspace):
@@ -112,6 +130,7 @@ BEHAVIOURS = {
     for function in (
         right, other_order, one_bit, unwritten, drops_end_of_k, sums_in_16_bits, rounds_operands,
         unrepeatable, overruns_output, overruns_workspace, trusts_workspace, fails_to_launch, crashes, hangs,
+        as_torch, order_by_place,
     )
 }  # fmt: skip
 
@@ -133,11 +152,11 @@ class CpuSolver(Solver):
     def build(self, problem, config, device):
         if config.get("does") not in BEHAVIOURS:
             raise CacheError("no such behaviour")
-        behave = BEHAVIOURS[config["does"]]
+        behave, us = behaviour_at(problem, config["us"], config["does"], config["us"])
 
         def run(out, operands, workspace):
             behave(problem, operands, out, workspace)
-            return config["us"]
+            return us
 
         workspace_bytes = WORKSPACE_BYTES if "workspace" in config["does"] else config.get("workspace", 0)
         return Plan(run, config["does"], workspace_bytes)
@@ -148,8 +167,9 @@ class CpuMatmul(Matmul):
         super().__init__([CpuSolver()])
 
     def through_torch(self, problem, operands, out):
-        BEHAVIOURS[settings().get("torch", "right")](problem, operands, out, 0)
-        return TORCH_US
+        behave, us = behaviour_at(problem, "torch", settings().get("torch", "right"), TORCH_US)
+        behave(problem, operands, out, 0)
+        return us
 
 
 class CostTimer:
@@ -173,7 +193,7 @@ class CpuRig(Rig):
         self.device = torch.device("cpu")
         self.target = TARGET
         self.timer = CostTimer()
-        self.operations = {"matmul": CpuMatmul()}
+        self.operations = {"matmul": CpuMatmul(), "scaled_matmul": ScaledMatmul(())}
 
     def reclaim(self):
         return 2**30

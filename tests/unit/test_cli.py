@@ -40,7 +40,9 @@ def shown(*arguments):
     return [each["key"] for each in json.loads(output("show", "--no-shipped", "--json", *arguments))]
 
 
-@pytest.mark.parametrize("command", ["--help", "search --help", "doctor -h", "--version", "show"])
+@pytest.mark.parametrize(
+    "command", ["--help", "search --help", "doctor -h", "--version", "show", "shapes --shape 1x1x1"]
+)
 def test_help_and_show_do_not_import_torch(command):
     done = python("-X", "importtime", "-m", "lt_tuner", *command.split())
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -103,6 +105,26 @@ def test_show_takes_linear_and_files_as_search_does(cache, filled, tmp_path):
     assert shown("--from", tmp_path / "shapes.csv") == [WRONG]
 
 
+def test_show_finds_the_interval_that_serves_an_m(cache, filled):
+    file = cache_file.read(filled)
+    interval = problem("17-32x8x8")
+    cache_file.save(cache, file.target, file.record(WRONG).model_copy(update={"problem": interval}))
+    assert shown("--shape", "20x8x8") == [interval.key]
+    assert shown("--shape", "1-16x8x8") == []
+
+
+def test_shapes_prints_a_table_or_json_that_every_command_reads_back(tmp_path):
+    table, saved = tmp_path / "shapes.csv", tmp_path / "shapes.json"
+    table.write_text("m,n,k,count\n1,64,64,2\n1-512,4096,4096,1\n1,64,64,3\n")
+    rows = [line.split() for line in output("shapes", table, "--dtype", "bf16").splitlines()[2:]]
+    assert [(row[1], row[4]) for row in rows] == [("1-512x4096x4096", "1"), ("1x64x64", "5")]
+    saved.write_text(output("shapes", table, "--json"))
+    wanted = {"op": "matmul", "m": 1, "n": 64, "k": 64, "dtype": "fp16", "layout": "nn", "count": 5}
+    assert wanted.items() <= json.loads(saved.read_text())[1].items()
+    assert output("shapes", "--from", saved, "--json") == saved.read_text()
+    assert shown("--from", saved) == []
+
+
 def test_show_on_an_empty_cache_says_so_and_creates_nothing(cache):
     assert f"No matching records in {cache}" in output("show", "--no-shipped")
     assert shown() == []
@@ -161,6 +183,12 @@ def test_search_with_no_gpu_says_so_in_two_lines_and_exits_3(cache):
         ("show --shape 0x4x4", "positive whole number"),
         ("show --layout zz", "unknown layout"),
         ("show --cache absent", "not a directory"),
+        ("search --shape 8-1x4x4", "must rise"),
+        ("search --shape 4x4x4 --total-budget 0", "total budget must be"),
+        ("search --shape 4x4x4 --tokens 8", "go with a model"),
+        ("search --shape 1-4x4x4 --batch-invariant --match-torch", "no plan can both"),
+        ("shapes", "nothing to read"),
+        ("shapes --model absent --tokens few", "count of tokens"),
         ("tune", "No such command"),
     ],
 )

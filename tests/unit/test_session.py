@@ -100,7 +100,7 @@ def test_the_command_prints_a_table_or_json_and_exits_1_on_a_failure(solvers):
 
 def test_ctrl_c_loses_only_the_problem_in_hand(solvers, cache):
     solvers(("right", 50), ("hangs", 1), refuses_m=[4])
-    command = [sys.executable, "-c", CLI_ON_CPU, "search", "--shape", "4x8x64", "--shape", "8x8x64"]
+    command = [sys.executable, "-c", CLI_ON_CPU, "search", "--shape", "4x8x64", "--shape", "2x8x64"]
     with subprocess.Popen(
         command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:

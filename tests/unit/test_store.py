@@ -202,7 +202,7 @@ def test_a_read_only_directory_is_read_and_a_write_to_it_is_refused(cache, store
     before, record = contents(cache), record_for(OTHER)
     monkeypatch.chdir(cache)  # the folders above it are closed to other users
     with read_only(cache):
-        assert Catalog([Path()], TARGET, pytest.fail).holds(LINEAR.key)
+        assert Catalog([Path()], TARGET, pytest.fail).holds(LINEAR)
         with pytest.raises(CacheError, match=r"cannot write to the cache.*Permission denied"):
             cache_file.check_writable(Path(), TARGET)
         with pytest.raises(CacheError, match=r"cannot write to the cache.*Permission denied"):

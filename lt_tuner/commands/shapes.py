@@ -1,0 +1,48 @@
+"""`lt-tuner shapes`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lt_tuner.commands import options
+from lt_tuner.errors import InputError
+
+
+def shapes(
+    context: typer.Context,
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE]...", help="As for --from.", show_default=False)
+    ] = None,
+    shape: options.Shapes = None,
+    files: options.Files = None,
+    model: options.Model = None,
+    tokens: options.Tokens = None,
+    tp: options.Tp = None,
+    op: options.Op = None,
+    dtype: options.Dtype = None,
+    dtype_b: options.DtypeB = None,
+    layout: options.Layout = None,
+    out_dtype: options.OutDtype = None,
+    scale_mode: options.ScaleMode = None,
+    fast_accum: options.FastAccum = None,
+    epilogue: options.Epilogue = None,
+    batch: options.Batch = None,
+    scale_layout: options.ScaleLayout = None,
+    dim: options.Dim = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print the problems in files or in a model, the costliest first. Needs no GPU."""
+    from lt_tuner.commands.tables import print_json, print_table
+    from lt_tuner.problems.demand import costliest_first
+
+    demands = costliest_first(options.workload(context).demands(options.problem_options(context)))
+    if not demands:
+        raise InputError("nothing to read: give a FILE or --model NAME")
+    if as_json:
+        print_json([demand.as_json() for demand in demands])
+        return
+    total_us = sum(demand.cost_us for demand in demands) or 1
+    figures = ["count", "share" if all(each.gpu_us is not None for each in demands) else "estimated share"]
+    rows = [[each.problem.key, f"{each.count:,}", f"{each.cost_us / total_us:.1%}"] for each in demands]
+    print_table(["problem", *figures], figures, rows)

@@ -1,0 +1,156 @@
+"""Carries the leaders at a range's last M through all of its others, and cuts it into intervals."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from statistics import median
+from typing import NamedTuple
+
+from lt_tuner.ops.base import Operation
+from lt_tuner.problems.problem import Problem, ceil_div
+from lt_tuner.store.record import TORCH, IntervalEvidence, Record, Rival
+from lt_tuner.tuning import race, summary
+from lt_tuner.tuning.messages import Candidate, Reason, Rejection
+from lt_tuner.tuning.trials import TORCH_CANDIDATE, Trials
+
+# Each M has a short race, so a plan must lead torch by more than in a search's last one.
+_GAIN_OVER_TORCH, _GAIN_OVER_IMPRECISE_TORCH = 1.02, 0.99
+_GAIN_WORTH_AN_INTERVAL = 1.03
+_ROUNDS = 5
+_MOST_TIMED = 128
+
+
+class _Decision(NamedTuple):
+    key: str | None
+    torch_verdict: str
+
+
+class Cover:
+    def __init__(
+        self,
+        trials: Trials,
+        operation: Operation,
+        problem: Problem,
+        challengers: Sequence[Candidate],
+        torch_competes: bool,
+    ) -> None:
+        self._trials, self._operation, self._problem = trials, operation, problem
+        self._torch_competes = torch_competes
+        self._candidates = {each.key: each for each in (TORCH_CANDIDATE, *challengers)}
+        self._rejections: dict[tuple[str, int], Rejection] = {}
+        self._inexact: set[tuple[str, int]] = set()
+        rows = problem.rows
+        self._timed = sorted({rows[0], *rows[:: -ceil_div(len(rows), _MOST_TIMED)]})
+        self._times: dict[int, dict[str, float]] = {}
+
+    def records(self, searched: Record, invariance_cost: float | None) -> list[Record]:
+        """One for each interval, made from the last M's. An M at which no candidate is right has none."""
+        self._verify()
+        for m in self._timed:
+            runners = [each for key, each in self._candidates.items() if (key, m) not in self._inexact]
+            times = race.race(self._trials.samplers(runners, m=m), _ROUNDS, _ROUNDS)
+            self._times[m] = {key: median(samples) for key, samples in times.items()}
+        decisions, holder = {}, None
+        for m in reversed(self._problem.rows):
+            holder = self._choose(m, holder)
+            decisions[m] = _Decision(holder, summary.verdict(self._rejections.get((TORCH_CANDIDATE.key, m))))
+        return [
+            self._record(searched, self._candidates[decision.key], list(rows), invariance_cost)
+            for decision, rows in groupby(self._problem.rows, decisions.__getitem__)
+            if decision.key
+        ]
+
+    def _verify(self) -> None:
+        trials, verifier = self._trials, self._trials.verifier
+        for key in self._candidates:
+            # It has cost a worker, here or at some other M.
+            if (trial := trials.known.get(key)) and trial.rejection and trial.rejection.is_fatal:
+                self._rejections |= {(key, m): trial.rejection for m in self._problem.rows}
+        for gate in verifier.gates:
+            verifier.load(gate)
+            for candidate, m in self._standing():
+                self._note(candidate, m, trials.watched(candidate, partial(verifier.check, gate=gate), m))
+            if gate is verifier.gates[0]:
+                self._inexact = set(self._rejections)
+        for candidate, m in self._standing():
+            self._note(candidate, m, trials.watched(candidate, verifier.check_repeats, m))
+        if trials.bits:
+            challengers = [(each, m) for each, m in self._standing() if each.solver != TORCH]
+            for candidate, m in trials.unlike(trials.bits, challengers):
+                self._note(candidate, m, Rejection(Reason.DIFFERS))
+
+    def _standing(self) -> list[tuple[Candidate, int]]:
+        return [
+            (candidate, m)
+            for m in self._problem.rows
+            for key, candidate in self._candidates.items()
+            if (key, m) not in self._rejections
+        ]
+
+    def _note(self, candidate: Candidate, m: int, rejection: Rejection | None) -> None:
+        if rejection:
+            self._rejections[candidate.key, m] = rejection
+
+    def _around(self, m: int) -> list[dict[str, float]]:
+        """The times at `m`, or at the nearest timed M on each side. The higher comes last."""
+        at = bisect_left(self._timed, m)
+        return [self._times[each] for each in self._timed[at - (self._timed[at] != m) : at + 1]]
+
+    def _choose(self, m: int, holder: str | None) -> str | None:
+        around, rival = self._around(m), TORCH_CANDIDATE.key
+        timed = {key: time for key, time in around[-1].items() if all(key in each for each in around)}
+        allowed = {
+            key: time for key, time in timed.items() if key != rival and (key, m) not in self._rejections
+        }
+        if rival in timed and (rival, m) not in self._inexact and self._torch_competes:
+            needed = _GAIN_OVER_IMPRECISE_TORCH if (rival, m) in self._rejections else _GAIN_OVER_TORCH
+            allowed = {
+                key: time
+                for key, time in allowed.items()
+                if all(each[rival] > needed * each[key] for each in around)
+            }
+            if not allowed or (rival, m) not in self._rejections:
+                allowed[rival] = timed[rival]
+        if holder in allowed and allowed[holder] <= _GAIN_WORTH_AN_INTERVAL * min(allowed.values()):
+            return holder
+        return min(allowed, key=allowed.__getitem__, default=None)
+
+    def _record(
+        self, searched: Record, winner: Candidate, rows: Sequence[int], invariance_cost: float | None
+    ) -> Record:
+        last, rival = self._problem.at(rows[-1]), TORCH_CANDIDATE.key
+        rejection, times = self._rejections.get((rival, last.m)), self._around(last.m)[-1]
+        torch_us = times.get(rival) if (rival, last.m) not in self._inexact else None
+        gains = [each[rival] / each[winner.key] for m in rows for each in self._around(m) if rival in each]
+        host_us = self._trials.host_costs([winner, TORCH_CANDIDATE] if torch_us else [winner], 0.0, last.m)
+        precise = (winner.key, last.m) not in self._rejections
+        return searched.model_copy(
+            update={
+                "problem": self._problem.between(rows[0], last.m),
+                "solver": winner.solver,
+                "solver_version": searched.effort.solvers[winner.solver],
+                "config": winner.config,
+                "summary": self._trials.plan(winner, last.m).summary,
+                "time_us": summary.rounded(times[winner.key]),
+                "host_us": host_us[winner.solver],
+                "gain": torch_us and summary.rounded(torch_us / times[winner.key]),
+                "flop": self._operation.flop(last),
+                "bytes_moved": self._operation.bytes_moved(last),
+                "gates": self._trials.gate_names[: None if precise else 1],
+                "matches_torch": winner.solver == TORCH or searched.effort.match_torch,
+                "torch": Rival(
+                    verdict=summary.verdict(rejection),
+                    detail=(rejection.detail or rejection.reason) if rejection else "",
+                    time_us=torch_us and summary.rounded(torch_us),
+                    host_us=host_us.get(TORCH),
+                ),
+                "heuristic": None,
+                "interval": IntervalEvidence(
+                    searched_at=searched.problem.m,
+                    timed=sum(m in self._times for m in rows),
+                    lowest_gain=summary.rounded(min(gains)) if gains else None,
+                    invariance_cost=invariance_cost,
+                ),
+            }
+        )

@@ -1,0 +1,69 @@
+"""One call of each dispatcher function, with arguments for any M."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from lt_tuner import Q4KWeight, dispatcher
+from tests.four_bit_data import nvfp4_matrix, q4k_blocks
+from tests.helpers import integers
+
+N, K = 48, 256
+FP8 = torch.float8_e4m3fn
+
+
+class Case(NamedTuple):
+    call: Callable
+    arguments: Callable
+
+
+def packed(*rows):
+    """The codes of matrices with so many rows, and then their scales."""
+    codes, scales = zip(*(nvfp4_matrix(count, K) for count in rows), strict=True)
+    return (*codes, *scales)
+
+
+CASES = {
+    "matmul": Case(lambda a, b: dispatcher.matmul(a, b) + 1, lambda m: (integers(2, m, K), integers(K, N))),
+    "int8": Case(
+        dispatcher.matmul, lambda m: (integers(m, K, dtype=torch.int8), integers(N, K, dtype=torch.int8).T)
+    ),
+    "linear": Case(
+        lambda *given: dispatcher.linear(*given, activation="relu", out_dtype=torch.float32),
+        lambda m: (integers(m, K), integers(N, K), integers(N)),
+    ),
+    "scaled_matmul": Case(
+        dispatcher.scaled_matmul,
+        lambda m: (
+            integers(m, K, dtype=FP8),
+            integers(N, K, dtype=FP8).T,
+            torch.tensor(0.5),
+            torch.tensor(2.0),
+        ),
+    ),
+    "cumsum": Case(lambda x: dispatcher.cumsum(x, 0), lambda m: (integers(m, N),)),
+    "nvfp4_gemv": Case(
+        lambda a, x, scale_a, scale_x: dispatcher.nvfp4_gemv(a, x[0], scale_a, scale_x[0], alpha=0.25),
+        lambda m: packed(m, 1),
+    ),
+    "q4k_linear": Case(
+        dispatcher.q4k_linear,
+        lambda m: (integers(m, K), Q4KWeight.from_blocks(q4k_blocks(N, K)[0]), integers(N)),
+    ),
+    "nvfp4_linear": Case(
+        lambda x, weight, scale, alpha: dispatcher.nvfp4_linear(x, weight, scale, alpha=alpha),
+        lambda m: (integers(m, K), *packed(N), torch.tensor(0.25)),
+    ),
+    "nvfp4_matmul": Case(
+        lambda alpha, *given: dispatcher.nvfp4_matmul(*given, alpha=alpha), lambda m: (0.125, *packed(m, N))
+    ),
+    "nvfp4_dual_gemm": Case(
+        lambda alpha, *given: dispatcher.nvfp4_dual_gemm(*given, alpha1=2**-6, alpha2=alpha),
+        lambda m: (torch.tensor(2**-6), *packed(m, N, N)),
+    ),
+}
+
+
+def arguments(name, m, device):
+    return [each if isinstance(each, float) else each.to(device) for each in CASES[name].arguments(m)]
