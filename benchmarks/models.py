@@ -2,8 +2,6 @@
 
 import argparse
 import copy
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,7 +14,6 @@ from transformers import AutoModelForCausalLM, GPT2Config, PretrainedConfig, Qwe
 import lt_tuner
 from benchmarks import harness
 from lt_tuner import dispatcher
-from lt_tuner.problems.limits import DEFAULT_BUDGET_S
 
 # Two runs in bf16 differ by their rounding, so each is held against a run in fp32.
 _MOST_ERROR_OVER_STOCK = 1.25
@@ -43,7 +40,7 @@ MODELS = {
         "1,8,32",
         [(1, 1), (8, 1), (32, 1), (1, 100)],
     ),
-    "GPT-2": Model(GPT2Config(dtype="bfloat16"), "2048", [(4, 512), (1, 100)]),
+    "GPT-2": Model(GPT2Config(dtype="bfloat16"), "2048,8192", [(4, 512), (8, 1024), (1, 100)]),
 }
 
 
@@ -51,13 +48,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", choices=MODELS)
     parser.add_argument("--cache", help="records that it already holds are not tuned again")
-    parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S)
+    parser.add_argument("--budget", type=float)
     arguments = parser.parse_args()
-    dispatcher.configure(cache=arguments.cache)
     rows = []
     for name in arguments.model or MODELS:
         print(f"{name}: tuning took {tune(MODELS[name], arguments.cache, arguments.budget):.0f} s")
-        dispatcher.reload()
         with torch.device("cuda"):
             stock = AutoModelForCausalLM.from_config(MODELS[name].config).eval()
         ours, precise = lt_tuner.accelerate(copy.deepcopy(stock)), copy.deepcopy(stock).float()
@@ -67,16 +62,12 @@ def main() -> None:
     harness.print_table(headings.split(","), rows)
 
 
-def tune(model: Model, cache: str | None, budget: float) -> float:
-    """Seconds for the whole command."""
+def tune(model: Model, cache: str | None, budget: float | None) -> float:
+    """In seconds."""
     with tempfile.TemporaryDirectory() as directory:
         model.config.save_pretrained(directory)
-        options = ["--model", directory, "--tokens", model.tokens, "--budget", str(budget), "--quiet"]
         started = time.monotonic()
-        subprocess.run(
-            [sys.executable, "-m", "lt_tuner", "search", *options, *(["--cache", cache] if cache else [])],
-            check=True,
-        )
+        lt_tuner.search(model=directory, tokens=model.tokens, budget=budget, cache=cache, quiet=True)
         return time.monotonic() - started
 
 

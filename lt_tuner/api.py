@@ -11,7 +11,7 @@ from typing import Any
 from lt_tuner.errors import InputError, LtTunerWarning, SearchError
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.problems.demand import Demand
-from lt_tuner.problems.limits import DEFAULT_BUDGET_S
+from lt_tuner.problems.limits import DEFAULT_BUDGET_S, DEFAULT_MODEL_BUDGET_S
 from lt_tuner.problems.spelling import Shape
 from lt_tuner.store.locations import PathLike, user_cache
 from lt_tuner.store.record import Record
@@ -40,7 +40,7 @@ def search(
     batch: int = 1,
     scale_layout: str | None = None,
     dim: int | None = None,
-    budget: float = DEFAULT_BUDGET_S,
+    budget: float | None = None,
     total_budget: float | None = None,
     batch_invariant: bool = False,
     match_torch: bool = False,
@@ -75,7 +75,7 @@ def search(
     )
     if not (demands := workload.demands(options)):
         raise InputError("nothing to tune: pass a shape such as '16x4096x4096', from_=FILE or model=NAME")
-    ask, problems = make_ask(budget, match_torch, force), agenda(demands)
+    ask, problems = make_ask(budget, match_torch, force, model is not None), agenda(demands)
     check_request(demands, ask, total_budget)
     with Session(user_cache(cache), device_index(device)) as session:
         ask = within(total_budget, ask, problems)
@@ -89,7 +89,9 @@ def search(
     return records
 
 
-def make_ask(budget: float, match_torch: bool, force: bool) -> Ask:
+def make_ask(budget: float | None, match_torch: bool, force: bool, for_model: bool = False) -> Ask:
+    if budget is None:
+        budget = DEFAULT_MODEL_BUDGET_S if for_model else DEFAULT_BUDGET_S
     _check_seconds("budget", budget)
     return Ask(float(budget), match_torch, force)
 

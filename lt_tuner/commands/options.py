@@ -1,6 +1,9 @@
 """The options that commands share."""
 
+from collections.abc import Callable
 from dataclasses import fields
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -81,6 +84,43 @@ Cache = Annotated[
 ]
 Device = Annotated[str, typer.Option(metavar="INDEX", help="Which GPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+_PROBLEM_OPTIONS = {
+    "shape": Shapes,
+    "files": Files,
+    "model": Model,
+    "tokens": Tokens,
+    "tp": Tp,
+    "op": Op,
+    "dtype": Dtype,
+    "dtype_b": DtypeB,
+    "layout": Layout,
+    "out_dtype": OutDtype,
+    "scale_mode": ScaleMode,
+    "fast_accum": FastAccum,
+    "epilogue": Epilogue,
+    "batch": Batch,
+    "scale_layout": ScaleLayout,
+    "dim": Dim,
+}
+
+
+def takes_problems(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the problem options to a command, which reads them with `workload` and `problem_options`."""
+    own = signature(command).parameters
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        command(**{name: given[name] for name in own})
+
+    shared = (
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option)
+        for name, option in _PROBLEM_OPTIONS.items()
+    )
+    run.__signature__ = Signature([*own.values(), *shared])  # type: ignore[attr-defined]
+    run.__annotations__ = {**command.__annotations__, **_PROBLEM_OPTIONS}
+    return run
 
 
 def problem_options(context: typer.Context) -> ProblemOptions:

@@ -10,32 +10,23 @@ from lt_tuner.commands import options
 from lt_tuner.commands.exits import ExitStatus, say
 from lt_tuner.errors import InputError, NoGpuError
 from lt_tuner.problems import Problem
-from lt_tuner.problems.limits import DEFAULT_BUDGET_S
+from lt_tuner.problems.limits import DEFAULT_BUDGET_S, DEFAULT_MODEL_BUDGET_S
 
 if TYPE_CHECKING:
     from lt_tuner.tuning.ranks import Ranks
     from lt_tuner.tuning.session import Outcome, Session
 
 
+@options.takes_problems
 def search(
     context: typer.Context,
-    shape: options.Shapes = None,
-    files: options.Files = None,
-    model: options.Model = None,
-    tokens: options.Tokens = None,
-    tp: options.Tp = None,
-    op: options.Op = None,
-    dtype: options.Dtype = None,
-    dtype_b: options.DtypeB = None,
-    layout: options.Layout = None,
-    out_dtype: options.OutDtype = None,
-    scale_mode: options.ScaleMode = None,
-    fast_accum: options.FastAccum = None,
-    epilogue: options.Epilogue = None,
-    batch: options.Batch = None,
-    scale_layout: options.ScaleLayout = None,
-    dim: options.Dim = None,
-    budget: Annotated[float, typer.Option(metavar="SECONDS", help="For each problem.")] = DEFAULT_BUDGET_S,
+    budget: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help=f"For each problem: {DEFAULT_BUDGET_S:g}, or with --model {DEFAULT_MODEL_BUDGET_S:g}.",
+        ),
+    ] = None,
     total_budget: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", help="For all problems, of which the costliest come first."),
@@ -61,9 +52,10 @@ def search(
     from lt_tuner.tuning.progress import search_with_progress
     from lt_tuner.tuning.session import Session
 
-    if not (demands := options.workload(context).demands(options.problem_options(context))):
+    workload = options.workload(context)
+    if not (demands := workload.demands(options.problem_options(context))):
         raise InputError("nothing to tune: give --shape MxNxK, --from FILE or --model NAME")
-    ask, problems = make_ask(budget, match_torch, force), agenda(demands)
+    ask, problems = make_ask(budget, match_torch, force, workload.model is not None), agenda(demands)
     check_request(demands, ask, total_budget)
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and "LOCAL_RANK" in os.environ
     index = device_index(device or (os.environ["LOCAL_RANK"] if under_torchrun else 0))

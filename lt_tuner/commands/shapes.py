@@ -9,27 +9,12 @@ from lt_tuner.commands import options
 from lt_tuner.errors import InputError
 
 
+@options.takes_problems
 def shapes(
     context: typer.Context,
     paths: Annotated[
         list[Path] | None, typer.Argument(metavar="[FILE]...", help="As for --from.", show_default=False)
     ] = None,
-    shape: options.Shapes = None,
-    files: options.Files = None,
-    model: options.Model = None,
-    tokens: options.Tokens = None,
-    tp: options.Tp = None,
-    op: options.Op = None,
-    dtype: options.Dtype = None,
-    dtype_b: options.DtypeB = None,
-    layout: options.Layout = None,
-    out_dtype: options.OutDtype = None,
-    scale_mode: options.ScaleMode = None,
-    fast_accum: options.FastAccum = None,
-    epilogue: options.Epilogue = None,
-    batch: options.Batch = None,
-    scale_layout: options.ScaleLayout = None,
-    dim: options.Dim = None,
     as_json: options.Json = False,
 ) -> None:
     """Print the problems in files or in a model, the costliest first. Needs no GPU."""

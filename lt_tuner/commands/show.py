@@ -1,6 +1,6 @@
 """`lt-tuner show`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import groupby
 from typing import Annotated
@@ -13,26 +13,12 @@ from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.problem import canonical_layout
 from lt_tuner.problems.rules import OPTION_PARSERS, parse_op
+from lt_tuner.problems.spelling import Shape
 
 
+@options.takes_problems
 def show(
     context: typer.Context,
-    shape: options.Shapes = None,
-    files: options.Files = None,
-    model: options.Model = None,
-    tokens: options.Tokens = None,
-    tp: options.Tp = None,
-    op: options.Op = None,
-    dtype: options.Dtype = None,
-    dtype_b: options.DtypeB = None,
-    layout: options.Layout = None,
-    out_dtype: options.OutDtype = None,
-    scale_mode: options.ScaleMode = None,
-    fast_accum: options.FastAccum = None,
-    epilogue: options.Epilogue = None,
-    batch: options.Batch = None,
-    scale_layout: options.ScaleLayout = None,
-    dim: options.Dim = None,
     cache: options.Cache = None,
     shipped: Annotated[bool, typer.Option(help="Also list the records that come with lt-tuner.")] = True,
     as_json: options.Json = False,
@@ -45,8 +31,9 @@ def show(
     if cache is not None and not user_cache(cache).is_dir():
         raise InputError(f"the cache {cache} is not a directory")
     given = options.problem_options(context)
-    whole = [each.problem for each in replace(options.workload(context), shapes=()).demands(given)]
-    wanted = _selector(shape or [], whole, given)
+    workload = options.workload(context)
+    whole = [each.problem for each in replace(workload, shapes=()).demands(given)]
+    wanted = _selector(workload.shapes, whole, given)
     directories = dict.fromkeys([user_cache(cache), *([shipped_cache()] if shipped else [])])
     listed = [
         each
@@ -77,7 +64,7 @@ def show(
 
 
 def _selector(
-    shapes: list[str], from_files: list[Problem], given: ProblemOptions
+    shapes: Iterable[Shape], from_files: list[Problem], given: ProblemOptions
 ) -> Callable[[Problem], bool]:
     sizes = [make_problem(shape, ProblemOptions(op=given.op, dim=given.dim)) for shape in shapes]
     required = {

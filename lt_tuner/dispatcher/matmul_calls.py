@@ -81,7 +81,7 @@ class _Product:
 
     def integers(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         right = self.right(b)
-        if bias is not None or not int_mm_takes(a, right):
+        if bias is not None or not int_mm_takes(a, right) or torch_state.is_observed():
             return self.in_float64(a, b, bias)
         a = Spec.dense(a.shape, a.dtype).conform(a)
         right = Spec.dense(right.mT.shape, right.dtype).conform(right.mT).mT

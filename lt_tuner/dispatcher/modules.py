@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from lt_tuner import dispatcher
-from lt_tuner.dispatcher.matmul_calls import describe_affine
+from lt_tuner.dispatcher.matmul_calls import describe_affine, describe_linear
 from lt_tuner.errors import InputError, LtTunerWarning
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -48,7 +48,9 @@ def restore(model: Model) -> Model:
 
 
 def _linear(self: nn.Linear, input: torch.Tensor) -> torch.Tensor:
-    return dispatcher.linear(input, self.weight, self.bias)
+    weight, bias = self.weight, self.bias
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    return dispatcher._router.dispatch(describe_linear, (None, None), tensors, None)
 
 
 def _conv1d(self: Any, x: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
-from lt_tuner.dispatcher.aten_calls import PRODUCTS, Request
+from lt_tuner.dispatcher.aten_requests import PRODUCTS, Request
 from lt_tuner.errors import LtTunerError
 from lt_tuner.problems import Problem
 from lt_tuner.problems.demand import Demand

@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 import torch
 
 from lt_tuner import dispatcher
-from lt_tuner.dispatcher.aten_calls import EQUIVALENT, Translate
+from lt_tuner.cuda.torch_state import needs_grad
+from lt_tuner.dispatcher.aten_requests import EQUIVALENT, Translate
 from lt_tuner.dispatcher.call import Call, Describe, Tensors
 from lt_tuner.dispatcher.tallies import Miss
 from lt_tuner.errors import InputError, UnsupportedError
@@ -75,16 +76,15 @@ def _override() -> torch.library.Library:
 
 def _kernel(translate: Translate, original: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(keys: object, *arguments: Any, out: torch.Tensor | None = None, **keywords: Any) -> Any:
-        if not _this_thread.is_routing and (request := translate(*arguments, **keywords)):
+        request = None if _this_thread.is_routing else translate(*arguments, **keywords)
+        # torch's own kernels may pass `out` with tensors that need gradients, which the dispatcher refuses.
+        if request and (out is None or not needs_grad((*request[2], out))):
             describe, options, tensors = request
             _this_thread.is_routing = True
             try:
                 return dispatcher._router.dispatch(_declining(describe), options, tensors, out)
-            except _DeclinedError:
+            except (_DeclinedError, InputError):  # torch has its own rules for an `out` that does not fit
                 pass
-            except InputError:
-                if out is None:  # torch has its own rules for an `out` that does not fit
-                    raise
             finally:
                 _this_thread.is_routing = False
         return original(keys, *arguments, **keywords, **({} if out is None else {"out": out}))

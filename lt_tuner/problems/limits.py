@@ -4,3 +4,4 @@ MAX_SIZE = 2**31 - 1
 MAX_SCAN_ELEMENTS = 2**40
 MAX_RANGE_M = 16_384
 DEFAULT_BUDGET_S = 8.0
+DEFAULT_MODEL_BUDGET_S = 5.0  # a model brings many problems

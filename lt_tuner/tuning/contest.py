@@ -2,19 +2,19 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from statistics import median
 
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Space
 from lt_tuner.store.record import TORCH, Record, Rival
-from lt_tuner.tuning import race, summary
-from lt_tuner.tuning.cover import Cover
+from lt_tuner.tuning import bits, race, summary
+from lt_tuner.tuning.cover import cover
 from lt_tuner.tuning.explore import Explorer
 from lt_tuner.tuning.messages import Anchor, Candidate, Done, Inquiry, Job, Message, Reason
 from lt_tuner.tuning.rig import Rig
-from lt_tuner.tuning.trials import TORCH_CANDIDATE, Trials
+from lt_tuner.tuning.runner import TORCH_CANDIDATE
+from lt_tuner.tuning.trials import Trials
 
 # The gain that a challenger must be sure of, to replace torch and to replace a stored winner.
 GAIN_OVER_TORCH = 1.01
@@ -26,7 +26,6 @@ _MOST_FINALS_S = 3.0
 _OVERTIME_S = 10.0
 _FINALISTS = 32
 _FINALIST_LAG = 1.2
-_LEADERS_OF_A_RANGE = 2
 _HEATS = ((10, 3, 7), (3, 3, 15), (1, 5, 41))  # how many go through; the least and the most rounds
 _LAST_RACE_ROUNDS = (9, 101)
 
@@ -97,26 +96,9 @@ class _Contest:
         job, anchor, cost = self._job, self._job.anchor, None
         if job.problem.batch_invariant:
             anchor = anchor or Anchor(winner, job.problem.m)
-            self._trials.require(self._trials.bits_of(anchor))
+            self._trials.require(bits.of_anchor(self._trials.runner, anchor))
             cost = summary.rounded(max(race.gain(times[winner.key], each) for each in times.values()))
-        challengers = [*leaders[:_LEADERS_OF_A_RANGE], *self._defaults(job.problem.at(job.problem.rows[0]))]
-        cover = Cover(self._trials, self._operation, job.problem, challengers, self._torch_competes)
-        return Done(tuple(cover.records(record, cost)), "tuned", anchor)
-
-    def _defaults(self, problem: Problem) -> list[Candidate]:
-        """What would run untuned, so that a range is never the slower choice."""
-        found = []
-        for name in self._spaces:
-            with suppress(UnsupportedError):
-                if config := self._operation.solvers[name].default(problem, self._rig.device):
-                    found.append(Candidate(name, config))
-        return found
-
-    @property
-    def _torch_competes(self) -> bool:
-        return self._job.ask.match_torch or (
-            self._operation.torch_may_win and not self._job.problem.batch_invariant
-        )
+        return Done(tuple(cover(self._trials, job, record, leaders, cost)), "tuned", anchor)
 
     def _try_first_candidates(self) -> float:
         """Returns how long a pass through the finalists' gates takes."""
@@ -125,7 +107,7 @@ class _Contest:
         if self._job.ask.match_torch:
             if not trials.is_timed(TORCH_CANDIDATE):
                 raise UnsupportedError(f"no correct plan can match torch, which is {self._torch_trouble()}")
-            trials.require(trials.torch_bits)
+            trials.require(bits.of_torch(trials.runner))
         first = [self._incumbent] if self._incumbent else []
         for name, space in self._spaces.items():
             picks = [Candidate(name, config) for config in space.first_picks()]
@@ -139,7 +121,7 @@ class _Contest:
         if anchor := self._job.anchor:
             # Only now, so that the others have a time, from which invariance's cost is known.
             trials.screen(anchor.candidate)
-            trials.require(trials.bits_of(anchor))
+            trials.require(bits.of_anchor(trials.runner, anchor))
             trials.promote([*first, anchor.candidate])
         trials.promote(each for each in (TORCH_CANDIDATE, self._incumbent, self._heuristic) if each)
         return time.monotonic() - started
@@ -195,7 +177,7 @@ class _Contest:
     def _winner(self, challenger: Candidate | None, times: Times) -> Candidate:
         """The stored winner holds its place, or else torch does, until something surely beats it."""
         holder: Candidate | None = None
-        torch_competes = self._torch_competes or (self._trials.torch_would_do and not challenger)
+        torch_competes = self._trials.torch_competes or (self._trials.torch_would_do and not challenger)
         for candidate in (self._incumbent, TORCH_CANDIDATE, challenger):
             if candidate == TORCH_CANDIDATE and not torch_competes:
                 continue
@@ -225,27 +207,31 @@ class _Contest:
         host_us = trials.host_costs(
             [winner, TORCH_CANDIDATE] if raced else [winner], self._share_of_rest(0.3)
         )
-        known_to_match = self._job.ask.match_torch or winner == TORCH_CANDIDATE
         return Record(
             problem=problem,
             solver=winner.solver,
             solver_version=self._versions[winner.solver],
             config=winner.config,
-            summary=trials.plan(winner).summary,
+            summary=trials.runner.plan(winner).summary,
             time_us=summary.rounded(median(times[winner.key])),
             host_us=host_us[winner.solver],
             gain=summary.rounded(race.gain(times[TORCH_CANDIDATE.key], times[winner.key])) if raced else None,
             flop=self._operation.flop(problem),
             bytes_moved=self._operation.bytes_moved(problem),
             gates=trials.gate_names if trials.stands(winner) else trials.gate_names[:1],
-            matches_torch=raced
-            and (known_to_match or not trials.unlike(trials.torch_bits, [(winner, problem.m)])),
+            matches_torch=raced and self._matches_torch(winner),
             torch=self._rival(TORCH_CANDIDATE, times, host_us.get(TORCH)),
             heuristic=self._heuristic_rival(times),
             effort=summary.effort(
                 self._job, self._versions, time.monotonic() - self._started, exhausted, self._rig.peak_bytes()
             ),
         )
+
+    def _matches_torch(self, winner: Candidate) -> bool:
+        if self._job.ask.match_torch or winner == TORCH_CANDIDATE:
+            return True
+        runner = self._trials.runner
+        return not bits.unlike(runner, bits.of_torch(runner), [(winner, runner.problem.m)])
 
     def _heuristic_rival(self, times: Times) -> Rival | None:
         for name, refusal in self._refusals.items():
@@ -254,14 +240,8 @@ class _Contest:
         return self._rival(self._heuristic, times) if self._heuristic else None
 
     def _rival(self, candidate: Candidate, times: Times, host_us: float | None = None) -> Rival:
-        rejection = self._trials.known[candidate.key].rejection
-        timed = self._trials.is_timed(candidate)
-        return Rival(
-            verdict=summary.verdict(rejection),
-            detail=(rejection.detail or rejection.reason) if rejection else "",
-            time_us=summary.rounded(median(times[candidate.key])) if timed else None,
-            host_us=host_us,
-        )
+        time_us = median(times[candidate.key]) if self._trials.is_timed(candidate) else None
+        return summary.rival(self._trials.known[candidate.key].rejection, time_us, host_us)
 
     def _torch_trouble(self) -> str:
         rejection = self._trials.known[TORCH_CANDIDATE.key].rejection

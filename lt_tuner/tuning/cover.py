@@ -2,21 +2,24 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from statistics import median
 from typing import NamedTuple
 
-from lt_tuner.ops.base import Operation
+from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems.problem import Problem, ceil_div
-from lt_tuner.store.record import TORCH, IntervalEvidence, Record, Rival
-from lt_tuner.tuning import race, summary
-from lt_tuner.tuning.messages import Candidate, Reason, Rejection
-from lt_tuner.tuning.trials import TORCH_CANDIDATE, Trials
+from lt_tuner.store.record import TORCH, IntervalEvidence, Record
+from lt_tuner.tuning import bits, race, summary
+from lt_tuner.tuning.messages import Candidate, Job, Reason, Rejection
+from lt_tuner.tuning.runner import TORCH_CANDIDATE
+from lt_tuner.tuning.trials import Trials
 
 # Each M has a short race, so a plan must lead torch by more than in a search's last one.
 _GAIN_OVER_TORCH, _GAIN_OVER_IMPRECISE_TORCH = 1.02, 0.99
 _GAIN_WORTH_AN_INTERVAL = 1.03
+_LEADERS = 2
 _ROUNDS = 5
 _MOST_TIMED = 128
 
@@ -26,17 +29,22 @@ class _Decision(NamedTuple):
     torch_verdict: str
 
 
-class Cover:
-    def __init__(
-        self,
-        trials: Trials,
-        operation: Operation,
-        problem: Problem,
-        challengers: Sequence[Candidate],
-        torch_competes: bool,
-    ) -> None:
-        self._trials, self._operation, self._problem = trials, operation, problem
-        self._torch_competes = torch_competes
+def cover(
+    trials: Trials, job: Job, searched: Record, leaders: Sequence[Candidate], cost: float | None
+) -> list[Record]:
+    """One record for each interval, made from the last M's. An M at which no candidate is right has none."""
+    runner, challengers = trials.runner, list(leaders[:_LEADERS])
+    # What would run untuned competes too, so that a range is never the slower choice.
+    for solver in runner.operation.solvers_for(job.point).values():
+        with suppress(UnsupportedError):
+            if config := solver.default(job.problem.at(job.problem.rows[0]), runner.bench.device):
+                challengers.append(Candidate(solver.name, config))
+    return _Cover(trials, job.problem, challengers).records(searched, cost)
+
+
+class _Cover:
+    def __init__(self, trials: Trials, problem: Problem, challengers: Sequence[Candidate]) -> None:
+        self._trials, self._runner, self._problem = trials, trials.runner, problem
         self._candidates = {each.key: each for each in (TORCH_CANDIDATE, *challengers)}
         self._rejections: dict[tuple[str, int], Rejection] = {}
         self._inexact: set[tuple[str, int]] = set()
@@ -45,7 +53,6 @@ class Cover:
         self._times: dict[int, dict[str, float]] = {}
 
     def records(self, searched: Record, invariance_cost: float | None) -> list[Record]:
-        """One for each interval, made from the last M's. An M at which no candidate is right has none."""
         self._verify()
         for m in self._timed:
             runners = [each for key, each in self._candidates.items() if (key, m) not in self._inexact]
@@ -62,7 +69,7 @@ class Cover:
         ]
 
     def _verify(self) -> None:
-        trials, verifier = self._trials, self._trials.verifier
+        trials, runner, verifier = self._trials, self._runner, self._runner.verifier
         for key in self._candidates:
             # It has cost a worker, here or at some other M.
             if (trial := trials.known.get(key)) and trial.rejection and trial.rejection.is_fatal:
@@ -70,14 +77,14 @@ class Cover:
         for gate in verifier.gates:
             verifier.load(gate)
             for candidate, m in self._standing():
-                self._note(candidate, m, trials.watched(candidate, partial(verifier.check, gate=gate), m))
+                self._note(candidate, m, runner.watched(candidate, partial(verifier.check, gate=gate), m))
             if gate is verifier.gates[0]:
                 self._inexact = set(self._rejections)
         for candidate, m in self._standing():
-            self._note(candidate, m, trials.watched(candidate, verifier.check_repeats, m))
+            self._note(candidate, m, runner.watched(candidate, verifier.check_repeats, m))
         if trials.bits:
             challengers = [(each, m) for each, m in self._standing() if each.solver != TORCH]
-            for candidate, m in trials.unlike(trials.bits, challengers):
+            for candidate, m in bits.unlike(runner, trials.bits, challengers):
                 self._note(candidate, m, Rejection(Reason.DIFFERS))
 
     def _standing(self) -> list[tuple[Candidate, int]]:
@@ -103,7 +110,7 @@ class Cover:
         allowed = {
             key: time for key, time in timed.items() if key != rival and (key, m) not in self._rejections
         }
-        if rival in timed and (rival, m) not in self._inexact and self._torch_competes:
+        if rival in timed and (rival, m) not in self._inexact and self._trials.torch_competes:
             needed = _GAIN_OVER_IMPRECISE_TORCH if (rival, m) in self._rejections else _GAIN_OVER_TORCH
             allowed = {
                 key: time
@@ -131,20 +138,15 @@ class Cover:
                 "solver": winner.solver,
                 "solver_version": searched.effort.solvers[winner.solver],
                 "config": winner.config,
-                "summary": self._trials.plan(winner, last.m).summary,
+                "summary": self._runner.plan(winner, last.m).summary,
                 "time_us": summary.rounded(times[winner.key]),
                 "host_us": host_us[winner.solver],
                 "gain": torch_us and summary.rounded(torch_us / times[winner.key]),
-                "flop": self._operation.flop(last),
-                "bytes_moved": self._operation.bytes_moved(last),
+                "flop": self._runner.operation.flop(last),
+                "bytes_moved": self._runner.operation.bytes_moved(last),
                 "gates": self._trials.gate_names[: None if precise else 1],
                 "matches_torch": winner.solver == TORCH or searched.effort.match_torch,
-                "torch": Rival(
-                    verdict=summary.verdict(rejection),
-                    detail=(rejection.detail or rejection.reason) if rejection else "",
-                    time_us=torch_us and summary.rounded(torch_us),
-                    host_us=host_us.get(TORCH),
-                ),
+                "torch": summary.rival(rejection, torch_us, host_us.get(TORCH)),
                 "heuristic": None,
                 "interval": IntervalEvidence(
                     searched_at=searched.problem.m,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from lt_tuner.store.record import Effort, Record, Verdict
+from lt_tuner.store.record import Effort, Record, Rival, Verdict
 from lt_tuner.tuning.messages import Ask, Job, Reason, Rejection
 
 _VERDICTS: dict[str, Verdict] = {
@@ -18,6 +18,15 @@ _VERDICTS: dict[str, Verdict] = {
 
 def verdict(rejection: Rejection | None) -> Verdict:
     return "right" if rejection is None else _VERDICTS.get(rejection.reason, "wrong")
+
+
+def rival(rejection: Rejection | None, time_us: float | None, host_us: float | None) -> Rival:
+    return Rival(
+        verdict=verdict(rejection),
+        detail=(rejection.detail or rejection.reason) if rejection else "",
+        time_us=time_us and rounded(time_us),
+        host_us=host_us,
+    )
 
 
 def effort(job: Job, versions: Mapping[str, str], seconds: float, exhausted: bool, peak_bytes: int) -> Effort:

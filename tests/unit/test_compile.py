@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 
 from lt_tuner import dispatcher
 from tests.compile_cases import CASES, arguments
@@ -16,6 +17,14 @@ def fresh_compiler():
 
 def compiled(function, backend="aot_eager"):
     return torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+
+
+def make_graph(function, given):
+    graphs = []
+    torch.compile(function, backend=lambda module, _: graphs.append(module.graph) or module, dynamic=False)(
+        *given
+    )
+    return graphs[0]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -64,3 +73,18 @@ def test_a_result_is_contiguous_as_the_compiler_was_told():
     result = compiled(dispatcher.matmul)(a, b)
     assert result.is_contiguous()
     assert torch.equal(result, a @ b)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_operator_knows_its_result_on_a_gpu_without_one(name):
+    given = arguments(name, 40, "cpu")
+    graph = make_graph(CASES[name].call, given)
+    expected = CASES[name].call(*given)
+    with FakeTensorMode():
+        (node,) = (each for each in graph.nodes if "lt_tuner" in str(each.target))
+        tensors = [
+            torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="cuda")
+            for each in (source.meta["example_value"] for source in node.args[0])
+        ]
+        result = node.target(tensors, *node.args[1:])
+    assert (result.shape, result.dtype, result.is_cuda) == (expected.shape, expected.dtype, True)
