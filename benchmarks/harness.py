@@ -81,7 +81,7 @@ def host_us(
     return _shuffled_rounds(rivals, rounds, sample)
 
 
-def wall_us(rivals: Mapping[str, Callable[[], object]], rounds: int = 41) -> dict[str, float]:
+def wall_us(rivals: Mapping[str, Callable[[], object]], rounds: int = 81) -> dict[str, float]:
     """Median microseconds from a call until the GPU has finished it."""
 
     def finishing(call: Callable[[], object]) -> Callable[[], object]:

@@ -38,6 +38,7 @@ def main() -> None:
                 quiet=True,
             )
             print(f"{name}: {len(records)} intervals in {time.monotonic() - started:.0f} s")
+        dispatcher.stats(reset=True)
         drawn = sorted(random.sample(whole.rows, min(_VALUES, len(whole.rows))))
         times = {m: measure(whole.at(m), caches) for m in dict.fromkeys([whole.rows[0], *drawn])}
     print(f"\n{harness.machine()}; times in microseconds; {dispatcher.stats()['misses']} misses\n")

@@ -50,7 +50,7 @@ class _Product:
         if self.transposes and b.dim() <= 2:
             result = F.linear(a, b, bias)
         elif bias is not None and b.dim() == 2:
-            result = torch.addmm(bias, a.reshape(-1, a.shape[-1]), b).view(*a.shape[:-1], b.shape[1])
+            result = _affine(a, b, bias)
         elif bias is not None and a.dim() == b.dim() == 3 and len(a) == len(b):
             result = torch.baddbmm(bias, a, self.right(b))
         else:
@@ -81,7 +81,7 @@ class _Product:
 
     def integers(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         right = self.right(b)
-        if bias is not None or not int_mm_takes(a, right) or torch_state.is_observed():
+        if bias is not None or torch_state.is_observed() or not int_mm_takes(a, right):
             return self.in_float64(a, b, bias)
         a = Spec.dense(a.shape, a.dtype).conform(a)
         right = Spec.dense(right.mT.shape, right.dtype).conform(right.mT).mT
@@ -147,8 +147,13 @@ def _torch_way(
     if product.out_dtype is not None:
         return product.retyped
     if not product.transposes:
-        return product.same_type if has_bias else torch.matmul
+        return (_affine if b.dim() == 2 else product.same_type) if has_bias else torch.matmul
     return F.linear if product.activation is None and b.dim() <= 2 else product.same_type
+
+
+def _affine(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    *leading, k = a.shape
+    return torch.addmm(bias, a.reshape(-1, k), b).view(*leading, b.shape[1])
 
 
 def _torch_into(product: _Product, geometry: Geometry) -> Callable[..., object]:

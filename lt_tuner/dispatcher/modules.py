@@ -47,14 +47,22 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _linear(self: nn.Linear, input: torch.Tensor) -> torch.Tensor:
-    weight, bias = self.weight, self.bias
+def _linear(self: Any, input: torch.Tensor) -> torch.Tensor:
+    try:
+        # `self.weight` goes through Module.__getattr__, which takes about as long as the dispatcher's lookup.
+        weight, bias = self._parameters["weight"], self._parameters["bias"]
+    except KeyError:  # pruned or parametrised
+        weight, bias = self.weight, self.bias
     tensors = (input, weight) if bias is None else (input, weight, bias)
     return dispatcher._router.dispatch(describe_linear, (None, None), tensors, None)
 
 
 def _conv1d(self: Any, x: torch.Tensor) -> torch.Tensor:
-    return dispatcher._router.dispatch(describe_affine, (), (x, self.weight, self.bias), None)
+    try:
+        tensors = (x, self._parameters["weight"], self._parameters["bias"])
+    except KeyError:
+        tensors = (x, self.weight, self.bias)
+    return dispatcher._router.dispatch(describe_affine, (), tensors, None)
 
 
 def _layers(model: object) -> list[nn.Module]:

@@ -1,7 +1,7 @@
 """Carries the leaders at a range's last M through all of its others, and cuts it into intervals."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -33,13 +33,23 @@ def cover(
     trials: Trials, job: Job, searched: Record, leaders: Sequence[Candidate], cost: float | None
 ) -> list[Record]:
     """One record for each interval, made from the last M's. An M at which no candidate is right has none."""
-    runner, challengers = trials.runner, list(leaders[:_LEADERS])
-    # What would run untuned competes too, so that a range is never the slower choice.
-    for solver in runner.operation.solvers_for(job.point).values():
-        with suppress(UnsupportedError):
-            if config := solver.default(job.problem.at(job.problem.rows[0]), runner.bench.device):
-                challengers.append(Candidate(solver.name, config))
+    challengers = [*leaders[:_LEADERS], *_untuned_picks(trials, job.problem)]
     return _Cover(trials, job.problem, challengers).records(searched, cost)
+
+
+def _untuned_picks(trials: Trials, problem: Problem) -> Iterator[Candidate]:
+    """What would run at a lower M with no record, so that a range is not the slower choice there."""
+    runner, rows = trials.runner, problem.rows
+    for name, solver in runner.operation.solvers_for(runner.problem).items():
+        with suppress(UnsupportedError):
+            if config := solver.default(problem.at(rows[0]), runner.bench.device):
+                yield Candidate(name, config)
+            # Where torch may not run, the heuristic's picks stand in for it.
+            for m in (
+                (rows[0], rows[len(rows) // 2]) if solver.has_heuristic and not trials.torch_competes else ()
+            ):
+                picks = solver.space(problem.at(m), runner.bench.device).first_picks()
+                yield from (Candidate(name, pick) for pick in picks[:1])
 
 
 class _Cover:

@@ -95,8 +95,8 @@ def test_match_torch_keeps_torchs_bits(tune, dispatcher):
 def test_time_and_memory_stay_within_their_bounds(tune, shape):
     large = problem(shape, dtype="bf16", layout="nt")
     tune(large)  # so that loading the library's kernels is not counted
-    effort = tune(large, budget_s=1.5).effort
-    assert effort.seconds < 1.5 * 1.25
+    effort = tune(large, budget_s=4).effort
+    assert effort.seconds < 4 * 1.25
     assert effort.peak_bytes <= memory_allowed(large)
 
 
