@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from lt_tuner.cuda.torch_state import dispatch_modes, fp32_precision
+from lt_tuner.cuda.driver import setting_up
+from lt_tuner.cuda.torch_state import dispatch_modes, fp32_precision, is_capturing
 from lt_tuner.dispatcher.call import Describe, Tensors
 from lt_tuner.dispatcher.plans import Choice, Plans, warn_once
 from lt_tuner.dispatcher.recording import Recorder
@@ -122,6 +123,8 @@ class Router:
                 call, self.tallies, self._strict, bool(call.problem and call.problem.dtype in wrong)
             )
             route = _route(misses, plans, tensors[0].device)
+            if isinstance(route, TorchRoute) and tensors[0].is_cuda and is_capturing():
+                _prepare_torch(tensors[0].device)
             if wrong and call.follows_autocast:
                 route = CastingRoute(
                     route, lambda converted: self.dispatch(describe, options, converted, None)
@@ -150,6 +153,12 @@ class Router:
 
     def _forget(self) -> None:
         self.configure(None, None)
+
+
+def _prepare_torch(device: torch.device) -> None:
+    """torch cannot make a thread's cuBLAS handle inside a capture by itself."""
+    with setting_up(device):
+        torch.cuda.current_blas_handle()
 
 
 def _route(misses: Misses, plans: Plans | None, device: torch.device) -> Route:

@@ -8,7 +8,7 @@ from lt_tuner.cuda import torch_state
 from lt_tuner.dispatcher.tallies import Miss
 from lt_tuner.ops import OPERATIONS
 from tests.gpu.pinning import GPU, configs, pin
-from tests.helpers import exact_linear, integers, offset, padded, problem
+from tests.helpers import exact_linear, integers, offset, padded, problem, python
 from tests.views import VIEWS
 
 SPLIT = problem("32x512x8192", layout="nt", epilogue="bias")
@@ -192,3 +192,18 @@ def test_a_second_gpu_that_is_not_current(split):
     result = split.linear(*tensors)
     assert torch.equal(result, exact_linear(*tensors))
     assert (result.device.index, torch.cuda.current_device()) == (1, 0)
+
+
+def test_a_first_call_inside_a_capture_may_also_be_a_miss():
+    script = """
+import torch
+from lt_tuner import dispatcher
+x, weight, bias = (torch.randint(-2, 3, shape, device="cuda").half() for shape in [(99, 64), (40, 64), (40,)])
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    plain, biased = dispatcher.linear(x, weight), dispatcher.linear(x, weight, bias)
+graph.replay()
+assert torch.equal(plain, (x.double() @ weight.double().T).half()) and torch.equal(biased, plain + bias)
+assert (dispatcher.stats()["misses"], dispatcher.stats()["defaults"]) == (2, 0)
+"""
+    done = python("-c", script)
+    assert done.returncode == 0, done.stderr
