@@ -3,6 +3,7 @@
 import json
 import sys
 import warnings
+from importlib.metadata import version
 
 import pytest
 
@@ -68,13 +69,16 @@ def test_only_some_layers_have_a_bias(read):
 
 
 def test_tp_follows_the_models_plan(read):
-    assert read(QWEN, tp=2) == {
+    found = read(QWEN, tp=2)
+    # The plan of transformers 5.0 leaves the head whole.
+    head = 151936 if version("transformers").startswith("5.0.") else 75968
+    assert found == {
         "matmul 8x768x1536 bf16 nt bias": 28,
         "matmul 8x128x1536 bf16 nt bias": 56,
         "matmul 8x1536x768 bf16 nt": 28,
         "matmul 8x4480x1536 bf16 nt": 56,
         "matmul 8x1536x4480 bf16 nt": 28,
-        "matmul 8x75968x1536 bf16 nt": 1,
+        f"matmul 8x{head}x1536 bf16 nt": 1,
     }
 
 
