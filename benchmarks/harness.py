@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import ceil
+from operator import truediv
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
@@ -105,13 +106,15 @@ def _cell(value: object) -> str:
 
 
 def _shuffled_rounds(names: Iterable[str], rounds: int, sample: Callable[[str], float]) -> dict[str, float]:
+    """Each sample is held against the others of its round, since clocks drift on both host and card."""
     samples: dict[str, list[float]] = {name: [] for name in names}
     order = list(samples)
     for _ in range(rounds):
         random.shuffle(order)
         for name in order:
             samples[name].append(sample(name))
-    return {name: median(times) for name, times in samples.items()}
+    levels = [geometric_mean(one_round) for one_round in zip(*samples.values(), strict=True)]
+    return {name: median(levels) * median(map(truediv, times, levels)) for name, times in samples.items()}
 
 
 def _capture(rival: Rival, launches: int) -> torch.cuda.CUDAGraph:

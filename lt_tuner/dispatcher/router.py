@@ -4,14 +4,14 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from lt_tuner.cuda.driver import setting_up
-from lt_tuner.cuda.torch_state import dispatch_modes, fp32_precision, is_capturing
+from lt_tuner.cuda.torch_state import dispatch_modes, fp32_precision
 from lt_tuner.dispatcher.call import Describe, Tensors
 from lt_tuner.dispatcher.plans import Choice, Plans, warn_once
 from lt_tuner.dispatcher.recording import Recorder
@@ -47,8 +47,14 @@ class Router:
         self._lock = threading.RLock()
 
     def dispatch(
-        self, describe: Describe, options: tuple[Any, ...], tensors: Tensors, out: torch.Tensor | None
+        self,
+        describe: Describe,
+        options: tuple[Any, ...],
+        tensors: Tensors,
+        out: torch.Tensor | None,
+        keep: Callable[[Shortcut], None] | None = None,
     ) -> torch.Tensor:
+        """`keep` is given the shortcut that the call takes, if it takes one."""
         if is_dynamo_compiling():
             from lt_tuner.dispatcher.compiled import trace  # which registers its operators
 
@@ -62,10 +68,12 @@ class Router:
             except (KeyError, AttributeError, RuntimeError, TypeError):
                 pass
             else:
-                for matches, tally, run in shortcuts:
-                    if matches(*tensors):
-                        tally.count += 1
-                        return run(*tensors)
+                for shortcut in shortcuts:
+                    if shortcut.matches(*tensors):
+                        if keep:
+                            keep(shortcut)
+                        shortcut.tally.count += 1
+                        return shortcut.run(*tensors)
         if dispatch_modes() and (recorder := Recorder.innermost()):
             return recorder.around(
                 (describe, options, tensors), partial(self.dispatch, describe, options, tensors, out)
@@ -94,10 +102,10 @@ class Router:
         # Only on second sight, so that shapes which never return pay nothing for it.
         if may_cut:
             coarse = (describe, options, first.shape, tensors[len(tensors) > 1].shape, len(tensors))
-            known = self._shortcuts.get(coarse, ())
-            if len(known) < _MOST_ALIKE and (matches := guard_for(tensors)):
+            if len(self._shortcuts.get(coarse, ())) < _MOST_ALIKE and (matches := guard_for(tensors)):
                 with self._lock:
                     if self._routes.get(key) is route:
+                        known = self._shortcuts.get(coarse, ())
                         self._shortcuts[coarse] = (*known, route.shortcut(tensors, matches))
         return route
 
@@ -123,8 +131,6 @@ class Router:
                 call, self.tallies, self._strict, bool(call.problem and call.problem.dtype in wrong)
             )
             route = _route(misses, plans, tensors[0].device)
-            if isinstance(route, TorchRoute) and tensors[0].is_cuda and is_capturing():
-                _prepare_torch(tensors[0].device)
             if wrong and call.follows_autocast:
                 route = CastingRoute(
                     route, lambda converted: self.dispatch(describe, options, converted, None)
@@ -149,16 +155,12 @@ class Router:
 
     def _forget_routes(self) -> None:
         self._routes.clear()
+        for shortcut in chain(*self._shortcuts.values()):
+            shortcut.close()
         self._shortcuts.clear()
 
     def _forget(self) -> None:
         self.configure(None, None)
-
-
-def _prepare_torch(device: torch.device) -> None:
-    """torch cannot make a thread's cuBLAS handle inside a capture by itself."""
-    with setting_up(device):
-        torch.cuda.current_blas_handle()
 
 
 def _route(misses: Misses, plans: Plans | None, device: torch.device) -> Route:

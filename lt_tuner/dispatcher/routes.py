@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
-from lt_tuner.cuda.driver import bind_context, this_thread
+from lt_tuner.cuda.driver import bind_context, setting_up, this_thread
 from lt_tuner.cuda.torch_state import (
     allocate,
     autocast_dtype,
@@ -49,6 +49,10 @@ class TorchRoute(Route):
 
     def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor:
         self._tally.count += 1
+        if tensors[0].is_cuda and is_capturing():
+            # torch cannot make a thread's cuBLAS handle inside a capture by itself.
+            with setting_up(tensors[0].device):
+                torch.cuda.current_blas_handle()
         if out is None:
             return self._compute(*tensors)
         if self._into and takes_directly(out, self._call, tensors):

@@ -1,8 +1,9 @@
 """The hot path: a route's usual case, behind one guard that stands in for the route's own tests."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,12 +14,27 @@ from lt_tuner.dispatcher.tallies import Tally
 Matches = Callable[..., bool]
 
 
-class Shortcut(NamedTuple):
+@dataclass(slots=True)
+class Shortcut:
     """If `matches(*tensors)`, count one in `tally` and return `run(*tensors)`."""
 
     matches: Matches
     tally: Tally
     run: Callable[..., torch.Tensor]
+
+    def close(self) -> None:
+        """It matches nothing from now on, whoever still holds it."""
+        self.matches = _never
+
+    def __deepcopy__(self, memo: object) -> "Shortcut":
+        return self  # a copy would never be closed
+
+
+def _never(*_: object) -> Any:
+    return False
+
+
+NO_SHORTCUT = Shortcut(_never, Tally(), _never)
 
 
 def guard_for(tensors: Tensors) -> Matches | None:

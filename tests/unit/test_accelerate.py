@@ -93,6 +93,33 @@ def test_copies_pickles_hooks_and_tracing(cpu_dispatcher):
     assert torch.equal(torch.fx.symbolic_trace(model)(x), seen[0])
 
 
+def test_a_layer_that_has_run_often_still_notices_every_change(solvers, tune, cpu_dispatcher, tmp_path):
+    solvers(("right", 50))
+    layer, x = lt_tuner.accelerate(nn.Linear(64, 16).half().requires_grad_(False)), integers(8, 64)
+    layer.weight.copy_(integers(16, 64)), layer.bias.copy_(integers(16))
+
+    def hits(layer, x):
+        dispatcher.stats(reset=True)
+        for _ in range(5):
+            assert torch.equal(layer(x), exact_linear(x, layer.weight, layer.bias))
+        assert dispatcher.stats()["hits"] + dispatcher.stats()["misses"] == 5
+        return dispatcher.stats()["hits"]
+
+    assert hits(layer, x) == 0
+    torch.save(layer, saved := io.BytesIO())
+    others = copy.deepcopy(layer), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    tune(problem("8x16x64", layout="nt", epilogue="bias"))
+    dispatcher.reload()
+    assert [hits(each, x) for each in (layer, *others)] == [5, 5, 5]
+    with lt_tuner.record(tmp_path / "shapes.json"):
+        layer(x)
+    assert read(tmp_path / "shapes.json") == {"matmul 8x16x64 fp16 nt bias": 1}
+    assert (hits(layer, x[:7]), hits(layer, x)) == (0, 5)
+    layer.bias = None
+    assert (hits(layer, x), hits(others[0].float(), x.float())) == (0, 0)
+    assert vars(lt_tuner.restore(layer)).keys() == vars(nn.Linear(1, 1)).keys()
+
+
 def test_subclasses_and_parametrised_layers(cpu_dispatcher):
     class Named(nn.Linear):
         pass
