@@ -82,13 +82,21 @@ def host_us(
     return _shuffled_rounds(rivals, rounds, sample)
 
 
-def wall_us(rivals: Mapping[str, Callable[[], object]], rounds: int = 81) -> dict[str, float]:
-    """Median microseconds from a call until the GPU has finished it."""
+def wall_us(
+    call: Callable[[], object], set_ups: Mapping[str, Callable[[], object]], rounds: int = 61
+) -> dict[str, float]:
+    """Median microseconds from `call` until the GPU has finished it, after each set-up and one warm call."""
 
-    def finishing(call: Callable[[], object]) -> Callable[[], object]:
-        return lambda: (call(), torch.cuda.synchronize())
+    def sample(name: str) -> float:
+        set_ups[name]()
+        call()
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - started) * 1e6
 
-    return host_us({name: finishing(call) for name, call in rivals.items()}, 1, rounds)
+    return _shuffled_rounds(set_ups, rounds, sample)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

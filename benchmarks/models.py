@@ -96,7 +96,12 @@ def measure(
     if not error <= _MOST_ERROR_OVER_STOCK:
         raise ArithmeticError(f"the logits' error is {error:.2f} times the stock model's")
     row: list[object] = [f"{batch[0]}x{batch[1]}", f"{stats['hits']} of {stats['hits'] + stats['misses']}"]
-    for times in (harness.gpu_us(rivals, copies=1), harness.wall_us(rivals)):
+    in_graphs = harness.gpu_us(rivals, copies=1)
+    # One model takes both parts, since two copies of the same differ by 2% on the host.
+    switches = {"stock": partial(lt_tuner.restore, ours), "ours": partial(lt_tuner.accelerate, ours)}
+    eager = harness.wall_us(rivals["ours"], switches)
+    lt_tuner.accelerate(ours)
+    for times in (in_graphs, eager):
         row += [round(times["stock"]), round(times["ours"]), times["stock"] / times["ours"]]
     return [*row, error]
 

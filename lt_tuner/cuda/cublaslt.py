@@ -29,8 +29,9 @@ class CublasLt:
         self.functions: dict[str, Any] = {name: library[name] for name in PROTOTYPES}
         for name, argtypes in PROTOTYPES.items():
             self.functions[name].argtypes = argtypes
-        # Converting the arguments is half of ctypes' time. This takes only what `from_param` or `byref` made.
+        # Converting the arguments is half of ctypes' time. These take only what `from_param` or `byref` made.
         self.unconverted_matmul: Any = library["cublasLtMatmul"]
+        self.unconverted_set_attribute: Any = library["cublasLtMatmulDescSetAttribute"]
 
     def call(self, name: str, *arguments: object) -> None:
         if status := self.functions[name](*arguments):

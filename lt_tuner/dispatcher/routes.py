@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from math import gcd
 
 import torch
 from torch.autograd import forward_ad
@@ -178,14 +177,18 @@ class PlanRoute(Route):
         if not usual or plan.launch is None or index is None:
             return super().shortcut(tensors, matches)
         launch, alignment, workspace_bytes = plan.launch, plan.alignment, plan.workspace_bytes
-        tally, new_output, data_ptr = self._tally, self._new_output, torch.Tensor.data_ptr
+        tally, new_output = self._tally, self._new_output
         wants_grad = any(tensor.requires_grad for tensor in tensors)
         many_devices = torch.cuda.device_count() > 1
 
         def hit(*others: torch.Tensor) -> torch.Tensor:
-            addresses = tuple(map(data_ptr, others))
+            # A plain loop: inside a model, `map` and other rare builtins have left the CPU's caches.
+            addresses, bits = [], 0
+            for each in others:
+                addresses.append(address := each.data_ptr())
+                bits |= address
             if (
-                gcd(alignment, *addresses) != alignment
+                bits % alignment
                 or forward_ad._current_level >= 0
                 or not this_thread.has_context
                 or (wants_grad and torch.is_grad_enabled())
@@ -196,11 +199,11 @@ class PlanRoute(Route):
             if workspace_bytes:
                 workspace = allocate(workspace_bytes, stream)
                 try:
-                    launch(stream, workspace, data_ptr(out), *addresses)
+                    launch(stream, workspace, out.data_ptr(), *addresses)
                 finally:
                     release(workspace)
             else:
-                launch(stream, 0, data_ptr(out), *addresses)
+                launch(stream, 0, out.data_ptr(), *addresses)
             tally.count += 1
             return out
 

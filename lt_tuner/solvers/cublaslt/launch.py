@@ -1,7 +1,7 @@
 """The call to cublasLtMatmul. This is the hot path, so all that can be done beforehand is."""
 
 import threading
-from ctypes import addressof, byref, c_size_t, c_void_p, sizeof
+from ctypes import byref, c_int, c_size_t, c_void_p, sizeof
 
 from lt_tuner.cuda.cublaslt import CublasLtError
 from lt_tuner.cuda.cublaslt_abi import Algo
@@ -41,10 +41,10 @@ def make_launch(
 
 def _setting_pointers(descriptors: Descriptors, launch: Launch) -> Launch:
     """Scales and the bias are passed in the descriptor, which threads share while ctypes drops the GIL."""
-    set_attribute = descriptors.library.functions["cublasLtMatmulDescSetAttribute"]
-    operation, attributes = descriptors.addresses[0], [each.number for each in descriptors.pointers]
-    pointer, lock = c_void_p(), threading.Lock()
-    pointer_address, pointer_size = addressof(pointer), sizeof(pointer)
+    set_attribute, pointer, lock = descriptors.library.unconverted_set_attribute, c_void_p(), threading.Lock()
+    operation, size = c_void_p.from_param(descriptors.addresses[0]), c_size_t.from_param(sizeof(pointer))
+    settings = list(enumerate(c_int.from_param(each.number) for each in descriptors.pointers))
+    reference = byref(pointer)
     current: tuple[int, ...] = ()
 
     def set_and_launch(stream: int, workspace: int, out: int, a: int, b: int, *others: int) -> None:
@@ -52,8 +52,9 @@ def _setting_pointers(descriptors: Descriptors, launch: Launch) -> Launch:
         with lock:
             if others != current:
                 current = ()
-                for attribute, pointer.value in zip(attributes, others):  # noqa: B905
-                    if status := set_attribute(operation, attribute, pointer_address, pointer_size):
+                for place, attribute in settings:
+                    pointer.value = others[place]
+                    if status := set_attribute(operation, attribute, reference, size):
                         raise CublasLtError("cublasLtMatmulDescSetAttribute", status)
                 current = others
             launch(stream, workspace, out, a, b)
