@@ -82,6 +82,10 @@ Cache = Annotated[
         metavar="DIR", help="Default: LT_TUNER_CACHE, else your cache directory.", show_default=False
     ),
 ]
+Card = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="Only the cache files with this in their name, such as H200."),
+]
 Device = Annotated[str, typer.Option(metavar="INDEX", help="Which GPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -24,6 +24,21 @@ class Demand:
         return {**asdict(self.problem), "count": self.count, "gpu_us": self.gpu_us}
 
 
+class Calls:
+    """How often a workload runs a problem. A range's count is spread evenly over its values of M."""
+
+    def __init__(self, demands: Iterable[Demand] = ()) -> None:
+        self._families: dict[Problem, list[Demand]] = {}
+        for demand in demands:
+            self._families.setdefault(demand.problem.at(1), []).append(demand)
+
+    def of(self, problem: Problem) -> float:
+        return sum(
+            each.count * len(each.problem.shared_rows(problem)) / len(each.problem.rows)
+            for each in self._families.get(problem.at(1), ())
+        )
+
+
 def estimated_us(problem: Problem) -> float:
     m, n, k = problem.m, problem.n, problem.k
     if problem.op == "cumsum":

@@ -63,6 +63,10 @@ class Problem:
     def between(self, first: int, last: int) -> "Problem":
         return replace(self, m=last, first_m=first)
 
+    def shared_rows(self, other: "Problem") -> range:
+        """The values of M that both have, whatever else they differ in."""
+        return range(max(self.rows.start, other.rows.start), min(self.m, other.m) + 1)
+
     @property
     def shape(self) -> str:
         return f"{f'{self.first_m}-' if self.first_m else ''}{self.m}x{self.n}x{self.k}"

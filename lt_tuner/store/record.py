@@ -28,8 +28,11 @@ class Target(_Model):
 
     @property
     def file_name(self) -> str:
-        card = re.sub(r"[^a-z0-9]+", "-", self.card.lower()).strip("-")
-        return f"{card}_{self.sm_count}sm_cublaslt-{self.cublaslt}.json"
+        return f"{_slug(self.card)}_{self.sm_count}sm_cublaslt-{self.cublaslt}.json"
+
+    def is_named(self, text: str | None) -> bool:
+        """Whether `text` is part of the file's name, in any case and spacing."""
+        return text is None or _slug(text) in _slug(self.file_name)
 
     def __str__(self) -> str:
         return f"{self.card}, {self.sm_count} SMs, cuBLASLt {version_text(self.cublaslt)}"
@@ -68,6 +71,15 @@ class IntervalEvidence(_Model):
     invariance_cost: float | None  # at `searched_at`, over the time of the fastest plan seen, torch included
 
 
+class Calibration(_Model):
+    """The card as it was when the record was made. Its clock and memory are measured without cuBLASLt."""
+
+    rested: float = Field(gt=0)  # the plan's time on a rested card, over `time_us`, which is under load
+    clock_mhz: float = Field(gt=0)  # at that time
+    read_gb_s: float | None = Field(gt=0)  # of a kernel that only reads
+    tflop_s: float | None = Field(gt=0)  # of a large product in the type that the plan multiplies in
+
+
 class Record(_Model):
     """The winner for one problem, with its evidence."""
 
@@ -87,6 +99,8 @@ class Record(_Model):
     heuristic: Rival | None
     effort: Effort
     interval: IntervalEvidence | None = None
+    calibration: Calibration | None = None
+    calls: float = Field(default=1, ge=0)  # in the workload that it was tuned for
     checksum: str = ""
 
     def sealed(self, target: Target) -> "Record":
@@ -97,6 +111,10 @@ class Record(_Model):
         proven = [target.model_dump(), self.problem.key, self.solver, self.solver_version, self.config]
         text = json.dumps([*proven, self.torch.verdict], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
 
 
 def version_text(version: int) -> str:

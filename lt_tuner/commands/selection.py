@@ -1,0 +1,62 @@
+"""Narrows stored records by the problem options. One that is left out matches anything."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+
+from lt_tuner.commands import options
+from lt_tuner.commands.exits import say
+from lt_tuner.errors import InputError
+from lt_tuner.problems import Problem, ProblemOptions, make_problem
+from lt_tuner.problems.demand import Calls
+from lt_tuner.problems.problem import canonical_layout
+from lt_tuner.problems.rules import OPTION_PARSERS, parse_op
+from lt_tuner.store.catalog import Listed, list_records
+from lt_tuner.store.locations import shipped_cache, user_cache
+
+
+class Selection:
+    def __init__(self, context: typer.Context) -> None:
+        given, workload = options.problem_options(context), options.workload(context)
+        demands = replace(workload, shapes=()).demands(given)
+        self.calls = Calls(demands) if demands else None  # from files and a model, where those are given
+        self._sizes = [
+            make_problem(each, ProblemOptions(op=given.op, dim=given.dim)) for each in workload.shapes
+        ]
+        self._required = {
+            name: parse(value) for name, parse in OPTION_PARSERS.items() if (value := getattr(given, name))
+        }
+        if given.op:
+            self._required["op"] = make_problem("2x1x256", given).op
+        self._layout = str(self._required.pop("layout", "nt" if parse_op(given.op) == "linear" else ""))
+
+    def wants(self, problem: Problem) -> bool:
+        if self.calls and self.calls.of(problem):
+            return True
+        # A single row or column is stored under one layout, whichever the search was given.
+        if self._layout and problem.layout != canonical_layout(self._layout, problem.m, problem.n, problem.k):
+            return False
+        in_shapes = not (self._sizes or self.calls) or any(
+            problem.shared_rows(each) and (problem.n, problem.k) == (each.n, each.k) for each in self._sizes
+        )
+        return in_shapes and all(getattr(problem, name) == value for name, value in self._required.items())
+
+    def records(self, directories: list[Path], card: str | None = None) -> list[Listed]:
+        """File by file. What cannot be read is passed over, with a warning."""
+        return [
+            each
+            for directory in directories
+            for each in list_records(directory, lambda error: say(f"warning: {error}"))
+            if each.target.is_named(card) and self.wants(each.record.problem)
+        ]
+
+
+def cache_directories(cache: Path | None, shipped: bool) -> list[Path]:
+    if cache is not None and not user_cache(cache).is_dir():
+        raise InputError(f"the cache {cache} is not a directory")
+    return list(dict.fromkeys([user_cache(cache), *([shipped_cache()] if shipped else [])]))
+
+
+def natural_order(problem: Problem) -> tuple[object, ...]:
+    return (problem.op, problem.dtype, problem.n, problem.k, problem.m, problem.key)
