@@ -19,6 +19,7 @@ from lt_tuner.solvers.rewrites.recipes import unaligned_sizes
 from lt_tuner.solvers.rewrites.solver import scratch_limit
 from lt_tuner.tuning.bench import planned_bytes
 
+SUITE = Path(__file__).with_name("gemm-suite.csv")
 PEERS = {"nvmath": Product.nvmath, "compile": Product.compiled}
 REST_S = 0.2
 LOAD_S = 0.6
@@ -28,7 +29,7 @@ Times = dict[str, float]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--from", dest="suite", default=Path(__file__).with_name("gemm-suite.csv"))
+    parser.add_argument("--from", dest="suite", default=SUITE)
     parser.add_argument("--cache", help="records that it already holds are not tuned again")
     parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S)
     parser.add_argument("--peer", action="append", default=[], choices=PEERS)

@@ -1,18 +1,14 @@
 """Rivals that only read or copy the same bytes, each the fastest of several launch sizes."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
 from benchmarks import harness
 from benchmarks.harness import Rival
 from lt_tuner.cuda.device import card
-from lt_tuner.cuda.kernel import Kernel
-from lt_tuner.cuda.nvrtc import Variant
-from lt_tuner.problems.problem import ceil_div
+from lt_tuner.tuning.gauges import streaming_kernel
 
-_SOURCE = Path(__file__).with_suffix(".cu")
 # Threads, loads in flight, and blocks on each SM, where 0 asks for as many as the data needs.
 _LAUNCHES = ((256, 1, 0), (256, 4, 0), (128, 8, 0), (512, 8, 0), (512, 4, 2), (512, 4, 4), (256, 8, 4))
 
@@ -36,10 +32,8 @@ def _fastest(rivals: Sequence[Rival], copies: int) -> Rival:
 def _rival(
     inputs: Sequence[torch.Tensor], out: torch.Tensor, copies: bool, threads: int, unroll: int, per_sm: int
 ) -> Rival:
-    vectors = inputs[0].nbytes // 16
-    blocks = per_sm * card(out.device.index).sm_count or ceil_div(vectors, threads * unroll)
-    variant = Variant(_SOURCE, (("COPY", int(copies)), ("THREADS", threads), ("UNROLL", unroll)))
-    enqueue = Kernel(variant, blocks, threads, 2, (vectors,)).launcher(out.device)
+    blocks = per_sm * card(out.device.index).sm_count
+    enqueue = streaming_kernel(inputs[0].nbytes, copies, threads, unroll, blocks).launcher(out.device)
     return lambda launch: enqueue(
         torch.cuda.current_stream().cuda_stream, out.data_ptr(), inputs[launch % len(inputs)].data_ptr()
     )

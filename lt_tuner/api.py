@@ -19,6 +19,7 @@ from lt_tuner.tuning.agenda import agenda, parts_of, within
 from lt_tuner.tuning.messages import Ask
 from lt_tuner.tuning.progress import search_with_progress
 from lt_tuner.tuning.session import Outcome, Session
+from lt_tuner.tuning.upgrade import read_older
 from lt_tuner.workloads import Workload
 
 
@@ -40,6 +41,7 @@ def search(
     batch: int = 1,
     scale_layout: str | None = None,
     dim: int | None = None,
+    upgrade: PathLike | None = None,
     budget: float | None = None,
     total_budget: float | None = None,
     batch_invariant: bool = False,
@@ -73,11 +75,13 @@ def search(
     workload = Workload(
         shapes=_shapes(shape), files=files, model=model, tokens=tokens, tp=tp, batch_invariant=batch_invariant
     )
-    if not (demands := workload.demands(options)):
+    demands, older = workload.demands(options), [] if upgrade is None else read_older(upgrade)
+    if not (demands or older):
         raise InputError("nothing to tune: pass a shape such as '16x4096x4096', from_=FILE or model=NAME")
-    ask, problems = make_ask(budget, match_torch, force, model is not None), agenda(demands)
+    ask = make_ask(budget, match_torch, force, model is not None)
     check_request(demands, ask, total_budget)
     with Session(user_cache(cache), device_index(device)) as session:
+        problems = agenda(demands := session.expect(demands, older))
         ask = within(total_budget, ask, problems)
         outcomes = as_asked(demands, search_with_progress(session.search, problems, ask, quiet))
     records = [record for outcome in outcomes for record in outcome.records]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lt_tuner
-from lt_tuner.commands import doctor, search, shapes, show
+from lt_tuner.commands import audit, check, doctor, search, shapes, show
 from lt_tuner.commands.exits import ExitStatus, say, status_for
 from lt_tuner.errors import LtTunerError, LtTunerWarning
 
@@ -20,6 +20,8 @@ app = typer.Typer(
 )
 app.command()(shapes.shapes)
 app.command()(search.search)
+app.command()(check.check)
+app.command()(audit.audit)
 app.command()(show.show)
 app.command()(doctor.doctor)
 

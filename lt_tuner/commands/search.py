@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -20,6 +21,13 @@ if TYPE_CHECKING:
 @options.takes_problems
 def search(
     context: typer.Context,
+    upgrade: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="Tune every problem in an older cache, from its winners, and say what changed.",
+        ),
+    ] = None,
     budget: Annotated[
         float | None,
         typer.Option(
@@ -51,20 +59,27 @@ def search(
     from lt_tuner.tuning.agenda import agenda, within
     from lt_tuner.tuning.progress import search_with_progress
     from lt_tuner.tuning.session import Session
+    from lt_tuner.tuning.upgrade import read_older
 
     workload = options.workload(context)
-    if not (demands := workload.demands(options.problem_options(context))):
+    demands, older = (
+        workload.demands(options.problem_options(context)),
+        read_older(upgrade) if upgrade else [],
+    )
+    if not (demands or older):
         raise InputError("nothing to tune: give --shape MxNxK, --from FILE or --model NAME")
-    ask, problems = make_ask(budget, match_torch, force, workload.model is not None), agenda(demands)
+    ask = make_ask(budget, match_torch, force, workload.model is not None)
     check_request(demands, ask, total_budget)
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and "LOCAL_RANK" in os.environ
     index = device_index(device or (os.environ["LOCAL_RANK"] if under_torchrun else 0))
     try:
         session = Session(user_cache(cache), index)
     except NoGpuError as error:
-        raise NoGpuError(f"{error}.\n{_shipped_hint(problems)}") from None
+        hint = f"\n{_shipped_hint([each.problem for each in demands])}" if demands else ""
+        raise NoGpuError(f"{error}.{hint}") from None
     outcomes: list[Outcome] = []
     with session:
+        problems = agenda(demands := session.expect(demands, older))
         ranks = _join_ranks(session) if under_torchrun else None
         speaks = ranks is None or ranks.rank == 0
         ask = within(total_budget, ask, problems, ranks.size if ranks else 1)
@@ -93,6 +108,7 @@ def _join_ranks(session: "Session") -> "Ranks":
 
 def _report(session: "Session", outcomes: Sequence["Outcome"], as_json: bool) -> None:
     from lt_tuner.api import remarks
+    from lt_tuner.commands.changes import change_of, print_changes
     from lt_tuner.commands.tables import print_json, print_records
 
     if as_json:
@@ -103,6 +119,7 @@ def _report(session: "Session", outcomes: Sequence["Outcome"], as_json: bool) ->
                     "status": outcome.status,
                     "error": outcome.failure or None,
                     "record": record and record.model_dump(mode="json"),
+                    **(change_of(session.older, outcome, record).as_json() if session.older.paths else {}),
                 }
                 for outcome in outcomes
                 for record in outcome.records or (None,)
@@ -110,6 +127,8 @@ def _report(session: "Session", outcomes: Sequence["Outcome"], as_json: bool) ->
         )
     elif records := {record.problem: record for outcome in outcomes for record in outcome.records}:
         print_records(str(session.target), list(records.values()))
+        if session.older.paths:
+            print_changes(session.older, outcomes)
         print(f"Stored in {session.path}", flush=True)
     for message in remarks(outcomes):
         say(f"warning: {message}")

@@ -87,8 +87,7 @@ class Plans:
     def _build(self, problem: Problem) -> Choice | str:
         operation, reason = self._operations[problem.op], Miss.REFUSED
         for record in self.catalog.serving(problem):
-            solver = operation.solvers.get(record.solver)
-            if solver is None or solver.version != record.solver_version:
+            if (solver := operation.solver_of(record)) is None:
                 reason = Miss.STALE
                 if record.problem.batch_invariant:
                     warn_once(LtTunerError("a batch-invariant range is stale, so its bits depend on M again"))

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import Spec
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Operands, Solver
 from lt_tuner.solvers.torch_solver import TorchSolver
+from lt_tuner.store.record import Record
 
 Fill = Callable[[Operands, torch.Generator], None]
 
@@ -40,6 +42,11 @@ class Operation(ABC):
     def solvers_for(self, problem: Problem) -> dict[str, Solver]:
         return {name: solver for name, solver in self.solvers.items() if solver.takes(problem)}
 
+    def solver_of(self, record: Record) -> Solver | None:
+        """None if the record is stale."""
+        solver = self.solvers.get(record.solver)
+        return solver if solver and solver.version == record.solver_version else None
+
     @abstractmethod
     def operand_specs(self, problem: Problem) -> Sequence[Spec]: ...
 
@@ -64,6 +71,14 @@ class Operation(ABC):
     @abstractmethod
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
         """torch's own operation. Raises UnsupportedError where it has none."""
+
+    def script_lines(self, problem: Problem) -> list[str]:
+        """`through_torch` on exact data, as source for `scripts.script`."""
+        raise UnsupportedError(f"torch has no {self.name}")
+
+    def arithmetic(self, problem: Problem) -> str | None:
+        """The type of the matrix product whose peak rate bounds this one, if any does."""
+        return None
 
     def bytes_moved(self, problem: Problem) -> int:
         return sum(spec.nbytes for spec in (*self.operand_specs(problem), self.output_spec(problem)))

@@ -9,6 +9,7 @@ import torch
 
 from lt_tuner.formats.dtypes import TORCH_DTYPES
 from lt_tuner.formats.spec import Spec
+from lt_tuner.ops import scripts
 from lt_tuner.ops.base import Gate, Operation
 from lt_tuner.ops.blocks import BLOCK_ELEMENTS, slices
 from lt_tuner.problems import Problem
@@ -73,6 +74,14 @@ class Cumsum(Operation):
 
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
         return torch.cumsum(operands[0], 1, dtype=out.dtype, out=out)
+
+    def script_lines(self, problem: Problem) -> list[str]:
+        x = scripts.cast("x", problem.dtype)
+        return [
+            f"expected = draw({problem.m}, {problem.n}, {problem.k})",
+            "x = expected.diff(dim=1, prepend=torch.zeros_like(expected[:, :1]))",
+            f"result = torch.cumsum({x}, 1, dtype={TORCH_DTYPES[problem.out_dtype]})",
+        ]
 
 
 def _columns(x: torch.Tensor) -> Iterator[tuple[slice, list[slice], slice]]:

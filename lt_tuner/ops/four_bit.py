@@ -43,6 +43,9 @@ class FourBitProduct(ProductOperation):
     def rotated(self, problem: Problem) -> Sequence[int]:
         return Places.of(problem).matrices
 
+    def arithmetic(self, problem: Problem) -> str | None:
+        return "bf16" if problem.dtype == "bf16" else "fp16"  # which our kernels decode to
+
     def factor(self, problem: Problem, operands: Operands, side: int, at: Ranges) -> torch.Tensor:
         return four_bit.decode(problem, operands, side, at, torch.float64)
 

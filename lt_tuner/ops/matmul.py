@@ -6,6 +6,8 @@ import torch
 
 from lt_tuner.cuda import torch_state
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.dtypes import TORCH_DTYPES
+from lt_tuner.ops import scripts
 from lt_tuner.ops.product import ProductOperation, activate, bias_of
 from lt_tuner.ops.product_data import Data
 from lt_tuner.problems import Problem
@@ -38,6 +40,24 @@ class Matmul(ProductOperation):
             return float_product(a, b, bias, problem.activation, out)
         with torch_state.tf32(problem.dtype == "tf32"):
             return float_product(a, b, bias, problem.activation, out)
+
+    def script_lines(self, problem: Problem) -> list[str]:
+        """What torch does in a kernel of its own, such as an activation, is left out."""
+        lines, single = scripts.factors(problem, problem.batch), problem.batch == 1
+        arguments = ", ".join(scripts.cast(name, problem.dtype) for name in "ab")
+        call, expected = f"torch.matmul({arguments})", "a @ b"
+        if problem.dtype == "int8":
+            call = f"torch._int_mm({arguments})"
+        elif TORCH_DTYPES[problem.out_dtype] != TORCH_DTYPES[problem.dtype]:
+            call = f"torch.{'mm' if single else 'bmm'}({arguments}, out_dtype=torch.float32)"
+        elif problem.has_bias:
+            lines.append(f"bias = draw({problem.n})")
+            bias = scripts.cast("bias", problem.dtype)
+            call = f"torch.{'addmm' if single else 'baddbmm'}({bias}, {arguments})"
+            expected += " + bias"
+        if problem.dtype == "tf32":
+            lines.append('torch.set_float32_matmul_precision("high")')
+        return [*lines, f"result = {call}", f"expected = {expected}"]
 
 
 def int_mm_takes(a: torch.Tensor, b: torch.Tensor) -> bool:

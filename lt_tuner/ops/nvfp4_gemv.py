@@ -28,6 +28,9 @@ class Nvfp4Gemv(ProductOperation):
     def rotated(self, problem: Problem) -> Sequence[int]:
         return [A]
 
+    def arithmetic(self, problem: Problem) -> str | None:
+        return None
+
     def scale_specs(self, problem: Problem) -> tuple[Spec, ...]:
         counts = (nvfp4.scale_count(rows, problem.k, problem.scale_layout) for rows in (problem.m, 1))
         scales = (Spec.dense((problem.batch, count), nvfp4.SCALE_DTYPE) for count in counts)

@@ -75,6 +75,9 @@ class ProductOperation(Operation):
     def flop(self, problem: Problem) -> int:
         return 2 * problem.batch * problem.m * problem.n * problem.k
 
+    def arithmetic(self, problem: Problem) -> str | None:
+        return problem.dtype
+
     def gates(self, problem: Problem) -> list[Gate]:
         return [
             Gate(data.name, partial(self.fill, problem, data), data.rtol, data.atol)

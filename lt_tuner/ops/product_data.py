@@ -65,12 +65,16 @@ def gate_data(problem: Problem) -> list[Data]:
     return [_signed(problem), _large(problem, cancel=False), _large(problem, cancel=True), _random(problem)]
 
 
+def exact_density(problem: Problem, mean_square: float) -> float:
+    """The share of terms that keeps sums among the integers that the output type holds exactly."""
+    largest = 256 if problem.activation == "gelu_tanh" or problem.out_dtype == "bf16" else 2048
+    of_scales = 2.5**2 if problem.scale_mode not in ("none", "tensor", "row") else 1
+    return (largest / _SIGMAS) ** 2 / (mean_square * of_scales) / problem.k
+
+
 def _signed(problem: Problem) -> Data:
-    """Sums stay among the integers that the output type holds exactly, so that one lost term shows."""
-    gelu = problem.activation == "gelu_tanh"
-    largest = 256 if gelu or problem.out_dtype == "bf16" else 2048
-    mean_square = 2.5 * (2.5**2 if problem.scale_mode not in ("none", "tensor", "row") else 1)
-    density = (largest / _SIGMAS) ** 2 / mean_square / problem.k
+    """Sums stay small, so that one lost term shows."""
+    density = exact_density(problem, 2.5)
 
     def dense(block: Block) -> torch.Tensor:
         return block.signs().mul_(block.integers(1, 2))
@@ -81,7 +85,7 @@ def _signed(problem: Problem) -> Data:
         return block.chance(density).masked_fill_(owner, 1).mul_(block.signs())
 
     # On multiples of 16, GELU is exactly ReLU.
-    unit = 32.0 if gelu else 1.0
+    unit = 32.0 if problem.activation == "gelu_tanh" else 1.0
     a, b = (dense, sparse) if problem.n >= problem.m else (sparse, dense)
     return Data("exact", a, b, partial(_whole_bias, unit), unit)
 

@@ -6,10 +6,12 @@ import torch
 
 from lt_tuner.errors import UnsupportedError, first_line
 from lt_tuner.formats import scale_modes
+from lt_tuner.formats.dtypes import TORCH_DTYPES
 from lt_tuner.formats.spec import Spec
+from lt_tuner.ops import scripts
 from lt_tuner.ops.product import ProductOperation, activate, bias_of, fill_scales
 from lt_tuner.ops.product_data import Data
-from lt_tuner.problems.problem import Problem, ceil_div
+from lt_tuner.problems.problem import Problem, bias_dtype, ceil_div
 from lt_tuner.solvers.base import Operands, Solver
 from lt_tuner.solvers.cublaslt import CublasLtSolver
 
@@ -47,6 +49,38 @@ class ScaledMatmul(ProductOperation):
         for index in range(problem.batch):
             scaled_mm(problem, a[index], b[index], bias_of(problem, operands), scale_a, scale_b, out[index])
         return activate(out, problem.activation)
+
+    def script_lines(self, problem: Problem) -> list[str]:
+        """For one matrix of a batch. Scales in tiles are all 1, so that the script needs no word of tiles."""
+        lines, tiled = scripts.factors(problem, 1), problem.scale_mode in scale_modes.TILED_DTYPES
+        for name, spec in zip("ab", self.scale_specs(problem), strict=True):
+            drawn = f"torch.empty_strided({spec.shape}, {spec.strides}).random_(1, 3)"
+            lines.append(f"scale_{name} = {f'torch.ones({spec.shape}).to({spec.dtype})' if tiled else drawn}")
+        arguments = [
+            scripts.cast("a", problem.dtype),
+            scripts.cast("b", problem.dtype_b),
+            "scale_a",
+            "scale_b",
+        ]
+        if problem.dtype == "fp4_e2m1":
+            lines.append("codes = [torch.tensor([12, 10, 0, 2, 4]).byte()[x.long() + 2] for x in (a, b.mT)]")
+            lines.append(
+                "packed = [(x[:, ::2] | x[:, 1::2] << 4).view(torch.float4_e2m1fn_x2) for x in codes]"
+            )
+            arguments[:2] = "packed[0]", "packed[1].mT"
+        if problem.has_bias:
+            lines.append(f"bias = draw({problem.n})")
+            arguments.append(scripts.cast("bias", bias_dtype(problem)))
+        arguments += [f"out_dtype={TORCH_DTYPES[problem.out_dtype]}", f"use_fast_accum={problem.fast_accum}"]
+        lines.append(f"result = torch._scaled_mm({', '.join(arguments)})")
+        sides = zip(
+            ("a", "b.mT"), ("scale_a", "scale_b.mT"), scale_modes.BLOCKS[problem.scale_mode], strict=True
+        )
+        for matrix, scale, (down, along) in () if tiled else sides:
+            rows, ks = f"torch.arange(len({matrix}))[:, None]", f"torch.arange({problem.k})"
+            at = f"{rows} // {min(down, max(problem.m, problem.n))}, {ks} // {min(along, problem.k)}"
+            lines.append(f"{matrix}.mul_({scale}[{at}])")
+        return [*lines, f"expected = a @ b{' + bias' * problem.has_bias}"]
 
 
 def scaled_mm(

@@ -10,14 +10,14 @@ from lt_tuner.problems.four_bit import FP4
 from lt_tuner.problems.limits import MAX_RANGE_M
 from lt_tuner.problems.problem import Problem
 
-_TO = r"\s*(?:[-\u2010-\u2014\u2212:]|\.\.)\s*"
+TO = r"\s*(?:[-\u2010-\u2014\u2212:]|\.\.)\s*"
 _FIRST_HALF_STEP = 96
 
 
 def split_range(shape: spelling.Shape) -> tuple[int | None, spelling.Shape]:
     """The first M of "1-512x4096x4096" or (range(1, 513), 4096, 4096), and the shape at the last."""
     if isinstance(shape, str):
-        if match := re.fullmatch(rf"([\s(\[]*)(\d[\d,_^]*){_TO}(\d.*)", shape, re.DOTALL):
+        if match := re.fullmatch(rf"([\s(\[]*)(\d[\d,_^]*){TO}(\d.*)", shape, re.DOTALL):
             return spelling.parse_size("the first M", match[2]), match[1] + match[3]
     elif isinstance(shape, tuple | list) and shape and isinstance(rows := shape[0], range):
         if not rows or rows.step != 1:
@@ -33,7 +33,7 @@ def parse_tokens(tokens: object) -> list[range]:
     if isinstance(tokens, range):
         return [tokens]
     found = []
-    for text in re.split(r"[,;\s]+", re.sub(_TO, "-", str(tokens)).strip(" ,;[]()")):
+    for text in re.split(r"[,;\s]+", re.sub(TO, "-", str(tokens)).strip(" ,;[]()")):
         first, dash, last = text.partition("-")
         ends = [spelling.parse_size("each count of tokens", end) for end in (first, last if dash else first)]
         _check_order(*ends)

@@ -117,10 +117,7 @@ def parse_shape(shape: Shape) -> tuple[int, ...]:
     if isinstance(shape, int):
         parts = [str(shape)]
     elif isinstance(shape, str):
-        text = _plain(shape).replace("**", "^").strip("()[] ").rstrip(",;")
-        # Beside an x, a semicolon or a tab, a comma or a space can only separate thousands.
-        separator = next((each for each in (r"[x*]", ";", r"\t+") if re.search(each, text)), r"\s*,\s*|\s+")
-        parts = re.split(separator, text)
+        parts = split_sizes(shape)
     else:
         try:
             # These would pass for numbers, in an order or with values that nobody meant.
@@ -136,6 +133,13 @@ def parse_shape(shape: Shape) -> tuple[int, ...]:
         return tuple(parse_size("each size", part) for part in parts)
     except InputError as error:
         raise InputError(f"shape {_quoted(shape)}: {error} (write MxNxK, such as 16x4096x4096)") from None
+
+
+def split_sizes(shape: str) -> list[str]:
+    text = _plain(shape).replace("**", "^").strip("()[] ").rstrip(",;")
+    # Beside an x, a semicolon or a tab, a comma or a space can only separate thousands.
+    separator = next((each for each in (r"[x*]", ";", r"\t+") if re.search(each, text)), r"\s*,\s*|\s+")
+    return re.split(separator, text)
 
 
 def _plain(text: object) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from lt_tuner.cuda.torch_state import current_stream
+from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
 from lt_tuner.store.record import Config
@@ -51,6 +52,12 @@ class Plan:
     alignment: int = ALIGNMENT  # that every tensor's address needs
     launch: Launch | None = None  # the same work given bare addresses, which the hot path prefers
     given: Callable[[Extras], "Plan"] | None = None  # every plan of an operation with extras has it
+
+    def launch_on_parts(self) -> Launch:
+        """For addresses inside tensors, which have only the usual alignment."""
+        if self.launch is None or self.alignment > ALIGNMENT:
+            raise UnsupportedError("the plan cannot run on a part of a tensor")
+        return self.launch
 
     @classmethod
     def of_launch(
@@ -117,6 +124,10 @@ class Solver(ABC):
     def default(self, problem: Problem, device: torch.device) -> Config | None:
         """A config that needs no search to be right and to beat torch. May raise as `space` does."""
         return None
+
+    def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
+        """A config from another library or card, for this one. Raises an LtTunerError if it has no such."""
+        return config
 
     @abstractmethod
     def space(self, problem: Problem, device: torch.device) -> Space:

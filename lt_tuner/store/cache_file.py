@@ -1,7 +1,10 @@
 """One cache file: read leniently, and replaced whole under a lock."""
 
+import filecmp
+import gc
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +17,7 @@ from warnings import warn
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from lt_tuner.errors import CacheError, LtTunerWarning
 from lt_tuner.problems.demand import hull
@@ -71,7 +75,11 @@ def save(directory: Path, target: Target, *records: Record) -> Path:
             old = read(path, target)
         except DamagedFileError as error:
             old = None
-            warn(f"{error}; it is kept as {_set_aside(path).name}", LtTunerWarning, stacklevel=2)
+            warn(
+                f"{error}; it is kept as {path.rename(_spare_name(path, 'damaged')).name}",
+                LtTunerWarning,
+                stacklevel=2,
+            )
         entries = _not_replaced_by(records, old.entries if old else {})
         entries |= {record.problem.key: record.sealed(target).model_dump(mode="json") for record in records}
         if old is None or entries != old.entries:
@@ -90,6 +98,13 @@ def check_writable(directory: Path, target: Target) -> None:
             return
 
 
+def keep_a_copy(path: Path) -> Path:
+    """Beside it, under a name that nothing reads unasked."""
+    with _locked(path):
+        same = (each for each in path.parent.glob(f"{path.stem}.old-*") if filecmp.cmp(each, path, False))
+        return next(same, None) or shutil.copyfile(path, _spare_name(path, "old"))
+
+
 def _not_replaced_by(records: Sequence[Record], entries: dict[str, Any]) -> dict[str, Any]:
     """Intervals that are saved together make up one range, which an older search may have cut elsewhere."""
     parts = [record.problem for record in records if record.problem.first_m]
@@ -106,7 +121,7 @@ def _parse(path: Path, content: bytes) -> CacheFile:
     if not content.strip():
         raise DamagedFileError(f"{path} is empty")
     try:
-        document = json.loads(content)  # from bytes, so that an editor's BOM or UTF-16 is understood
+        document = _load(content)
     except UnicodeDecodeError:
         raise DamagedFileError(f"{path} is not UTF-8 text") from None
     except (ValueError, RecursionError) as error:
@@ -120,6 +135,19 @@ def _parse(path: Path, content: bytes) -> CacheFile:
         return CacheFile(path, Target.model_validate(document.get("target")), document["records"])
     except ValidationError as error:
         raise DamagedFileError(f"{path} has a malformed target: {_first_fault(error)}") from None
+
+
+def _load(content: bytes) -> Any:
+    """The first dispatch waits for this. Collections would find nothing here, and treble its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return from_json(content)
+    except ValueError:
+        return json.loads(content)  # slower, but it understands an editor's BOM or UTF-16
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
@@ -150,9 +178,9 @@ def _replace(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _set_aside(path: Path) -> Path:
-    names = (path.with_suffix(f".damaged-{number}") for number in count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+def _spare_name(path: Path, kind: str) -> Path:
+    names = (path.with_suffix(f".{kind}-{number}") for number in count(1))
+    return next(name for name in names if not name.exists())
 
 
 def _first_fault(error: ValidationError) -> str:

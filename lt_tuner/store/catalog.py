@@ -88,9 +88,9 @@ class Listed:
     record: Record
 
 
-def list_records(directory: Path, complain: Complain) -> Iterator[Listed]:
-    """Every sound record in `directory`, for any target."""
-    for file in _read_all(sorted(directory.glob("*.json")), complain):
+def list_records(source: Path, complain: Complain) -> Iterator[Listed]:
+    """Every sound record in a directory or a file, for any target."""
+    for file in _read_all([source] if source.is_file() else sorted(source.glob("*.json")), complain):
         for key in file.entries:
             try:
                 yield Listed(file.path, file.target, file.record(key))

@@ -30,6 +30,10 @@ class Target(_Model):
     def file_name(self) -> str:
         return f"{_slug(self.card)}_{self.sm_count}sm_cublaslt-{self.cublaslt}.json"
 
+    @property
+    def hardware(self) -> tuple[str, int]:
+        return self.card, self.sm_count
+
     def is_named(self, text: str | None) -> bool:
         """Whether `text` is part of the file's name, in any case and spacing."""
         return text is None or _slug(text) in _slug(self.file_name)

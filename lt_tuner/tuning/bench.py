@@ -62,30 +62,24 @@ class Guarded:
         return self.raw.as_strided((2, GUARD_BYTES), (GUARD_BYTES + nbytes, 1))
 
 
-class Bench:
-    def __init__(self, problem: Problem, operation: Operation, rig: Rig) -> None:
-        needed, available = planned_bytes(operation, problem, rig.cache_bytes), rig.reclaim()
-        if available is not None and needed > available:
-            raise UnsupportedError(
-                f"too large for the card: tuning needs {needed / 2**30:,.1f} GiB, "
-                f"and {available / 2**30:,.1f} GiB are free"
-            )
-        self.problem, self.operation, self.device = problem, operation, rig.device
-        self.generator = torch.Generator(rig.device).manual_seed(0)
+def check_fits(needed: int, available: int | None) -> None:
+    if available is not None and needed > available:
+        raise UnsupportedError(
+            f"too large for the card: it needs {needed / 2**30:,.1f} GiB, "
+            f"and {available / 2**30:,.1f} GiB are free"
+        )
+
+
+class Stand:
+    """What verifying needs."""
+
+    def __init__(self, problem: Problem, operation: Operation, device: torch.device) -> None:
+        self.problem, self.operation, self.device = problem, operation, device
+        self.generator = torch.Generator(device).manual_seed(0)
         output = operation.output_spec(problem)
-        self.output_memory = Guarded(output.nbytes, rig.device)
+        self.output_memory = Guarded(output.nbytes, device)
         self.out = self.output_memory.tensor(output)
         self._workspace: Guarded | None = None
-
-        self.timed_operands = self.new_operands()
-        operation.gates(problem)[-1].fill(self.timed_operands, self.generator)
-        self.copies = copies_to_rotate(operation, problem, rig.cache_bytes)
-        specs = operation.operand_specs(problem)
-        self._extra_copies = {
-            place: _copies_of(self.timed_operands[place], specs[place], self.copies - 1)
-            for place in operation.rotated(problem)
-        }
-        self._turns = cycle(range(self.copies))
 
     def new_operands(self) -> Operands:
         return [spec.zeros(self.device) for spec in self.operation.operand_specs(self.problem)]
@@ -98,6 +92,23 @@ class Bench:
 
     def free_workspace(self) -> None:
         self._workspace = None
+
+
+class Bench(Stand):
+    """And what timing needs."""
+
+    def __init__(self, problem: Problem, operation: Operation, rig: Rig) -> None:
+        check_fits(planned_bytes(operation, problem, rig.cache_bytes), rig.reclaim())
+        super().__init__(problem, operation, rig.device)
+        self.timed_operands = self.new_operands()
+        operation.gates(problem)[-1].fill(self.timed_operands, self.generator)
+        self.copies = copies_to_rotate(operation, problem, rig.cache_bytes)
+        specs = operation.operand_specs(problem)
+        self._extra_copies = {
+            place: _copies_of(self.timed_operands[place], specs[place], self.copies - 1)
+            for place in operation.rotated(problem)
+        }
+        self._turns = cycle(range(self.copies))
 
     def first_rows(self, m: int, operands: Operands) -> Operands:
         """The operands of the same problem at a smaller M."""

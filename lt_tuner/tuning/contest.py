@@ -9,8 +9,10 @@ from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Space
 from lt_tuner.store.record import TORCH, Record, Rival
 from lt_tuner.tuning import bits, race, summary
+from lt_tuner.tuning.calibration import calibrated, has_drifted
 from lt_tuner.tuning.cover import cover
 from lt_tuner.tuning.explore import Explorer
+from lt_tuner.tuning.heirs import Heirs
 from lt_tuner.tuning.messages import Anchor, Candidate, Done, Inquiry, Job, Message, Reason
 from lt_tuner.tuning.rig import Rig
 from lt_tuner.tuning.runner import TORCH_CANDIDATE
@@ -34,6 +36,8 @@ Times = dict[str, list[float]]
 
 def run_job(job: Job, rig: Rig, send: Callable[[Message], None]) -> Done:
     """Raises an LtTunerError that says why, if the problem cannot be tuned."""
+    # Now, while the memory that they take is free.
+    rig.gauges.read_gb_s(), rig.gauges.tflop_s(rig.operations[job.problem.op].arithmetic(job.point))
     return _Contest(job, rig, send, time.monotonic() - job.spent_s, _versions(job.point, rig)).run()
 
 
@@ -67,9 +71,10 @@ class _Contest:
             except UnsupportedError as refusal:
                 self._refusals[name] = str(refusal)
         stored = job.stored
-        current = stored is not None and versions.get(stored.solver) == stored.solver_version
+        current = stored is not None and self._operation.solver_of(stored)
         self._incumbent = Candidate(stored.solver, stored.config) if stored and current else None
         self._heuristic: Candidate | None = None
+        self._heirs = Heirs(job, self._operation, rig.device)
 
     def run(self) -> Done:
         promotion_s = self._try_first_candidates()
@@ -83,14 +88,15 @@ class _Contest:
         record = self._record(winner, times, exhausted)
         if self._job.problem.first_m:
             return self._cover(record, winner, leaders, times)
-        stored = self._job.stored
+        stored, (record,) = self._job.stored, self._finished([record])
         if (
             stored
             and summary.same_decision(stored, record)
+            and not has_drifted(stored, record)
             and summary.meets(stored, self._job.ask, self._versions)
         ):
             return Done((stored,), "kept")
-        return Done((record,), "tuned")
+        return Done((record,), "tuned", fate=self._heirs.fate(self._trials.known, winner, times))
 
     def _cover(self, record: Record, winner: Candidate, leaders: list[Candidate], times: Times) -> Done:
         job, anchor, cost = self._job, self._job.anchor, None
@@ -98,7 +104,15 @@ class _Contest:
             anchor = anchor or Anchor(winner, job.problem.m)
             self._trials.require(bits.of_anchor(self._trials.runner, anchor))
             cost = summary.rounded(max(race.gain(times[winner.key], each) for each in times.values()))
-        return Done(tuple(cover(self._trials, job, record, leaders, cost)), "tuned", anchor)
+        return Done(self._finished(cover(self._trials, job, record, leaders, cost)), "tuned", anchor)
+
+    def _finished(self, records: list[Record]) -> tuple[Record, ...]:
+        """Calibrated, and with all that the search has cost."""
+        records = [calibrated(self._trials, self._rig.gauges, each) for each in records]
+        spent = {"seconds": round(time.monotonic() - self._started, 2), "peak_bytes": self._rig.peak_bytes()}
+        return tuple(
+            each.model_copy(update={"effort": each.effort.model_copy(update=spent)}) for each in records
+        )
 
     def _try_first_candidates(self) -> float:
         """Returns how long a pass through the finalists' gates takes."""
@@ -108,7 +122,7 @@ class _Contest:
             if not trials.is_timed(TORCH_CANDIDATE):
                 raise UnsupportedError(f"no correct plan can match torch, which is {self._torch_trouble()}")
             trials.require(bits.of_torch(trials.runner))
-        first = [self._incumbent] if self._incumbent else []
+        first = [*([self._incumbent] if self._incumbent else []), *self._heirs.candidates]
         for name, space in self._spaces.items():
             picks = [Candidate(name, config) for config in space.first_picks()]
             if picks and self._operation.solvers[name].has_heuristic:
@@ -123,7 +137,7 @@ class _Contest:
             trials.screen(anchor.candidate)
             trials.require(bits.of_anchor(trials.runner, anchor))
             trials.promote([*first, anchor.candidate])
-        trials.promote(each for each in (TORCH_CANDIDATE, self._incumbent, self._heuristic) if each)
+        trials.promote(filter(None, (TORCH_CANDIDATE, self._incumbent, self._heirs.first, self._heuristic)))
         return time.monotonic() - started
 
     def _explore(self, deadline: float, promotion_s: float) -> bool:
@@ -164,6 +178,7 @@ class _Contest:
     def _last_race(self, challenger: Candidate | None) -> Times:
         """The best of thousands may owe its lead to where the operands happened to lie, so they move."""
         rivals = [TORCH_CANDIDATE, challenger, self._incumbent, self._heuristic, self._fastest_variant()]
+        rivals.append(self._heirs.first)
         timed = [each for each in rivals if each and self._trials.is_timed(each)]
         samplers = self._trials.samplers(timed, in_two_places=True)
         return race.race(samplers, *_LAST_RACE_ROUNDS, self._share_of_rest(0.6))
@@ -178,7 +193,7 @@ class _Contest:
         """The stored winner holds its place, or else torch does, until something surely beats it."""
         holder: Candidate | None = None
         torch_competes = self._trials.torch_competes or (self._trials.torch_would_do and not challenger)
-        for candidate in (self._incumbent, TORCH_CANDIDATE, challenger):
+        for candidate in (self._incumbent, TORCH_CANDIDATE, self._heirs.first, challenger):
             if candidate == TORCH_CANDIDATE and not torch_competes:
                 continue
             if candidate and self._trials.stands(candidate):
@@ -222,9 +237,7 @@ class _Contest:
             matches_torch=raced and self._matches_torch(winner),
             torch=self._rival(TORCH_CANDIDATE, times, host_us.get(TORCH)),
             heuristic=self._heuristic_rival(times),
-            effort=summary.effort(
-                self._job, self._versions, time.monotonic() - self._started, exhausted, self._rig.peak_bytes()
-            ),
+            effort=summary.effort(self._job, self._versions, exhausted),
         )
 
     def _matches_torch(self, winner: Candidate) -> bool:

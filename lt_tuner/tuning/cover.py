@@ -91,7 +91,7 @@ class _Cover:
             if gate is verifier.gates[0]:
                 self._inexact = set(self._rejections)
         for candidate, m in self._standing():
-            self._note(candidate, m, runner.watched(candidate, verifier.check_repeats, m))
+            self._note(candidate, m, runner.watched(candidate, runner.check_repeats, m))
         if trials.bits:
             challengers = [(each, m) for each, m in self._standing() if each.solver != TORCH]
             for candidate, m in bits.unlike(runner, trials.bits, challengers):

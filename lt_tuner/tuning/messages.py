@@ -7,7 +7,8 @@ from functools import cached_property
 
 from lt_tuner.errors import LtTunerError
 from lt_tuner.problems import Problem
-from lt_tuner.store.record import Config, Record, Target
+from lt_tuner.store.record import Config, Record, Rival, Target
+from lt_tuner.tuning.verdicts import Finding
 
 
 class Reason:
@@ -80,6 +81,23 @@ class Inquiry:
     records: tuple[Record, ...]
 
 
+@dataclass(frozen=True)
+class Examination:
+    """Is this record still right, and within `threshold` of its time? A Finding answers."""
+
+    record: Record
+    threshold: float
+    rebuild: bool = False  # it is from another library
+    hang_s: float = Ask.hang_s
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Is torch right on this problem? A Rival answers."""
+
+    problem: Problem
+
+
 @dataclass
 class Job:
     """One problem. After a fault it goes to a new worker, with all that was learnt."""
@@ -88,6 +106,7 @@ class Job:
     ask: Ask
     stored: Record | None = None
     seeds: list[Candidate] = field(default_factory=list)
+    older: list[Candidate] = field(default_factory=list)  # winners under another library, the nearest first
     trials: dict[str, Trial] = field(default_factory=dict)
     spent_s: float = 0.0
     explore: bool = True
@@ -124,6 +143,7 @@ class Done:
     records: tuple[Record, ...]  # a range has one for each interval
     status: str  # "tuned", or the stored record is "kept" after a search or "skipped" without one
     anchor: Anchor | None = None
+    fate: str = ""  # of the first of the job's older winners
 
 
 @dataclass(frozen=True)
@@ -131,4 +151,6 @@ class Failed:
     error: LtTunerError
 
 
-Message = Ready | Running | Trial | Faulted | Done | Failed
+Request = Job | Inquiry | Examination | Audit
+Answer = Done | Finding | Rival | Failed
+Message = Ready | Running | Trial | Faulted | Answer

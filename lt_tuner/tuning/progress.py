@@ -1,11 +1,12 @@
-"""Shows a search's progress on standard error."""
+"""Shows progress on standard error."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn, track
 
 from lt_tuner.problems import Problem
 from lt_tuner.tuning.messages import Ask, Job
@@ -15,6 +16,13 @@ from lt_tuner.tuning.supervisor import Watch
 _REFRESH_S = 0.2
 
 Search = Callable[[Sequence[Problem], Ask, Watch], Iterator[Outcome]]
+Item = TypeVar("Item")
+
+
+def counted(items: Sequence[Item], doing: str) -> Iterable[Item]:
+    """With a live bar on a terminal."""
+    console = Console(stderr=True)
+    return track(items, doing, console=console, transient=True) if console.is_terminal else items
 
 
 def search_with_progress(

@@ -10,6 +10,7 @@ from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.base import Operation
 from lt_tuner.solvers.target import target_of
 from lt_tuner.store.record import Target
+from lt_tuner.tuning.gauges import Gauges, GpuGauges
 from lt_tuner.tuning.timing import GpuTimer, Timer
 
 
@@ -23,6 +24,7 @@ class Rig:
     device: torch.device
     target: Target
     timer: Timer
+    gauges = Gauges()
     operations: Mapping[str, Operation] = OPERATIONS
     cache_bytes = 0
 
@@ -54,6 +56,7 @@ class GpuRig(Rig):
         for dtype in (torch.float64, torch.float16):
             square = torch.zeros(64, 64, dtype=dtype, device=self.device).normal_()
             torch.addmm(square[0], square, square)
+        self.gauges = GpuGauges(self.device, self.timer)
         self._kept_bytes = 0
 
     def finish(self) -> None:

@@ -17,7 +17,7 @@ from lt_tuner.tuning.verify import Verifier
 
 TORCH_CANDIDATE = Candidate(TORCH, {})
 
-_IDLE_LIMIT_S = 600.0
+IDLE_LIMIT_S = 600.0
 _SLOWEST_FLOP_PER_S = 1e11
 
 Result = TypeVar("Result")
@@ -46,6 +46,9 @@ class Runner:
     def forget(self, candidate: Candidate) -> None:
         self._plans.pop((candidate.key, self.problem.m), None)
 
+    def check_repeats(self, plan: Plan) -> Rejection | None:
+        return self.verifier.check_repeats(plan, self.bench.timed_operands)
+
     def on_first_rows(self, candidate: Candidate, m: int | None) -> Plan:
         """A plan that is given the bench's whole tensors."""
         plan = self.plan(candidate, m)
@@ -59,7 +62,7 @@ class Runner:
     ) -> Result | Rejection:
         """Runs `action` to its end on the device, with the blame for whatever happens on `candidate`."""
         # torch may load more of itself on a first call, and to call it hung would be to call it wrong.
-        self._send(Running(candidate, self._limit_s + (_IDLE_LIMIT_S if candidate.solver == TORCH else 0)))
+        self._send(Running(candidate, self._limit_s + (IDLE_LIMIT_S if candidate.solver == TORCH else 0)))
         self.verifier.look_at(m)
         try:
             result: Result | Rejection = action(self.on_first_rows(candidate, m))
@@ -67,5 +70,5 @@ class Runner:
             result = Rejection(Reason.FAILED, first_line(error))
         self.verifier.look_at(None)
         self._rig.finish()
-        self._send(Running(None, _IDLE_LIMIT_S))
+        self._send(Running(None, IDLE_LIMIT_S))
         return result

@@ -3,21 +3,22 @@
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from types import TracebackType
 
 from lt_tuner.errors import LtTunerWarning
 from lt_tuner.problems import Problem
-from lt_tuner.problems.demand import hull
+from lt_tuner.problems.demand import Calls, Demand, hull, merged
 from lt_tuner.problems.limits import MAX_RANGE_M
 from lt_tuner.problems.ranges import stretches
 from lt_tuner.store import cache_file, locations
-from lt_tuner.store.catalog import Catalog
+from lt_tuner.store.catalog import Catalog, Listed
 from lt_tuner.store.record import Record, Target
 from lt_tuner.tuning.messages import Anchor, Ask, Candidate, Done, Failed, Inquiry, Job
 from lt_tuner.tuning.supervisor import Supervisor, Watch
+from lt_tuner.tuning.upgrade import Older
 from lt_tuner.tuning.worker import GPU_RIG
 
 
@@ -27,6 +28,7 @@ class Outcome:
     status: str  # "tuned", "kept", "skipped", "failed", or "deferred" for lack of time
     records: tuple[Record, ...] = ()  # a range has one for each interval
     failure: str = ""
+    fate: str = ""  # of an older cache's winner
 
     @property
     def record(self) -> Record | None:
@@ -35,16 +37,29 @@ class Outcome:
 
 class Session:
     def __init__(self, cache: Path, device: int = 0, rig: str = GPU_RIG) -> None:
-        self._cache, self._supervisor = cache, Supervisor(rig, device)
+        self._cache, self._supervisor = cache, Supervisor(device, rig=rig)
         self.target = self._supervisor.target
         self.path = cache / self.target.file_name
         self._complaints: set[str] = set()
+        self._calls = Calls()
+        self.older = Older((), self.target)
 
     def __enter__(self) -> "Session":
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._supervisor.close()
+
+    def expect(self, demands: Sequence[Demand], older: Sequence[Listed] = ()) -> list[Demand]:
+        """Notes how often each problem runs, and what an older cache says. Returns its problems too."""
+        self.older = Older(older, self.target)
+        if any(path.resolve() == self.path.resolve() for path in self.older.paths):
+            copy = cache_file.keep_a_copy(self.path)
+            self._complain(f"{self.path} is upgraded in place; the old file is kept as {copy.name}")
+        given = {demand.problem for demand in demands}
+        everything = merged([*demands, *(each for each in self.older.demands() if each.problem not in given)])
+        self._calls = Calls(everything)
+        return everything
 
     def search(
         self, problems: Iterable[Problem], ask: Ask, watch: Watch = lambda job: None
@@ -61,9 +76,9 @@ class Session:
             elif problem.first_m:
                 outcome = self._search_range(problem, ask, [own, shipped], watch)
             else:
-                stored = next(own.records(problem.key), None)
-                done = self._supervisor.run(Job(problem, ask, stored, _seeds([shipped], problem)), watch)
-                outcome = _outcome(problem, done, self.target)
+                stored = next((each for each in own.records(problem.key) if not self._is_old(each)), None)
+                job = self._job(problem, ask, _seeds([shipped], problem), stored=stored)
+                outcome = self._outcome(problem, self._supervisor.run(job, watch))
             self.save(outcome.records if outcome.status == "tuned" else (), self.target)
             yield outcome
 
@@ -86,10 +101,11 @@ class Session:
             records = _invariant_range(own, problem)
         else:
             records = own.intervals(problem) if problem.first_m else list(own.records(problem.key))
+        records = [record for record in records if not self._is_old(record)]
         if _gaps(problem, records):
             return None
-        done = self._supervisor.inquire(Inquiry(ask, tuple(records)))
-        if done is None or _gaps(problem, done.records):
+        done = self._supervisor.ask(Inquiry(self._ask_for(problem, ask), tuple(records)))
+        if not isinstance(done, Done) or _gaps(problem, done.records):
             return None
         return Outcome(problem, "skipped", done.records)
 
@@ -105,7 +121,7 @@ class Session:
         while pending:
             part = pending.pop()
             seeds = [Candidate(each.solver, each.config) for each in records[-1:]] + _seeds(catalogs, part)
-            done = self._supervisor.run(Job(part, ask, seeds=seeds, anchor=anchor), watch)
+            done = self._supervisor.run(self._job(part, ask, seeds, anchor=anchor), watch)
             if isinstance(done, Failed):
                 return Outcome(problem, "failed", failure=f"at M = {part.m}: {done.error}")
             gaps = _gaps(part, done.records)
@@ -116,7 +132,38 @@ class Session:
             records += reversed(done.records)
             anchor, pending = done.anchor, pending + gaps
         ordered = sorted(records, key=lambda record: record.problem.m)
-        return _outcome(problem, Done(tuple(ordered), "tuned"), self.target)
+        return self._outcome(problem, Done(tuple(ordered), "tuned"))
+
+    def _is_old(self, record: Record) -> bool:
+        return record in self.older.of(record.problem)
+
+    def _ask_for(self, problem: Problem, ask: Ask) -> Ask:
+        """An upgrade keeps the promise that a record was tuned under."""
+        older = self.older.of(problem)
+        return replace(ask, match_torch=True) if older and older[0].effort.match_torch else ask
+
+    def _job(
+        self,
+        problem: Problem,
+        ask: Ask,
+        seeds: list[Candidate],
+        stored: Record | None = None,
+        anchor: Anchor | None = None,
+    ) -> Job:
+        older = [Candidate(each.solver, each.config) for each in self.older.of(problem)]
+        return Job(problem, self._ask_for(problem, ask), stored, seeds, older, anchor=anchor)
+
+    def _outcome(self, problem: Problem, done: Done | Failed) -> Outcome:
+        if isinstance(done, Failed):
+            return Outcome(problem, "failed", failure=str(done.error))
+        records = done.records
+        if done.status == "tuned":
+            records = tuple(
+                each.model_copy(update={"calls": self._calls.of(each.problem) or 1.0}) for each in records
+            )
+        return Outcome(
+            problem, done.status, tuple(each.sealed(self.target) for each in records), fate=done.fate
+        )
 
     def _complain(self, error: object) -> None:
         if str(error) not in self._complaints:
@@ -137,9 +184,3 @@ def _gaps(problem: Problem, records: Iterable[Record]) -> list[Problem]:
     covered = {m for record in records for m in record.problem.rows}
     runs = [list(run) for known, run in groupby(problem.rows, covered.__contains__) if not known]
     return [problem.between(run[0], run[-1]) for run in runs]
-
-
-def _outcome(problem: Problem, done: Done | Failed, target: Target) -> Outcome:
-    if isinstance(done, Failed):
-        return Outcome(problem, "failed", failure=str(done.error))
-    return Outcome(problem, done.status, tuple(record.sealed(target) for record in done.records))

@@ -29,19 +29,20 @@ def rival(rejection: Rejection | None, time_us: float | None, host_us: float | N
     )
 
 
-def effort(job: Job, versions: Mapping[str, str], seconds: float, exhausted: bool, peak_bytes: int) -> Effort:
+def effort(job: Job, versions: Mapping[str, str], exhausted: bool) -> Effort:
+    """Its time and memory are filled in when the search ends."""
     trials = job.trials.values()
     times = sorted(trial.time_us for trial in trials if trial.time_us)
     return Effort(
         budget_s=job.ask.budget_s,
-        seconds=round(seconds, 2),
+        seconds=0,
         exhausted=exhausted,
         match_torch=job.ask.match_torch,
         solvers=dict(versions),
         tried=len(trials),
         rejected=dict(Counter(trial.rejection.reason for trial in trials if trial.rejection)),
         deciles_us=[rounded(times[(len(times) - 1) * tenth // 10]) for tenth in range(11)],
-        peak_bytes=peak_bytes,
+        peak_bytes=0,
         torch_version=torch.__version__,
     )
 

@@ -104,7 +104,7 @@ class Trials:
         for gate in self._verifier.gates[1:]:
             self._verifier.load(gate)
             self._sift(fresh.values(), partial(self._verifier.check, gate=gate))
-        self._sift(fresh.values(), self._verifier.check_repeats)
+        self._sift(fresh.values(), self.runner.check_repeats)
         if self._job.problem.batch_invariant and not self._job.anchor:
             self._sift(
                 (each for each in fresh.values() if each.solver != TORCH), partial(check_places, self.runner)

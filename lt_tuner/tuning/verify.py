@@ -5,7 +5,7 @@ import torch
 from lt_tuner.ops.base import Gate
 from lt_tuner.ops.blocks import BLOCK_ELEMENTS
 from lt_tuner.solvers.base import Operands, Plan
-from lt_tuner.tuning.bench import GUARD_BYTES, Bench
+from lt_tuner.tuning.bench import GUARD_BYTES, Stand
 from lt_tuner.tuning.messages import Reason, Rejection
 
 _POISON = 0xFF  # NaN in every floating-point type
@@ -16,15 +16,15 @@ _REPEATS = 4
 class Verifier:
     """Holds the data of one gate at a time, so check many plans at one gate before going to the next."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        self.gates = bench.operation.gates(bench.problem)
-        self.operands = bench.new_operands()
-        self._poison = _POISON if bench.out.is_floating_point() else _INTEGER_POISON
+    def __init__(self, stand: Stand) -> None:
+        self._stand = stand
+        self.gates = stand.operation.gates(stand.problem)
+        self.operands = stand.new_operands()
+        self._poison = _POISON if stand.out.is_floating_point() else _INTEGER_POISON
         self._rows: int | None = None
-        self._out, self._output_bands = bench.out, bench.output_memory.bands(bench.out.nbytes)
+        self._out, self._output_bands = stand.out, stand.output_memory.bands(stand.out.nbytes)
         self._intact = {
-            value: torch.full((2, GUARD_BYTES), value, dtype=torch.uint8, device=bench.device)
+            value: torch.full((2, GUARD_BYTES), value, dtype=torch.uint8, device=stand.device)
             for value in {self._poison, _POISON}
         }
         self._expected: torch.Tensor | None = None
@@ -33,28 +33,28 @@ class Verifier:
     def look_at(self, rows: int | None) -> None:
         """From now on, plans are to write only so many of the output's first rows, or with None all."""
         if rows != self._rows:
-            self._rows, self._out = rows, self._bench.out[:, :rows]
-            self._output_bands = self._bench.output_memory.bands(self._out.nbytes)
+            self._rows, self._out = rows, self._stand.out[:, :rows]
+            self._output_bands = self._stand.output_memory.bands(self._out.nbytes)
 
     def load(self, gate: Gate) -> torch.Tensor:
         """Draws the gate's data unless it is at hand, and returns the result to expect."""
         if self._expected is None or self._loaded is not gate:
             self.draw(gate)
-            out = self._bench.out
+            out = self._stand.out
             expected = torch.empty_like(out, dtype=out.dtype if gate.exact else torch.float32)
-            self._bench.operation.reference(self._bench.problem, self.operands, expected)
+            self._stand.operation.reference(self._stand.problem, self.operands, expected)
             self._expected, self._loaded = expected, gate
         return self._expected
 
     def draw(self, gate: Gate) -> None:
         """Fresh operands, with no reference."""
         self.make_room()
-        gate.fill(self.operands, self._bench.generator)
+        gate.fill(self.operands, self._stand.generator)
 
     def make_room(self) -> None:
         """Frees the reference and the workspace, for work that has temporaries of its own."""
         self._expected = None
-        self._bench.free_workspace()
+        self._stand.free_workspace()
 
     def check(self, plan: Plan, gate: Gate) -> Rejection | None:
         expected = self.load(gate)[:, : self._rows]
@@ -64,16 +64,16 @@ class Verifier:
             return Rejection(Reason.OUT_OF_BOUNDS)
         if gate.exact and torch.equal(out, expected):
             return None
-        self._bench.free_workspace()  # makes room
+        self._stand.free_workspace()  # makes room
         if not (misses := _count_misses(out, expected, gate)):
             return None
         reason = Reason.WRONG if gate is self.gates[0] else Reason.LESS_PRECISE
         return Rejection(reason, f"{misses:,} of {out.numel():,} outputs are off on {gate.name} data")
 
-    def check_repeats(self, plan: Plan) -> Rejection | None:
+    def check_repeats(self, plan: Plan, operands: Operands) -> Rejection | None:
         self._expected = None  # makes room
-        first = self.run(plan, self._bench.timed_operands).clone()
-        if all(self.gives(plan, self._bench.timed_operands, first) for _ in range(_REPEATS)):
+        first = self.run(plan, operands).clone()
+        if all(self.gives(plan, operands, first) for _ in range(_REPEATS)):
             return None
         return Rejection(Reason.NOT_REPEATABLE, "the same operands gave different bits")
 
@@ -83,18 +83,18 @@ class Verifier:
 
     def run(self, plan: Plan, operands: Operands) -> torch.Tensor:
         """Runs into a poisoned output, with a dirty workspace."""
-        workspace = self._bench.workspace(plan.workspace_bytes)
-        self._bench.output_memory.raw.fill_(self._poison)
+        workspace = self._stand.workspace(plan.workspace_bytes)
+        self._stand.output_memory.raw.fill_(self._poison)
         if plan.workspace_bytes:
             workspace.raw[: plan.workspace_bytes + 2 * GUARD_BYTES].fill_(_POISON)
-        plan.run(self._bench.out, operands, workspace.inside.data_ptr())
+        plan.run(self._stand.out, operands, workspace.inside.data_ptr())
         return self._out
 
     def _stayed_in_bounds(self, plan: Plan) -> bool:
         if not torch.equal(self._output_bands, self._intact[self._poison]):
             return False
         size = plan.workspace_bytes
-        return not size or torch.equal(self._bench.workspace(size).bands(size), self._intact[_POISON])
+        return not size or torch.equal(self._stand.workspace(size).bands(size), self._intact[_POISON])
 
 
 def _count_misses(out: torch.Tensor, expected: torch.Tensor, gate: Gate) -> int:

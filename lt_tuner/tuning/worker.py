@@ -7,7 +7,7 @@ import tempfile
 from multiprocessing.connection import Pipe
 
 from lt_tuner.errors import NoGpuError
-from lt_tuner.tuning.messages import Failed, Faulted, Inquiry, Job, Message, Ready, Reason, Rejection
+from lt_tuner.tuning.messages import Failed, Faulted, Message, Ready, Reason, Rejection, Request
 
 GPU_RIG = "lt_tuner.tuning.rig:GpuRig"
 _START_S = 300
@@ -61,9 +61,9 @@ class Worker:
         assert isinstance(greeting, Ready)
         self.target = greeting.target
 
-    def send(self, job: Job | Inquiry) -> None:
+    def send(self, request: Request) -> None:
         try:
-            self._connection.send(job)
+            self._connection.send(request)
         except OSError:
             raise WorkerLostError(self._death()) from None
 

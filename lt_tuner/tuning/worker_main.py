@@ -1,15 +1,28 @@
-"""The worker process, which answers its parent's jobs one at a time."""
+"""The worker process, which answers its parent's requests one at a time."""
 
 import os
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
 import torch
 
 from lt_tuner.errors import LtTunerError, NoGpuError, UnsupportedError, first_line
+from lt_tuner.tuning.audit import audit
 from lt_tuner.tuning.contest import answer_inquiry, run_job
-from lt_tuner.tuning.messages import Failed, Faulted, Inquiry, Job, Message, Ready
+from lt_tuner.tuning.examine import examine
+from lt_tuner.tuning.messages import (
+    Answer,
+    Audit,
+    Examination,
+    Failed,
+    Faulted,
+    Inquiry,
+    Message,
+    Ready,
+    Request,
+)
 from lt_tuner.tuning.rig import DeviceLostError, Rig
 
 
@@ -27,20 +40,24 @@ def main(descriptor: str, rig_name: str, device: str) -> None:
     connection.send(Ready(rig.target))
     with torch.no_grad():
         while True:
-            connection.send(_answer(connection.recv(), rig, connection))
+            connection.send(answer(connection.recv(), rig, connection.send))
 
 
-def _answer(job: Job | Inquiry, rig: Rig, connection: Connection) -> Message:
+def answer(request: Request, rig: Rig, send: Callable[[Message], None]) -> Answer:
     try:
-        if isinstance(job, Inquiry):
-            return answer_inquiry(job, rig)
-        return run_job(job, rig, connection.send)
+        if isinstance(request, Inquiry):
+            return answer_inquiry(request, rig)
+        if isinstance(request, Examination):
+            return examine(request, rig, send)
+        if isinstance(request, Audit):
+            return audit(request, rig, send)
+        return run_job(request, rig, send)
     except LtTunerError as error:
         return Failed(error)
     except torch.OutOfMemoryError:
         return Failed(UnsupportedError("too large for the card: it ran out of memory"))
     except DeviceLostError as error:
-        connection.send(Faulted(str(error)))
+        send(Faulted(str(error)))
         os._exit(1)  # torch's clean-up would only raise again
 
 

@@ -23,10 +23,10 @@ from tests.nvfp4_data import exact_gemv, gemv_operands
 def rejections(name, tuned, chosen, gates=slice(None)):
     operation, rig = OPERATIONS[tuned.op], Rig()
     rig.device = GPU
-    verifier = Verifier(Bench(tuned, operation, rig))
+    verifier = Verifier(bench := Bench(tuned, operation, rig))
     plans = [operation.solvers[name].build(tuned, config, GPU) for config in chosen]
     found = [(plan.summary, verifier.check(plan, gate)) for gate in verifier.gates[gates] for plan in plans]
-    found += [(plan.summary, verifier.check_repeats(plan)) for plan in plans]
+    found += [(plan.summary, verifier.check_repeats(plan, bench.timed_operands)) for plan in plans]
     return [f"{summary}: {rejection}" for summary, rejection in found if rejection]
 
 

@@ -16,6 +16,7 @@ from lt_tuner.solvers.base import Extras
 from lt_tuner.solvers.kernels.copy import Copy, Rows, copy_kernel
 from lt_tuner.solvers.kernels.four_bit_launch import Arguments
 from lt_tuner.solvers.kernels.four_bit_tiled import stage_kernel
+from lt_tuner.tuning.gauges import streaming_kernel
 from tests.helpers import python
 from tests.kernel_cases import AMPERE, BLACKWELL, HOPPER, KERNEL_CASES, some_configs
 
@@ -33,6 +34,7 @@ def test_every_kernel_compiles_with_no_warning_and_takes_the_bytes_that_it_is_gi
     assert nvrtc.architecture(card.capability) == arch
     row = Rows(1, 4, 4)
     kernels = [Kernel(CLEAR, 1, 32, 1, (1,)), *(copy_kernel([Copy(row, row)], size) for size in (1, 2, 4))]
+    kernels += [streaming_kernel(2**20, copies) for copies in (False, True)]
     for name, tuned in KERNEL_CASES:
         solver = OPERATIONS[tuned.op].solvers[name]
         configs = some_configs(name, tuned, card, 1)[1:]

@@ -1,13 +1,22 @@
+import copy
 import json
+import sys
+import warnings
+from collections import deque
+from subprocess import CompletedProcess
 
 import pytest
 
 from lt_tuner import dispatcher
+from lt_tuner.commands import main
 from lt_tuner.dispatcher import plans
 from lt_tuner.dispatcher.router import Router
+from lt_tuner.ops import OPERATIONS
 from lt_tuner.store import cache_file
+from lt_tuner.tuning import supervisor
 from lt_tuner.tuning.contest import answer_inquiry, run_job
 from lt_tuner.tuning.messages import Ask, Inquiry, Job
+from lt_tuner.tuning.worker_main import answer
 from tests.unit import cpu_solvers
 
 
@@ -44,3 +53,39 @@ def cpu_dispatcher(monkeypatch):
     monkeypatch.setattr(dispatcher, "_router", router)
     monkeypatch.setattr(plans, "_warned", set())
     return dispatcher
+
+
+class LocalWorker:
+    """Answers in this process, since a real worker takes seconds to start. No plan may crash or hang."""
+
+    def __init__(self, rig, device):
+        self._rig, self._messages = cpu_solvers.CpuRig(), deque()
+        self.target = self._rig.target
+
+    def send(self, request):
+        self._messages.append(answer(copy.deepcopy(request), self._rig, self._messages.append))
+
+    def receive(self, limit_s):
+        return self._messages.popleft()
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def no_worker(monkeypatch):
+    monkeypatch.setattr(supervisor, "Worker", LocalWorker)
+
+
+@pytest.fixture
+def command(no_worker, monkeypatch, capsys):
+    """Runs the command line in this process, on the CPU rig."""
+    monkeypatch.setitem(OPERATIONS, "matmul", cpu_solvers.CpuMatmul())
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lt-tuner", *map(str, arguments)])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as ending:
+            main()
+        return CompletedProcess(arguments, ending.value.code, *capsys.readouterr())
+
+    return run

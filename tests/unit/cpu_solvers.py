@@ -2,7 +2,8 @@
 
 A plan returns what it "costs" in microseconds, and the timer reports that. The environment variable
 CPU_SOLVERS carries the configs and torch's behaviour to the worker process. Its `at` holds exceptions: by M,
-and then by a config's cost or "torch", another behaviour and cost.
+and then by a config's cost or "torch", another behaviour and cost. `slowdown` multiplies every cost, and
+`clock` is what the rig says of its own speed.
 """
 
 import ctypes
@@ -20,6 +21,7 @@ from lt_tuner.ops.product import activate
 from lt_tuner.ops.scaled_matmul import ScaledMatmul
 from lt_tuner.solvers.base import Listed, Plan, Solver
 from lt_tuner.store.record import Target
+from lt_tuner.tuning.gauges import Gauges
 from lt_tuner.tuning.rig import Rig
 
 VARIABLE = "CPU_SOLVERS"
@@ -35,7 +37,7 @@ def settings():
 
 def behaviour_at(problem, name, does, us):
     does, us = settings().get("at", {}).get(str(problem.m), {}).get(str(name), (does, us))
-    return BEHAVIOURS[does], us
+    return BEHAVIOURS[does], us * settings().get("slowdown", 1)
 
 
 def product(problem, operands, ks=slice(None), dtype=torch.float64):
@@ -149,6 +151,11 @@ class CpuSolver(Solver):
         names = ("does", "us", "workspace")
         return Listed([dict(zip(names, each, strict=False)) for each in settings().get("configs", [])])
 
+    def carried_over(self, problem, config, device):
+        if config["us"] in settings().get("gone", []):
+            raise UnsupportedError("no such algorithm")
+        return config
+
     def build(self, problem, config, device):
         if config.get("does") not in BEHAVIOURS:
             raise CacheError("no such behaviour")
@@ -188,10 +195,16 @@ class CostTimer:
         return 10.0
 
 
+class CpuGauges(Gauges):
+    def clock_mhz(self):
+        return settings().get("clock", 1000)
+
+
 class CpuRig(Rig):
     def __init__(self, index=0):
         self.device = torch.device("cpu")
-        self.target = TARGET
+        self.target = TARGET.model_copy(update=settings().get("target", {}))
+        self.gauges = CpuGauges()
         self.timer = CostTimer()
         self.operations = {"matmul": CpuMatmul(), "scaled_matmul": ScaledMatmul(())}
 

@@ -1,7 +1,6 @@
 """Ranges of M, from their spelling to their replay, over the CPU solvers."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,13 +12,13 @@ from lt_tuner.problems import ProblemOptions
 from lt_tuner.problems.demand import Demand
 from lt_tuner.problems.ranges import over_range, parse_tokens, stretches
 from lt_tuner.store import cache_file
-from lt_tuner.tuning import cover, supervisor, worker_main
+from lt_tuner.tuning import cover
 from lt_tuner.tuning.agenda import agenda, within
 from lt_tuner.tuning.messages import Ask
 from lt_tuner.tuning.session import Session
 from lt_tuner.workloads import Workload
 from tests.helpers import exact_linear, integers, padded, problem
-from tests.unit.cpu_solvers import RIG, TARGET, CpuRig
+from tests.unit.cpu_solvers import RIG, TARGET
 
 
 def linear(rows, dtype="fp16", invariant=False):
@@ -34,21 +33,6 @@ def intervals(records):
 def search(cache, *problems, **ask):
     with Session(cache, rig=RIG) as session:
         return list(session.search(problems, Ask(**{"budget_s": 5, **ask})))
-
-
-@pytest.fixture
-def no_worker(monkeypatch):
-    """Runs jobs in this process, which saves the seconds that a worker takes to start."""
-
-    class InProcess:
-        def __init__(self, rig, device):
-            self.target, self.send, self.close = TARGET, self._answer, lambda: None
-
-        def _answer(self, job):
-            answer = worker_main._answer(job, CpuRig(), SimpleNamespace(send=lambda message: None))
-            self.receive = lambda limit_s: answer
-
-    monkeypatch.setattr(supervisor, "Worker", InProcess)
 
 
 def stored(cache):

@@ -19,7 +19,8 @@ from tests.unit.cpu_solvers import RIG, TARGET
 # The real entry points, on the CPU rig, with no main guard.
 ON_CPU = f"""
 import functools
-from lt_tuner.tuning import session
+from lt_tuner.tuning import session, supervisor
+supervisor.Supervisor.__init__ = functools.partialmethod(supervisor.Supervisor.__init__, rig={RIG!r})
 session.Session.__init__ = functools.partialmethod(session.Session.__init__, rig={RIG!r})
 """
 CLI_ON_CPU = ON_CPU + "from lt_tuner.commands import main; main()"

@@ -8,12 +8,10 @@ import torch
 
 from lt_tuner.cuda import driver
 from lt_tuner.cuda.device import card
-from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats import four_bit
-from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Extras, Launch, Plan, Solver, Space
-from lt_tuner.solvers.cublaslt.solver import plan_of, product_of
+from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of, product_of
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
 from lt_tuner.store.record import Config
 
@@ -31,16 +29,17 @@ class CublasLtNvfp4Solver(Solver):
         single = _single(problem)
         return AlgorithmSpace(single, product_of(single, device, device_scalars=True), card(device.index))
 
+    def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
+        return from_fields(product_of(_single(problem), device, device_scalars=True), config)
+
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
         dense = [spec.strides[0] for spec in four_bit.operand_specs(problem)[:4]]
 
         def given(extras: Extras) -> Plan:
             alpha = None if extras.on_device(0) else extras.number(0)
             plan = plan_with_alpha(_single(problem), config, device, alpha)
-            if plan.launch is None or plan.alignment > ALIGNMENT:
-                raise UnsupportedError("the plan cannot run on a part of a tensor")
             strides = (2 * problem.m * problem.n, *(extras.batch_strides or dense))
-            launch = _for_each(problem.batch, strides, plan.launch)
+            launch = _for_each(problem.batch, strides, plan.launch_on_parts())
             return Plan.of_launch(launch, device, plan.summary, plan.workspace_bytes)
 
         return replace(given(Extras()), given=given)

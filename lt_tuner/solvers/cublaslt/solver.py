@@ -7,7 +7,7 @@ from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Plan, Solver, Space
-from lt_tuner.solvers.cublaslt.algorithm import from_config
+from lt_tuner.solvers.cublaslt.algorithm import Fields, from_config, to_config
 from lt_tuner.solvers.cublaslt.launch import Scalars
 from lt_tuner.solvers.cublaslt.product import Product
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
@@ -26,6 +26,16 @@ class CublasLtSolver(Solver):
 
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
         return plan_of(product_of(problem, device), config, device)
+
+    def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
+        return from_fields(product_of(problem, device), config)
+
+
+def from_fields(product: Product, config: Config) -> Config:
+    """An algorithm's bytes hold for one version of the library, and its fields for all."""
+    if (algo := product.checked(fields := Fields.of_config(config))) is None:
+        raise UnsupportedError(f"cuBLASLt refuses {fields} for this problem")
+    return to_config(algo, fields)
 
 
 def product_of(problem: Problem, device: torch.device, device_scalars: bool = False) -> Product:

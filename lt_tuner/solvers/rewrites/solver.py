@@ -11,7 +11,6 @@ import torch
 from lt_tuner.cuda import nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import CacheError, UnsupportedError
-from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems.problem import Problem, itemsize
 from lt_tuner.solvers.base import Configs, Launch, Plan, Solver, Space
 from lt_tuner.solvers.kernels.copy import JOBS, copy_kernel
@@ -56,6 +55,14 @@ class RewriteSolver(Solver):
             raise UnsupportedError("no aligned form of this product has an algorithm")
         return _RewriteSpace(spaces)
 
+    def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
+        recipe, configs = recipe_of(problem, config)
+        pairs = zip(recipe.parts, configs, strict=True)
+        return {
+            **config,
+            "parts": [self._inner.carried_over(part.problem, old, device) for part, old in pairs],
+        }
+
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
         recipe, configs = recipe_of(problem, config)
         plans = [
@@ -68,11 +75,10 @@ class RewriteSolver(Solver):
             raise UnsupportedError(
                 "the plan needs more memory than one padded copy of the operands and output"
             )
-        products: list[_Step] = []
-        for part, plan in zip(recipe.parts, plans, strict=True):
-            if plan.launch is None or plan.alignment > ALIGNMENT:
-                raise UnsupportedError("the plan cannot run on a part of a tensor")
-            products.append((plan.launch, (inner_workspace, *part.places)))
+        products: list[_Step] = [
+            (plan.launch_on_parts(), (inner_workspace, *part.places))
+            for part, plan in zip(recipe.parts, plans, strict=True)
+        ]
         steps = [*_copies(recipe.before, problem, device), *products, *_copies(recipe.after, problem, device)]
         summary = f"{config['recipe']} to {config['row_bytes']} bytes: {plans[0].summary}"
         return Plan.of_launch(_in_turn(steps), device, summary, recipe.workspace_bytes)

@@ -1,0 +1,1 @@
+"""Checks of a cache, and audits of torch."""

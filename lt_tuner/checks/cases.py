@@ -1,0 +1,136 @@
+"""Finds the records that a check must look at. It only reads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+from lt_tuner.errors import CacheError
+from lt_tuner.problems import Problem
+from lt_tuner.store import cache_file
+from lt_tuner.store.cache_file import CacheFile, DamagedFileError
+from lt_tuner.store.catalog import Catalog, Listed
+from lt_tuner.store.locations import shipped_cache
+from lt_tuner.store.record import Target
+from lt_tuner.tuning.verdicts import Finding, Verdict
+
+
+@dataclass
+class Case:
+    """One row of the results: what is known already, and the records to judge, each for the target given."""
+
+    name: str
+    card: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    records: list[tuple[Listed, Target]] = field(default_factory=list)
+
+
+class Shelf:
+    """A cache's files."""
+
+    def __init__(self, directory: Path, card: str | None = None) -> None:
+        self._directory, self._card = directory, card
+        self.files: list[CacheFile] = []
+        self.faults: list[Case] = []
+        for path in sorted(directory.glob("*.json")):
+            try:
+                file = cache_file.read(path)
+                if file and file.target.file_name != path.name:
+                    raise DamagedFileError(
+                        f"{path} is never read, unless it is named {file.target.file_name}"
+                    )
+            except DamagedFileError as error:
+                self.faults.append(Case(path.name, findings=[Finding(Verdict.WRONG, str(error))]))
+            else:
+                self.files += [file] if file and file.target.is_named(card) else []
+        self.files.sort(key=lambda file: -file.target.cublaslt)
+
+    def latest_targets(self) -> list[Target]:
+        """With no GPU to ask, each card is taken to have the latest library that it has records for."""
+        targets = {file.target.hardware: file.target for file in reversed(self.files)}
+        return sorted(targets.values(), key=str)
+
+    def whole(self, targets: Sequence[Target], wants: Callable[[Problem], bool]) -> list[Case]:
+        cases = [case for target in targets for case in self._records(target, wants)]
+        if cases or not targets:
+            return cases
+        # A cache from other cards alone must not pass for checked.
+        foreign = (case for other in self.latest_targets() for case in self._records(other, wants))
+        missing = Finding(Verdict.UNCOVERED, f"no record for the {targets[0].card}")
+        return [
+            Case(name, targets[0].card, [missing]) for name in dict.fromkeys(each.name for each in foreign)
+        ]
+
+    def serving(self, targets: Sequence[Target], problems: Sequence[Problem]) -> list[Case]:
+        """What the dispatcher would replay, which may be a shipped record."""
+        lookups = [
+            _Lookup(self._directory, target, [file.target for file in self._files_of(target)])
+            for target in targets or Shelf(shipped_cache(), self._card).latest_targets()
+        ]
+        return [_joined([lookup.case(problem) for lookup in lookups], problem) for problem in problems]
+
+    def _files_of(self, target: Target) -> list[CacheFile]:
+        files = (file for file in self.files if file.target.hardware == target.hardware)
+        return sorted(files, key=lambda file: file.target != target)
+
+    def _records(self, target: Target, wants: Callable[[Problem], bool]) -> Iterator[Case]:
+        """Another library's record counts only where none has taken its place."""
+        newer: list[Catalog] = []
+        for file in self._files_of(target):
+            for key in file.entries:
+                try:
+                    record = file.record(key)
+                except CacheError as error:
+                    if file.target == target:
+                        yield Case(key, target.card, [Finding(Verdict.WRONG, str(error))])
+                    continue
+                points = map(record.problem.at, record.problem.rows)
+                if wants(record.problem) and not all(any(c.holds(each) for c in newer) for each in points):
+                    yield Case(key, target.card, records=[(Listed(file.path, file.target, record), target)])
+            newer.append(Catalog([self._directory], file.target, lambda _: None))
+
+
+class _Lookup:
+    def __init__(self, directory: Path, target: Target, others: Sequence[Target]) -> None:
+        self._directory, self._target = directory, target
+        self._refusals: list[CacheError] = []
+        self._catalogs = {
+            each: Catalog([directory, *[shipped_cache()] * (each == target)], each, self._refusals.append)
+            for each in dict.fromkeys([target, *others])
+        }
+
+    def case(self, problem: Problem) -> Case:
+        self._refusals.clear()
+        found = {m: self._first(problem.at(m)) for m in problem.rows}
+        records = {each.record.problem: each for each in found.values() if each}
+        case = Case(
+            problem.key, self._target.card, records=[(each, self._target) for each in records.values()]
+        )
+        case.findings += [Finding(Verdict.WRONG, str(error)) for error in self._refusals[:1]]
+        if gaps := [list(run) for known, run in groupby(found, lambda m: bool(found[m])) if not known]:
+            spans = ", ".join("-".join(map(str, sorted({run[0], run[-1]}))) for run in gaps)
+            where = f" at M = {spans}" if records else ""
+            case.findings.append(Finding(Verdict.UNCOVERED, f"no record for the {case.card}{where}"))
+        return case
+
+    def _first(self, problem: Problem) -> Listed | None:
+        for target, catalog in self._catalogs.items():
+            for record in catalog.serving(problem):
+                return Listed(self._directory / target.file_name, target, record)
+        return None
+
+
+def _joined(cases: Sequence[Case], problem: Problem) -> Case:
+    """One case for a problem. A card that has nothing for it counts only if no card has."""
+    holding = [case for case in cases if case.records or case.findings[0].verdict == Verdict.WRONG]
+    if not holding:
+        cards = " or the ".join(case.card for case in cases)
+        return Case(
+            problem.key, findings=[Finding(Verdict.UNCOVERED, f"no record{cards and ' for the '}{cards}")]
+        )
+    return Case(
+        problem.key,
+        ", ".join(case.card for case in holding),
+        [finding for case in holding for finding in case.findings],
+        [record for case in holding for record in case.records],
+    )

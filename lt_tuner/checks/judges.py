@@ -1,0 +1,70 @@
+"""Gives each case its one verdict, with a GPU or without."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+from lt_tuner.checks.cases import Case
+from lt_tuner.store.record import TORCH, Record, version_text
+from lt_tuner.tuning.messages import Examination, Failed
+from lt_tuner.tuning.supervisor import Fault, Supervisor
+from lt_tuner.tuning.verdicts import WORST_FIRST, Finding, Verdict, stale_kernel
+
+# (record, whether it is from another library) -> finding
+Judge = Callable[[Record, bool], Finding]
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    card: str
+    finding: Finding
+    fails: bool
+
+
+def statically(record: Record, from_another_library: bool) -> Finding:
+    from lt_tuner.ops import OPERATIONS  # which imports torch
+
+    operation = OPERATIONS.get(record.problem.op)
+    return Finding(Verdict.OK) if operation and operation.solver_of(record) else stale_kernel(record)
+
+
+def on_the_gpu(supervisor: Supervisor, threshold: float) -> Judge:
+    def judge(record: Record, from_another_library: bool) -> Finding:
+        answer = supervisor.ask(Examination(record, threshold, from_another_library))
+        if isinstance(answer, Fault):
+            culprit = "torch" if answer.candidate.solver == TORCH else "the plan"
+            return Finding(Verdict.WRONG, f"{culprit} {answer.rejection}")
+        if isinstance(answer, Failed):
+            return Finding(Verdict.INCONCLUSIVE, f"it could not be checked: {answer.error}")
+        assert isinstance(answer, Finding)
+        return answer
+
+    return judge
+
+
+def result_of(case: Case, judge: Judge, fail_on: Collection[str]) -> Result:
+    """Of several findings the worst that fails, else the worst."""
+    findings = list(case.findings)
+    for listed, target in case.records:
+        finding = judge(listed.record, listed.target != target)
+        if listed.record.problem.key != case.name and finding.detail:
+            finding = replace(finding, detail=f"{listed.record.problem.shape}: {finding.detail}")
+        if listed.target != target:
+            findings += _outdated(finding, listed.target.cublaslt)
+        else:
+            findings.append(finding)
+
+    def rank(finding: Finding) -> tuple[bool, int, float]:
+        slowdown = (finding.time_us or 0) / (finding.expected_us or 1)
+        return finding.verdict not in fail_on, WORST_FIRST.index(finding.verdict), -slowdown
+
+    worst = min(findings, key=rank)
+    return Result(case.name, case.card, worst, worst.verdict in fail_on)
+
+
+def _outdated(rebuilt: Finding, cublaslt: int) -> list[Finding]:
+    """Such a record is never replayed, so it cannot be wrong. It still shows what the new library costs."""
+    origin = f"tuned with cuBLASLt {version_text(cublaslt)}"
+    detail = f"{origin}; on this one, {rebuilt.detail}" if rebuilt.detail else origin
+    stale = replace(rebuilt, verdict=Verdict.STALE, detail=detail)
+    return [stale, *[replace(rebuilt, detail=detail)] * (rebuilt.verdict == Verdict.SLOWER)]

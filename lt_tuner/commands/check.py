@@ -1,0 +1,108 @@
+"""`lt-tuner check`."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lt_tuner.commands import options
+from lt_tuner.commands.exits import ExitStatus, say
+from lt_tuner.errors import InputError, NoGpuError
+from lt_tuner.problems.limits import DEFAULT_THRESHOLD
+
+
+def _written(what: str) -> Any:
+    return typer.Option(metavar="FILE", help=f"Write the results as {what}.", show_default=False)
+
+
+@options.takes_problems
+def check(
+    context: typer.Context,
+    static: Annotated[
+        bool, typer.Option("--static", help="With no GPU: format, coverage and staleness, but not speed.")
+    ] = False,
+    threshold: Annotated[
+        str, typer.Option(metavar="SHARE", help="How much slower is slower, such as 15% or 0.15.")
+    ] = f"{DEFAULT_THRESHOLD:.0%}",
+    fail_on: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="VERDICTS", help="Those that exit 1, or none. Default: wrong,slower,stale,uncovered."
+        ),
+    ] = None,
+    cache: options.Cache = None,
+    card: options.Card = None,
+    device: options.Device = "0",
+    as_json: options.Json = False,
+    json_file: Annotated[Path | None, _written("JSON")] = None,
+    junit: Annotated[Path | None, _written("JUnit XML")] = None,
+    markdown: Annotated[Path | None, _written("Markdown")] = None,
+) -> None:
+    """Verify and time stored plans again: those for the problems given, or the whole cache."""
+    from lt_tuner.api import device_index
+    from lt_tuner.checks import judges
+    from lt_tuner.checks.cases import Shelf
+    from lt_tuner.checks.outputs import FIGURES, Results
+    from lt_tuner.commands.selection import Selection, cache_directories
+    from lt_tuner.commands.tables import print_json, print_table
+    from lt_tuner.reports.text import write_text
+    from lt_tuner.tuning.progress import counted
+    from lt_tuner.tuning.supervisor import Supervisor
+
+    share, failing = parse_threshold(threshold), parse_verdicts(fail_on)
+    if card and not static:
+        raise InputError("--card goes with --static; otherwise the card is the one that --device names")
+    problems = [each.problem for each in options.workload(context).demands(options.problem_options(context))]
+    (directory,) = cache_directories(cache, shipped=False)
+    shelf, wants = Shelf(directory, card), None if problems else Selection(context).wants
+    try:
+        supervisor = None if static else Supervisor(device_index(device))
+    except NoGpuError as error:
+        raise NoGpuError(f"{error}.\nNothing was checked. `check --static` needs no GPU.") from None
+    with supervisor or nullcontext():
+        targets = [supervisor.target] if supervisor else shelf.latest_targets()
+        cases = shelf.faults + (shelf.whole(targets, wants) if wants else shelf.serving(targets, problems))
+        if not cases:
+            raise InputError(f"nothing to check: {directory} has no such records, and no problem was given")
+        judge = judges.on_the_gpu(supervisor, share) if supervisor else judges.statically
+        rows = [judges.result_of(case, judge, failing) for case in counted(cases, "checking")]
+    results = Results(rows, str(supervisor.target) if supervisor else None)
+    if as_json:
+        print_json(results.as_json())
+        say(results.summary())
+    else:
+        headings, cells = results.table(rows)
+        print_table(headings, FIGURES, cells)
+        print(results.summary(), flush=True)
+    if json_file:
+        write_text(json_file, json.dumps(results.as_json(), indent=2) + "\n")
+    if junit:
+        write_text(junit, results.as_junit())
+    if markdown:
+        write_text(markdown, results.as_markdown())
+    if results.failed:
+        raise typer.Exit(ExitStatus.FOUND_SOMETHING)
+
+
+def parse_threshold(text: str) -> float:
+    """A bare number below 1 is a fraction, and one from 2 is in percent. Between them it could be a ratio."""
+    match = re.fullmatch(r"\s*(\d{1,6}(?:[.,]\d*)?|\.\d+)\s*(%?)\s*", text)
+    number = float(match[1].replace(",", ".")) if match else 0
+    if not (match and number) or (1 <= number < 2 and not match[2]):
+        raise InputError(f"write the threshold as a share above zero, such as 15% or 0.15, not {text!r}")
+    return number / 100 if match[2] or number >= 2 else number
+
+
+def parse_verdicts(given: Sequence[str] | None) -> set[str]:
+    from lt_tuner.problems.spelling import choose
+    from lt_tuner.tuning.verdicts import FAILING, WORST_FIRST
+
+    if not given:
+        return set(FAILING)
+    spellings = {**dict.fromkeys(WORST_FIRST[:-1], ""), "none": "never"}
+    names = re.split(r"[\s,;]+", ",".join(given).strip(" ,;"))
+    return {choose("verdict to fail on", name, spellings) for name in names}

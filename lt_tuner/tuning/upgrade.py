@@ -1,0 +1,63 @@
+"""An older cache, as the source of a search's problems and of its first candidates."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from warnings import warn
+
+from lt_tuner.errors import InputError, LtTunerWarning
+from lt_tuner.problems import Problem
+from lt_tuner.problems.demand import Demand, hull
+from lt_tuner.store.catalog import Listed, list_records
+from lt_tuner.store.locations import PathLike
+from lt_tuner.store.record import Record, Target
+
+
+def read_older(source: PathLike) -> list[Listed]:
+    """From one file or a directory of them, the latest library's first."""
+    path = Path(os.path.expanduser(source)).absolute()
+    if not path.exists():
+        raise InputError(f"there is no cache to upgrade at {source}")
+    faults: list[Exception] = []
+    listed = sorted(list_records(path, faults.append), key=lambda each: -each.target.cublaslt)
+    if not listed:
+        raise InputError(f"nothing to upgrade: {faults[0] if faults else f'{source} holds no records'}")
+    for fault in faults:
+        warn(f"{fault}; it is not upgraded", LtTunerWarning, stacklevel=2)
+    return listed
+
+
+class Older:
+    def __init__(self, listed: Sequence[Listed], target: Target) -> None:
+        """This card's records from other libraries; else those from this library; else other cards'."""
+        own = [each for each in listed if each.target.hardware == target.hardware]
+        chosen = [each for each in own if each.target != target] or own or listed
+        self.paths = list(dict.fromkeys(each.path for each in chosen))
+        self._families: dict[Problem, list[Record]] = {}
+        for each in chosen:
+            self._families.setdefault(each.record.problem.between(1, 1), []).append(each.record)
+
+    def demands(self) -> list[Demand]:
+        return [demand for family in self._families.values() for demand in _demands(family)]
+
+    def of(self, problem: Problem) -> list[Record]:
+        """Those that share some M with `problem`, the ones that end where it does first."""
+        family = self._families.get(problem.between(1, 1), ())
+        shared = (record for record in family if record.problem.shared_rows(problem))
+        return sorted(shared, key=lambda record: (record.problem != problem, record.problem.m != problem.m))
+
+
+def _demands(family: Sequence[Record]) -> Iterator[Demand]:
+    """Intervals that touch become one range again, since new winners will cut it elsewhere."""
+    calls: dict[Problem, float] = {}
+    for record in family:
+        calls.setdefault(record.problem, record.calls)
+    ranges: list[tuple[Problem, float]] = []
+    for problem, count in sorted(calls.items(), key=lambda item: item[0].rows.start):
+        if not problem.first_m:
+            yield Demand(problem, max(1, round(count)))
+        elif ranges and problem.first_m <= ranges[-1][0].m + 1:
+            ranges[-1] = hull(ranges[-1][0], problem), ranges[-1][1] + count
+        else:
+            ranges.append((problem, count))
+    yield from (Demand(problem, max(1, round(count))) for problem, count in ranges)
