@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lt_tuner
-from lt_tuner.commands import doctor, search, shapes, show
+from lt_tuner.commands import doctor, export, report, search, shapes, show
 from lt_tuner.commands.exits import ExitStatus, say, status_for
 from lt_tuner.errors import LtTunerError, LtTunerWarning
 
@@ -21,6 +21,8 @@ app = typer.Typer(
 app.command()(shapes.shapes)
 app.command()(search.search)
 app.command()(show.show)
+app.command()(report.report)
+app.command()(export.export)
 app.command()(doctor.doctor)
 
 

@@ -14,7 +14,7 @@ from lt_tuner.store.locations import PathLike
 # An underscore inside a word starts no emphasis, so names such as fp8_e4m3 stay readable.
 # GitHub makes links of bare addresses, which the last three break.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@", re.IGNORECASE)
-_OPEN_STREAM = re.compile(r"/dev/std(?P<name>out|err)|(?:/dev|/proc/self)/fd/(?P<number>[0-9]{1,6})")
+_OPEN_STREAM = re.compile(r"-|/dev/std(?P<name>out|err)|(?:/dev|/proc/self)/fd/(?P<number>[0-9]{1,6})")
 
 
 def one_line(text: str) -> str:
@@ -36,12 +36,12 @@ def markdown_table(
 
 
 def write_text(path: PathLike, text: str) -> None:
-    """In UTF-8. A file keeps its old content unless all of the new was written."""
+    """In UTF-8. A file keeps its old content unless all of the new was written. "-" is standard output."""
     given, content = Path(os.path.expanduser(path)), text.encode(errors="replace")
     try:
         if stream := _OPEN_STREAM.fullmatch(str(given)):
             # Opening it again would empty a file that the shell appends to.
-            descriptor = int(stream["number"] or {"out": 1, "err": 2}[stream["name"]])
+            descriptor = int(stream["number"] or (2 if stream["name"] == "err" else 1))
             with open(descriptor, "wb", closefd=False) as opened:
                 opened.write(content)
         elif given.exists() and not given.is_file():

@@ -1,0 +1,109 @@
+"""`lt-tuner export`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lt_tuner.commands import options
+from lt_tuner.commands.exits import say
+from lt_tuner.commands.report import OUT_NAMES, Shipped, chosen_cards, refuse_to_overwrite_input
+from lt_tuner.errors import InputError
+from lt_tuner.problems.spelling import choose
+
+if TYPE_CHECKING:
+    from lt_tuner.reports.entries import CardEntries
+
+_FORMATS = {"csv": "", "markdown": "md", "tunableop": ""}
+
+Format = Annotated[
+    str | None,
+    typer.Option(
+        "--format", metavar="NAME", help="csv, markdown or tunableop. Default: from --out's name, else csv."
+    ),
+]
+Out = Annotated[Path | None, typer.Option(*OUT_NAMES, metavar="FILE", help="Default: standard output.")]
+TorchVersion = Annotated[
+    str | None,
+    typer.Option(
+        metavar="X.Y.Z",
+        help="For tunableop: the torch that will replay it. Default: this one if 2.14 or later, else 2.14.1.",
+    ),
+]
+Capability = Annotated[
+    str | None,
+    typer.Option(metavar="X.Y", help="For tunableop: the card's compute capability. Default: from its name."),
+]
+
+
+@options.takes_problems
+def export(
+    context: typer.Context,
+    format_name: Format = None,
+    out: Out = None,
+    cache: options.Cache = None,
+    shipped: Shipped = False,
+    card: options.Card = None,
+    torch_version: TorchVersion = None,
+    capability: Capability = None,
+) -> None:
+    """Write stored records as CSV or Markdown, or their cuBLASLt winners for torch's TunableOp."""
+    from lt_tuner.reports import tables
+
+    kind = _implied_format(out) if format_name is None else choose("format", format_name, _FORMATS)
+    if kind != "tunableop" and (torch_version is not None or capability is not None):
+        raise InputError("--torch-version and --capability go with --format tunableop")
+    if out is not None:
+        refuse_to_overwrite_input(context, out)
+    cards = chosen_cards(context, cache, shipped, card)
+    if kind == "tunableop":
+        _export_tunableop(cards, out, torch_version, capability)
+    else:
+        _write(out, tables.csv_text(cards) if kind == "csv" else tables.markdown(cards))
+
+
+def _implied_format(out: Path | None) -> str:
+    name = out.name.lower() if out else ""
+    if name.endswith((".md", ".markdown")):
+        return "markdown"
+    # torch's own files end in .csv too, as in tunableop_results0.csv.
+    return "tunableop" if "tunableop" in name else "csv"
+
+
+def _export_tunableop(
+    cards: list["CardEntries"], out: Path | None, torch_version: str | None, capability: str | None
+) -> None:
+    from lt_tuner.reports import tunableop
+    from lt_tuner.reports.units import counted
+    from lt_tuner.reports.validators import validators
+
+    if len(cards) > 1:
+        names = ", ".join(each.target.file_name.removesuffix(".json") for each in cards)
+        raise InputError(f"a TunableOp file is for one card and cuBLASLt version: give --card one of {names}")
+    required = validators(cards[0].target, torch_version, capability)
+    results = tunableop.results(cards[0].entries)
+    for line in results.omissions():
+        say(line)
+    if not results.rows:
+        raise InputError("none of these records has a plain cuBLASLt winner that TunableOp can replay")
+    _write(out, results.text(required))
+    say(
+        f"Wrote {counted(len(results.rows), 'row')}, which torch accepts only if it is version "
+        f"{required['PT_VERSION']} on {cards[0].target}."
+    )
+    searched = {entry.record.effort.torch_version.partition("+")[0] for entry in cards[0].entries}
+    if required["PT_VERSION"] not in searched:
+        say(
+            f"warning: no record was searched under torch {required['PT_VERSION']}, which may bring another "
+            "cuBLASLt (2.14.1 brings 13.1.1) and then refuses the file: search again under that torch"
+        )
+    say(f"warning: {tunableop.WORKSPACE_WARNING}")
+
+
+def _write(out: Path | None, text: str) -> None:
+    from lt_tuner.reports.text import write_text
+
+    if out is None:
+        typer.echo(text.encode(errors="replace"), nl=False)  # as bytes, so it is UTF-8 in any locale
+    else:
+        write_text(out, text)

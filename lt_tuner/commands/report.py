@@ -1,0 +1,72 @@
+"""`lt-tuner report`, and the choice of records that `export` shares with it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lt_tuner.commands import options
+from lt_tuner.commands.exits import say
+from lt_tuner.errors import InputError
+
+if TYPE_CHECKING:
+    from lt_tuner.reports.entries import CardEntries
+
+OUT_NAMES = ("--out", "--output", "-o")
+
+Shipped = Annotated[bool, typer.Option(help="Also use the records that come with lt-tuner.")]
+
+
+@options.takes_problems
+def report(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(*OUT_NAMES, metavar="FILE", help="The page to write.")] = Path(
+        "lt-tuner-report.html"
+    ),
+    cache: options.Cache = None,
+    shipped: Shipped = False,
+    card: options.Card = None,
+) -> None:
+    """Write stored records as one HTML page: gains, time saved, limits, rejections and advice."""
+    from lt_tuner.reports.page import page
+    from lt_tuner.reports.text import write_text
+    from lt_tuner.reports.units import counted
+
+    refuse_to_overwrite_input(context, out)
+    cards, workload = chosen_cards(context, cache, shipped, card), options.workload(context)
+    # Not their directories, since the page is for sharing.
+    sources = [Path(each).name or str(each) for each in (*workload.files, workload.model) if each]
+    write_text(out, page(cards, " and ".join(sources) or None))
+    say(f"Wrote {counted(sum(len(each.entries) for each in cards), 'problem')} to {out}.")
+
+
+def chosen_cards(
+    context: typer.Context, cache: Path | None, shipped: bool, card: str | None
+) -> list["CardEntries"]:
+    """At least one, each with at least one entry."""
+    from lt_tuner.commands.selection import Selection, cache_directories, natural_order
+    from lt_tuner.reports.entries import by_card
+    from lt_tuner.store.catalog import list_records
+
+    def warn(message: object) -> None:
+        say(f"warning: {message}")
+
+    directories, selection = cache_directories(cache, shipped), Selection(context)
+    # Records that are not selected are still evidence for advice, and may override one that is.
+    listed = [each for path in directories for each in list_records(path, warn) if each.target.is_named(card)]
+    cards = by_card(listed, selection.wants, selection.calls, warn)
+    if not cards:
+        hint = "" if shipped else ", and --shipped adds those that come with lt-tuner"
+        places = " or ".join(map(str, directories))
+        raise InputError(f"no matching records in {places}: `lt-tuner search` makes them{hint}")
+    for each in cards:
+        each.entries.sort(key=lambda entry: natural_order(entry.problem))
+    return cards
+
+
+def refuse_to_overwrite_input(context: typer.Context, out: Path) -> None:
+    from os.path import expanduser, isfile, realpath
+
+    inputs = {realpath(expanduser(each)) for each in options.workload(context).files}
+    if isfile(path := realpath(expanduser(out))) and path in inputs:
+        raise InputError(f"cannot write {out}: it is also given to --from")

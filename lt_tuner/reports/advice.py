@@ -1,0 +1,146 @@
+"""Where another shape or type would be much faster, on the evidence of the same card's records."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from lt_tuner.problems import Problem
+from lt_tuner.reports.entries import Entry, floor_of
+from lt_tuner.reports.evidence import FAST_ROW_BYTES, Peers, is_large_gain, padded, unaligned_sizes
+from lt_tuner.reports.units import duration, ratio
+from lt_tuner.store.record import Record
+
+_BEST_ROW_BYTES = 128
+_LAUNCH_US = 4.0  # about what the smallest cuBLASLt product takes
+_ARITHMETIC_BOUND = 100  # operations for each byte, above which memory limits no fp32 product
+_LEAST_TF32_US = 20.0
+
+
+@dataclass(frozen=True)
+class Advice:
+    entry: Entry
+    action: str
+    evidence: str
+    measured: bool  # else it is an estimate
+    time_us: float | None  # of one call, once the advice is taken
+
+    @property
+    def saved_us(self) -> float:
+        return self.entry.calls * (self.entry.record.time_us - self.time_us) if self.time_us else 0
+
+
+def advise(entries: Iterable[Entry], records: Iterable[Record]) -> list[Advice]:
+    """The most time saved comes first."""
+    peers = Peers(records)
+    found = (
+        advice
+        for entry in entries
+        for advice in (_larger_shape(entry, peers) or _padding(entry, peers), _tf32(entry, peers))
+        if advice
+    )
+    return sorted(found, key=lambda advice: -advice.saved_us)
+
+
+def _larger_shape(entry: Entry, peers: Peers) -> Advice | None:
+    problem = entry.problem
+    if not (peer := peers.much_faster(problem, entry.record.time_us)):
+        return None
+    if not (changes := _changes(problem, peer.problem)):
+        return None
+    cause = (
+        f"{_alignment_cause(problem)} "
+        if unaligned_sizes(problem) and not unaligned_sizes(peer.problem)
+        else ""
+    )
+    return Advice(entry, _sentence(changes), cause + _comparison(entry, peer), True, peer.time_us)
+
+
+def _padding(entry: Entry, peers: Peers) -> Advice | None:
+    record, problem = entry.record, entry.problem
+    if not (names := unaligned_sizes(problem)):
+        return None
+    least, best = (padded(problem, names, row_bytes) for row_bytes in (FAST_ROW_BYTES, _BEST_ROW_BYTES))
+    rates, (gb_s, tflop_s) = record.calibration, peers.best_rates(problem.dtype)
+    if rates:
+        gb_s, tflop_s = rates.read_gb_s or gb_s, rates.tflop_s or tflop_s
+    growth = least.m * least.n * least.k / (problem.m * problem.n * problem.k)
+    estimate = _estimate(record, gb_s, tflop_s, growth)
+    evidence = []
+    if record.solver == "rewrite" and entry.torch_us and is_large_gain(entry.torch_us, record.time_us):
+        evidence.append(
+            f"torch takes {duration(entry.torch_us)}. The winner takes {duration(record.time_us)}, with the "
+            "copies that align the rows on each call; a padded product needs none, with or without lt-tuner."
+        )
+    if estimate:
+        evidence.append(_at_best(record, estimate))
+    if not evidence:
+        return None
+    action = f"Pad {_changed_sizes(problem, least)}"
+    if better := _changed_sizes(least, best):
+        action += f", or better {better}"
+    return Advice(entry, action, " ".join([_alignment_cause(problem), *evidence]), False, estimate)
+
+
+def _tf32(entry: Entry, peers: Peers) -> Advice | None:
+    record, problem = entry.record, entry.problem
+    if (problem.op, problem.dtype) != ("matmul", "fp32"):
+        return None
+    changes, tf32 = ["allow tf32"], replace(problem, dtype="tf32", dtype_b="tf32")
+    price = "tf32 multiplies on tensor cores, but keeps only 10 of each operand's 23 bits of mantissa."
+    if peer := peers.much_faster(tf32, record.time_us):
+        action = _sentence([*changes, *_changes(problem, peer.problem)])
+        return Advice(entry, action, f"{_comparison(entry, peer)} {price}", True, peer.time_us)
+    if record.flop < _ARITHMETIC_BOUND * record.bytes_moved or record.time_us < _LEAST_TF32_US:
+        return None
+    gb_s, tflop_s = peers.best_rates("tf32")
+    if tflop_s is None:
+        evidence = "Arithmetic limits this product, not memory. Search it with --dtype tf32 for a figure."
+        return Advice(entry, _sentence(changes), f"{evidence} {price}", False, None)
+    estimate = _estimate(record, gb_s, tflop_s)
+    if estimate is None:
+        return None
+    return Advice(entry, _sentence(changes), f"{_at_best(record, estimate)} {price}", False, estimate)
+
+
+def _estimate(record: Record, gb_s: float | None, tflop_s: float | None, growth: float = 1) -> float | None:
+    """The time at these rates, if both are known and it is much less than the record's."""
+    floor = floor_of(growth * record.bytes_moved, growth * record.flop, gb_s, tflop_s)
+    if floor is None or floor.unmeasured or not is_large_gain(record.time_us, _LAUNCH_US + floor.time_us):
+        return None
+    return _LAUNCH_US + floor.time_us
+
+
+def _changes(problem: Problem, other: Problem) -> list[str]:
+    grown = _changed_sizes(problem, other)
+    return [
+        *[f"pad {grown}"] * bool(grown),
+        *[f"store the operands as {other.layout}"] * (other.layout != problem.layout),
+    ]
+
+
+def _changed_sizes(problem: Problem, other: Problem) -> str:
+    names = (name for name in "mnk" if getattr(problem, name) != getattr(other, name))
+    return " and ".join(f"{name.upper()} to {getattr(other, name)}" for name in names)
+
+
+def _sentence(changes: Sequence[str]) -> str:
+    text = ", and ".join(changes)
+    return text[0].upper() + text[1:]
+
+
+def _alignment_cause(problem: Problem) -> str:
+    sizes = " and ".join(f"{name.upper()} = {getattr(problem, name)}" for name in unaligned_sizes(problem))
+    return f"With {sizes}, rows are not aligned to {FAST_ROW_BYTES} bytes, which the fast kernels need."
+
+
+def _comparison(entry: Entry, peer: Record) -> str:
+    return (
+        f"{peer.problem.at(peer.problem.m)} does at least as much work in {duration(peer.time_us)}, against "
+        f"{duration(entry.record.time_us)}: {ratio(entry.record.time_us / peer.time_us)} as fast."
+    )
+
+
+def _at_best(record: Record, estimate_us: float) -> str:
+    return (
+        f"At the rates measured on this card it would take about {duration(estimate_us)} at best, against "
+        f"{duration(record.time_us)}."
+    )

@@ -1,0 +1,102 @@
+"""Plain cuBLASLt winners as a results file of torch's TunableOp.
+
+torch does not notice when a row's algorithm fails its check: it leaves the output unwritten. So a row is
+written only where torch describes the product to cuBLASLt just as the search did.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from lt_tuner.problems import Problem
+from lt_tuner.problems.problem import storage_dtype
+from lt_tuner.reports.entries import Entry
+from lt_tuner.reports.text import one_line
+from lt_tuner.reports.units import counted
+from lt_tuner.store.record import TORCH, Record
+
+_TYPES = {"fp16": "Half", "bf16": "BFloat16", "fp32": "float", "tf32": "tf32"}
+# A config's field -> its name in a solution's, in torch's order.
+_FIELDS = {
+    "id": "id",
+    "tile": "tile",
+    "stages": "stages",
+    "split_k": "splitk",
+    "reduction": "red",
+    "swizzle": "swizzle",
+    "custom": "custom",
+    "inner_shape": "inner",
+    "cluster": "cluster",
+}
+_OTHER_WINNERS = {TORCH: "where torch's own choice won", "rewrite": "won by a rewrite"}
+
+WORKSPACE_WARNING = (
+    "replay it with CUBLASLT_WORKSPACE_SIZE=32768 and CUBLAS_WORKSPACE_CONFIG=:4096:8. These algorithms may "
+    "need 32 MiB, torch gives 1 MiB by default, and it then leaves the output unwritten with no error"
+)
+
+
+@dataclass(frozen=True)
+class Results:
+    rows: dict[Problem, str]
+    left_out: Counter[str]  # reason -> records
+    wrong_and_left_out: list[Problem]
+
+    def text(self, validators: Mapping[str, str]) -> str:
+        lines = [*(f"Validator,{key},{value}" for key, value in validators.items()), *self.rows.values()]
+        return "".join(f"{line}\n" for line in lines)
+
+    def omissions(self) -> Iterator[str]:
+        if self.left_out:
+            reasons = ", ".join(f"{number:,} {reason}" for reason, number in self.left_out.most_common())
+            yield f"Left out {counted(self.left_out.total(), 'record')}: {reasons}."
+        for problem in self.wrong_and_left_out:
+            yield (
+                f"warning: torch is WRONG on {one_line(problem.key)}, which is left out and so stays wrong; "
+                "use lt-tuner's dispatcher there"
+            )
+
+
+def results(entries: Sequence[Entry]) -> Results:
+    rows: dict[Problem, str] = {}
+    left_out: Counter[str] = Counter()
+    for entry in entries:
+        if reason := _objection(entry):
+            left_out[reason] += 1
+        else:
+            rows |= {entry.problem.at(m): _row(entry.record, m) for m in entry.served}
+    wrong = [each.problem for each in entries if each.torch_is_wrong]
+    return Results(rows, left_out, [each for each in wrong if any(each.at(m) not in rows for m in each.rows)])
+
+
+def _objection(entry: Entry) -> str | None:
+    record, problem = entry.record, entry.problem
+    if record.solver != "cublaslt":
+        return _OTHER_WINNERS.get(record.solver, "won by a kernel of lt-tuner's")
+    if problem.op != "matmul" or problem.dtype not in _TYPES:
+        return "in FP8, FP4 or int8"
+    if problem.out_dtype != storage_dtype(problem.dtype):
+        return "with an output wider than the operands"
+    if problem.epilogue not in ("none", "bias"):
+        return "with an activation"
+    if problem.has_bias and (problem.batch > 1 or problem.k == 1):
+        return "with a bias that torch does not fuse"
+    if problem.n == 1:
+        # To torch a column is a row-major matrix with rows of 1; to us it is one transposed row.
+        return "with N = 1, which torch lays out differently"
+    whole = all(type(record.config.get(name)) is int for name in _FIELDS)
+    if not whole or problem.layout not in ("nn", "nt", "tn", "tt"):
+        return "malformed"
+    return None if entry.served else "overridden by another record"
+
+
+def _row(record: Record, m: int) -> str:
+    """Column-major, as b.T @ a.T: b's letter and leading dimension come first, and N before M."""
+    problem = record.problem
+    (a, b), n, k = tuple(problem.layout), problem.n, problem.k
+    kind = "GemmStridedBatched" if problem.batch > 1 else "GemmAndBias" if problem.has_bias else "Gemm"
+    batch = f"_B_{problem.batch}" if problem.batch > 1 else ""
+    operation = f"{kind}TunableOp_{_TYPES[problem.dtype]}_{(b + a).upper()}"
+    parameters = f"{b}{a}_{n}_{m}_{k}{batch}_ld_{n if b == 'n' else k}_{k if a == 'n' else m}_{n}"
+    solution = "_".join(f"{theirs}_{record.config[ours]}" for ours, theirs in _FIELDS.items())
+    return f"{operation},{parameters},Gemm_Cublaslt_{solution},{record.time_us / 1e3:.6g}"
