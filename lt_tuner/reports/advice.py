@@ -75,8 +75,8 @@ def _padding(entry: Entry, peers: Peers) -> Advice | None:
     if not evidence:
         return None
     action = f"Pad {_changed_sizes(problem, least)}"
-    if better := _changed_sizes(least, best):
-        action += f", or better {better}"
+    if best != least:
+        action += f", or better to {getattr(best, names[0]) if len(names) == 1 else best.at(best.m).shape}"
     return Advice(entry, action, " ".join([_alignment_cause(problem), *evidence]), False, estimate)
 
 
@@ -84,21 +84,21 @@ def _tf32(entry: Entry, peers: Peers) -> Advice | None:
     record, problem = entry.record, entry.problem
     if (problem.op, problem.dtype) != ("matmul", "fp32"):
         return None
-    changes, tf32 = ["allow tf32"], replace(problem, dtype="tf32", dtype_b="tf32")
+    action, tf32 = "Allow tf32", replace(problem, dtype="tf32", dtype_b="tf32")
     price = "tf32 multiplies on tensor cores, but keeps only 10 of each operand's 23 bits of mantissa."
     if peer := peers.much_faster(tf32, record.time_us):
-        action = _sentence([*changes, *_changes(problem, peer.problem)])
-        return Advice(entry, action, f"{_comparison(entry, peer)} {price}", True, peer.time_us)
+        measured = not _changes(problem, peer.problem)
+        return Advice(entry, action, f"{_comparison(entry, peer)} {price}", measured, peer.time_us)
     if record.flop < _ARITHMETIC_BOUND * record.bytes_moved or record.time_us < _LEAST_TF32_US:
         return None
     gb_s, tflop_s = peers.best_rates("tf32")
     if tflop_s is None:
         evidence = "Arithmetic limits this product, not memory. Search it with --dtype tf32 for a figure."
-        return Advice(entry, _sentence(changes), f"{evidence} {price}", False, None)
+        return Advice(entry, action, f"{evidence} {price}", False, None)
     estimate = _estimate(record, gb_s, tflop_s)
     if estimate is None:
         return None
-    return Advice(entry, _sentence(changes), f"{_at_best(record, estimate)} {price}", False, estimate)
+    return Advice(entry, action, f"{_at_best(record, estimate)} {price}", False, estimate)
 
 
 def _estimate(record: Record, gb_s: float | None, tflop_s: float | None, growth: float = 1) -> float | None:

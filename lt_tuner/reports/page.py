@@ -48,7 +48,9 @@ def page(cards: Sequence[CardEntries], workload: str | None) -> str:
     )
     environment.globals.update(reasons=_REASONS, missing=units.MISSING)
     return environment.get_template("page.html").render(
-        cards=[_section(card) for card in cards], workload=workload, version=lt_tuner.__version__
+        cards=[_section(card) for card in sorted(cards, key=lambda card: -len(card.entries))],
+        workload=workload,
+        version=lt_tuner.__version__,
     )
 
 

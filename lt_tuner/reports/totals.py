@@ -3,13 +3,14 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import geometric_mean, median
 
 from lt_tuner.reports.entries import Entry
 
-# The lower end of each band of gains -> its name. A search does not claim less than 2%.
-_BANDS = {0: "< 1.02×", **{low: f"≥ {low}×" for low in (1.02, 1.1, 1.25, 1.5, 2, 4)}}
+_BAND_EDGES = (1.02, 1.1, 1.25, 1.5, 2, 4)  # a search claims no gain under 2%
 _DOMINANT_SHARE = 0.5
+_OFF_THE_SCALE = 5
 
 
 class Totals:
@@ -28,6 +29,7 @@ class Totals:
 
         self.shares_of_limit = [each.share_of_limit for each in entries if each.share_of_limit is not None]
         self.median_share = median(self.shares_of_limit) if self.shares_of_limit else None
+        self.lacking_a_rate = sum(bool(each.floor and each.floor.unmeasured) for each in entries)
 
         # The intervals that came out of one search each carry a copy of its effort.
         efforts = {_search_of(each): each.record.effort for each in entries}.values()
@@ -43,8 +45,16 @@ class Totals:
 
     @property
     def gain_bands(self) -> dict[str, int]:
-        bands = Counter(bisect_right(list(_BANDS), gain) - 1 for gain in self.gains)
-        return {name: bands[index] for index, name in enumerate(_BANDS.values())}
+        inner = [f"{low}\N{EN DASH}{high}" for low, high in pairwise(_BAND_EDGES)]
+        names = [f"< {_BAND_EDGES[0]}×", *inner, f"≥ {_BAND_EDGES[-1]}×"]
+        bands = Counter(bisect_right(_BAND_EDGES, gain) for gain in self.gains)
+        return {name: bands[index] for index, name in enumerate(names)}
+
+    @property
+    def savings_scale_us(self) -> float:
+        """The length of a full bar. One enormous saving runs off the scale, rather than flatten the rest."""
+        first, second, *_ = [*(each.saved_us or 0 for each in self.savers), 0, 0]
+        return 1.25 * second if first > _OFF_THE_SCALE * second > 0 else first
 
 
 def _search_of(entry: Entry) -> object:
