@@ -7,7 +7,7 @@ from lt_tuner.problems import Problem
 from lt_tuner.reports.entries import Entry, floor_of
 from lt_tuner.reports.evidence import FAST_ROW_BYTES, Peers, is_large_gain, padded, unaligned_sizes
 from lt_tuner.reports.units import duration, ratio
-from lt_tuner.store.record import Record
+from lt_tuner.store.record import TORCH, Record
 
 _BEST_ROW_BYTES = 128
 _LAUNCH_US = 4.0  # about what the smallest cuBLASLt product takes
@@ -56,7 +56,8 @@ def _larger_shape(entry: Entry, peers: Peers) -> Advice | None:
 
 def _padding(entry: Entry, peers: Peers) -> Advice | None:
     record, problem = entry.record, entry.problem
-    if not (names := unaligned_sizes(problem)):
+    # Where a kernel of ours won, nothing shows that alignment is what holds it back.
+    if record.solver not in ("cublaslt", "rewrite", TORCH) or not (names := unaligned_sizes(problem)):
         return None
     least, best = (padded(problem, names, row_bytes) for row_bytes in (FAST_ROW_BYTES, _BEST_ROW_BYTES))
     rates, (gb_s, tflop_s) = record.calibration, peers.best_rates(problem.dtype)

@@ -142,6 +142,7 @@ HEAD = problem("2048x50257x768", layout="nt")
         (record(HEAD, 340, 1600, solver="rewrite"), [], "Pad N to 50264, or better to 50304 estimate"),
         (record(HEAD, 1600), [record(replace(HEAD, n=50304), 250)], "Pad N to 50304 measured"),
         (record(HEAD, 1600), [], None),
+        (record(HEAD.at(8), 40, 100, solver="gemv", calibration=rates()), [], None),
         (record(HEAD.at(1), 21, 22, calibration=rates()), [], None),
         (record(FP32, 400), [record(TF32, 60)], "Allow tf32 measured"),
         (record(FP32, 400), [record(TF32.at(1024), 30)], "Allow tf32 estimate"),
