@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import lt_tuner
-from benchmarks import harness
+from benchmarks import harness, plot
 from benchmarks.products import Product
 from lt_tuner import Problem, dispatcher
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import first_line
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.problems.alignment import unaligned_sizes
 from lt_tuner.problems.limits import DEFAULT_BUDGET_S
 from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
-from lt_tuner.solvers.rewrites.recipes import unaligned_sizes
 from lt_tuner.solvers.rewrites.solver import scratch_limit
 from lt_tuner.tuning.bench import planned_bytes
 
@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--cache", help="records that it already holds are not tuned again")
     parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S)
     parser.add_argument("--peer", action="append", default=[], choices=PEERS)
+    parser.add_argument("--plot", help="an SVG file for the gains")
     arguments = parser.parse_args()
 
     records = lt_tuner.search(from_=arguments.suite, cache=arguments.cache, budget=arguments.budget)
@@ -56,6 +57,12 @@ def main() -> None:
     for name, column in gains.items():
         if measured := [gain for gain in column if gain]:
             harness.summarise(f"{name} on {len(measured)} problems", measured)
+    if arguments.plot:
+        rows = zip(records, gains["lt-tuner"], strict=True)
+        title = f"Speed over torch: {harness.machine()}"
+        plot.write_gains(
+            arguments.plot, title, [(name_of(each.problem), gain, each.solver) for each, gain in rows]
+        )
     print(f"longest search: {max(record.effort.seconds for record in records):.1f} s")
     shares = [record.effort.peak_bytes / memory_allowed(record.problem) for record in records]
     print(f"highest peak of memory: {max(shares):.2f} of rotated operands, reference and workspace")

@@ -30,9 +30,14 @@ TorchVersion = Annotated[
         help="For tunableop: the torch that will replay it. Default: this one if 2.14 or later, else 2.14.1.",
     ),
 ]
-Capability = Annotated[
-    str | None,
-    typer.Option(metavar="X.Y", help="For tunableop: the card's compute capability. Default: from its name."),
+Workspace = Annotated[
+    int | None,
+    typer.Option(
+        metavar="MIB",
+        min=1,
+        max=1024,
+        help="For tunableop: the workspace that you will give torch. Default: its 1.",
+    ),
 ]
 
 
@@ -45,19 +50,19 @@ def export(
     shipped: Shipped = False,
     card: options.Card = None,
     torch_version: TorchVersion = None,
-    capability: Capability = None,
+    workspace: Workspace = None,
 ) -> None:
     """Write stored records as CSV or Markdown, or their cuBLASLt winners for torch's TunableOp."""
     from lt_tuner.reports import tables
 
     kind = _implied_format(out) if format_name is None else choose("format", format_name, _FORMATS)
-    if kind != "tunableop" and (torch_version is not None or capability is not None):
-        raise InputError("--torch-version and --capability go with --format tunableop")
+    if kind != "tunableop" and (torch_version is not None or workspace is not None):
+        raise InputError("--torch-version and --workspace go with --format tunableop")
     if out is not None:
         refuse_to_overwrite_input(context, out)
     cards = chosen_cards(context, cache, shipped, card)
     if kind == "tunableop":
-        _export_tunableop(cards, out, torch_version, capability)
+        _export_tunableop(cards, out, torch_version, workspace)
     else:
         _write(out, tables.csv_text(cards) if kind == "csv" else tables.markdown(cards))
 
@@ -71,7 +76,7 @@ def _implied_format(out: Path | None) -> str:
 
 
 def _export_tunableop(
-    cards: list["CardEntries"], out: Path | None, torch_version: str | None, capability: str | None
+    cards: list["CardEntries"], out: Path | None, torch_version: str | None, workspace_mib: int | None
 ) -> None:
     from lt_tuner.reports import tunableop
     from lt_tuner.reports.units import counted
@@ -80,8 +85,9 @@ def _export_tunableop(
     if len(cards) > 1:
         names = ", ".join(each.target.file_name.removesuffix(".json") for each in cards)
         raise InputError(f"a TunableOp file is for one card and cuBLASLt version: give --card one of {names}")
-    required = validators(cards[0].target, torch_version, capability)
-    results = tunableop.results(cards[0].entries)
+    required = validators(cards[0], torch_version)
+    mib = workspace_mib or tunableop.TORCHS_WORKSPACE_MIB
+    results = tunableop.results(cards[0].entries, mib)
     for line in results.omissions():
         say(line)
     if not results.rows:
@@ -97,7 +103,11 @@ def _export_tunableop(
             f"warning: no record was searched under torch {required['PT_VERSION']}, which may bring another "
             "cuBLASLt (2.14.1 brings 13.1.1) and then refuses the file: search again under that torch"
         )
-    say(f"warning: {tunableop.WORKSPACE_WARNING}")
+    if mib > tunableop.TORCHS_WORKSPACE_MIB:
+        say(
+            f"warning: replay it with CUBLASLT_WORKSPACE_SIZE={1024 * mib} and "
+            f"CUBLAS_WORKSPACE_CONFIG=:1024:{mib}, or torch may leave outputs unwritten, with no error"
+        )
 
 
 def _write(out: Path | None, text: str) -> None:

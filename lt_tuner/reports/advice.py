@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lt_tuner.problems import Problem
+from lt_tuner.problems.alignment import FAST_ROW_BYTES, padded
 from lt_tuner.reports.entries import Entry, floor_of
-from lt_tuner.reports.evidence import FAST_ROW_BYTES, Peers, is_large_gain, padded, unaligned_sizes
+from lt_tuner.reports.evidence import Peers, is_large_gain, sizes_to_pad
 from lt_tuner.reports.units import duration, ratio
 from lt_tuner.store.record import TORCH, Record
 
@@ -47,9 +48,7 @@ def _larger_shape(entry: Entry, peers: Peers) -> Advice | None:
     if not (changes := _changes(problem, peer.problem)):
         return None
     cause = (
-        f"{_alignment_cause(problem)} "
-        if unaligned_sizes(problem) and not unaligned_sizes(peer.problem)
-        else ""
+        f"{_alignment_cause(problem)} " if sizes_to_pad(problem) and not sizes_to_pad(peer.problem) else ""
     )
     return Advice(entry, _sentence(changes), cause + _comparison(entry, peer), True, peer.time_us)
 
@@ -57,9 +56,9 @@ def _larger_shape(entry: Entry, peers: Peers) -> Advice | None:
 def _padding(entry: Entry, peers: Peers) -> Advice | None:
     record, problem = entry.record, entry.problem
     # Where a kernel of ours won, nothing shows that alignment is what holds it back.
-    if record.solver not in ("cublaslt", "rewrite", TORCH) or not (names := unaligned_sizes(problem)):
+    if record.solver not in ("cublaslt", "rewrite", TORCH) or not (names := sizes_to_pad(problem)):
         return None
-    least, best = (padded(problem, names, row_bytes) for row_bytes in (FAST_ROW_BYTES, _BEST_ROW_BYTES))
+    least, best = (padded(problem, row_bytes, names) for row_bytes in (FAST_ROW_BYTES, _BEST_ROW_BYTES))
     rates, (gb_s, tflop_s) = record.calibration, peers.best_rates(problem.dtype)
     if rates:
         gb_s, tflop_s = rates.read_gb_s or gb_s, rates.tflop_s or tflop_s
@@ -129,7 +128,7 @@ def _sentence(changes: Sequence[str]) -> str:
 
 
 def _alignment_cause(problem: Problem) -> str:
-    sizes = " and ".join(f"{name.upper()} = {getattr(problem, name)}" for name in unaligned_sizes(problem))
+    sizes = " and ".join(f"{name.upper()} = {getattr(problem, name)}" for name in sizes_to_pad(problem))
     return f"With {sizes}, rows are not aligned to {FAST_ROW_BYTES} bytes, which the fast kernels need."
 
 

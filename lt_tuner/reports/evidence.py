@@ -1,13 +1,12 @@
 """What advice rests on: other records of the same card, and the alignment of a product's rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from lt_tuner.problems import Problem
-from lt_tuner.problems.problem import BITS, itemsize, round_up
+from lt_tuner.problems.alignment import unaligned_sizes
+from lt_tuner.problems.problem import BITS
 from lt_tuner.store.record import Record
-
-FAST_ROW_BYTES = 16
 
 _LARGE_GAIN, _LEAST_SAVING_US = 1.25, 2.0
 _TENSOR_CORE_TYPES = ("fp16", "bf16", "tf32", "int8")
@@ -20,7 +19,7 @@ class Peers:
         for record in sorted(records, key=lambda record: record.time_us):
             problem, time_us = record.problem, record.time_us
             self._kinds.setdefault(_kind(problem), []).append(record)
-            if problem.op == "matmul" and not unaligned_sizes(problem):
+            if problem.op == "matmul" and not sizes_to_pad(problem):
                 gb_s, tflop_s = self._rates.get(problem.dtype, (0, 0))
                 self._rates[problem.dtype] = (
                     max(gb_s, record.bytes_moved / time_us / 1e3),
@@ -51,17 +50,8 @@ def _kind(problem: Problem) -> Problem:
     return replace(problem, m=1, n=1, k=1, first_m=None, layout="")
 
 
-def unaligned_sizes(problem: Problem) -> list[str]:
-    """The sizes that are the length of some matrix's rows, and that keep it from the fast kernels."""
+def sizes_to_pad(problem: Problem) -> list[str]:
+    """The unaligned ones, where tensor cores would then take the product."""
     if problem.op != "matmul" or problem.dtype not in _TENSOR_CORE_TYPES or problem.out_dtype not in BITS:
         return []
-    a, b = "m" if problem.layout.startswith("t") else "k", "k" if problem.layout.endswith("t") else "n"
-    rows = ((a, problem.dtype), (b, problem.dtype), ("n", problem.out_dtype))
-    names = {name for name, dtype in rows if getattr(problem, name) * itemsize(dtype) % FAST_ROW_BYTES}
-    return [name for name in "mnk" if name in names and getattr(problem, name) > 1]
-
-
-def padded(problem: Problem, names: Sequence[str], row_bytes: int) -> Problem:
-    multiple = row_bytes // itemsize(problem.dtype)
-    m, n, k = (round_up(getattr(problem, name), multiple if name in names else 1) for name in "mnk")
-    return replace(problem, m=m, n=n, k=k)
+    return [name for name in "mnk" if name in unaligned_sizes(problem) and getattr(problem, name) > 1]

@@ -1,7 +1,7 @@
 """Plain cuBLASLt winners as a results file of torch's TunableOp.
 
 torch does not notice when a row's algorithm fails its check: it leaves the output unwritten. So a row is
-written only where torch describes the product to cuBLASLt just as the search did.
+written only where torch describes the product to cuBLASLt as the search did, and has the workspace.
 """
 
 from collections import Counter
@@ -30,10 +30,7 @@ _FIELDS = {
 }
 _OTHER_WINNERS = {TORCH: "where torch's own choice won", "rewrite": "won by a rewrite"}
 
-WORKSPACE_WARNING = (
-    "replay it with CUBLASLT_WORKSPACE_SIZE=32768 and CUBLAS_WORKSPACE_CONFIG=:4096:8. These algorithms may "
-    "need 32 MiB, torch gives 1 MiB by default, and it then leaves the output unwritten with no error"
-)
+TORCHS_WORKSPACE_MIB = 1
 
 
 @dataclass(frozen=True)
@@ -57,11 +54,11 @@ class Results:
             )
 
 
-def results(entries: Sequence[Entry]) -> Results:
+def results(entries: Sequence[Entry], workspace_mib: int) -> Results:
     rows: dict[Problem, str] = {}
     left_out: Counter[str] = Counter()
     for entry in entries:
-        if reason := _objection(entry):
+        if reason := _objection(entry, workspace_mib):
             left_out[reason] += 1
         else:
             rows |= {entry.problem.at(m): _row(entry.record, m) for m in entry.served}
@@ -69,7 +66,7 @@ def results(entries: Sequence[Entry]) -> Results:
     return Results(rows, left_out, [each for each in wrong if any(each.at(m) not in rows for m in each.rows)])
 
 
-def _objection(entry: Entry) -> str | None:
+def _objection(entry: Entry, workspace_mib: int) -> str | None:
     record, problem = entry.record, entry.problem
     if record.solver != "cublaslt":
         return _OTHER_WINNERS.get(record.solver, "won by a kernel of lt-tuner's")
@@ -84,6 +81,10 @@ def _objection(entry: Entry) -> str | None:
     if problem.n == 1:
         # To torch a column is a row-major matrix with rows of 1; to us it is one transposed row.
         return "with N = 1, which torch lays out differently"
+    if record.workspace_bytes is None:
+        return "that do not say what workspace they need"
+    if record.workspace_bytes > workspace_mib * 2**20:
+        return f"with more than {workspace_mib} MiB of workspace (see --workspace)"
     whole = all(type(record.config.get(name)) is int for name in _FIELDS)
     if not whole or problem.layout not in ("nn", "nt", "tn", "tt"):
         return "malformed"

@@ -82,6 +82,7 @@ class Calibration(_Model):
     clock_mhz: float = Field(gt=0)  # at that time
     read_gb_s: float | None = Field(gt=0)  # of a kernel that only reads
     tflop_s: float | None = Field(gt=0)  # of a large product in the type that the plan multiplies in
+    compute_capability: str | None = Field(default=None, pattern=r"^\d+\.\d+$")
 
 
 class Record(_Model):
@@ -104,6 +105,7 @@ class Record(_Model):
     effort: Effort
     interval: IntervalEvidence | None = None
     calibration: Calibration | None = None
+    workspace_bytes: int | None = Field(default=None, ge=0)  # the most that any of its M needs
     calls: float = Field(default=1, ge=0)  # in the workload that it was tuned for
     checksum: str = ""
 

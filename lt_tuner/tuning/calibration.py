@@ -61,6 +61,7 @@ def calibrated(trials: Trials, gauges: Gauges, record: Record) -> Record:
         clock_mhz=rounded(found[-1].clock_mhz),
         read_gb_s=read_gb_s and rounded(read_gb_s),
         tflop_s=tflop_s and rounded(tflop_s),
+        compute_capability=gauges.compute_capability,
     )
     return record.model_copy(update={"calibration": calibration})
 

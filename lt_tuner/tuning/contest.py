@@ -231,6 +231,7 @@ class _Contest:
             time_us=summary.rounded(median(times[winner.key])),
             host_us=host_us[winner.solver],
             gain=summary.rounded(race.gain(times[TORCH_CANDIDATE.key], times[winner.key])) if raced else None,
+            workspace_bytes=trials.runner.plan(winner).workspace_bytes,
             flop=self._operation.flop(problem),
             bytes_moved=self._operation.bytes_moved(problem),
             gates=trials.gate_names if trials.stands(winner) else trials.gate_names[:1],

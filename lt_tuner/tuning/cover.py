@@ -152,6 +152,7 @@ class _Cover:
                 "time_us": summary.rounded(times[winner.key]),
                 "host_us": host_us[winner.solver],
                 "gain": torch_us and summary.rounded(torch_us / times[winner.key]),
+                "workspace_bytes": max(self._runner.plan(winner, m).workspace_bytes for m in rows),
                 "flop": self._runner.operation.flop(last),
                 "bytes_moved": self._runner.operation.bytes_moved(last),
                 "gates": self._trials.gate_names[: None if precise else 1],

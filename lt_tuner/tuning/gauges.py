@@ -28,6 +28,8 @@ _SAMPLES = 3
 class Gauges:
     """For a device whose speed never changes, and whose limits are unknown."""
 
+    compute_capability: str | None = None
+
     def clock_mhz(self) -> float:
         return 1.0
 
@@ -48,6 +50,7 @@ class Gauges:
 class GpuGauges(Gauges):
     def __init__(self, device: torch.device, timer: Timer) -> None:
         self._device, self._timer = device, timer
+        self.compute_capability = ".".join(map(str, card(device.index).capability))
         spin = partial(torch_state.spin, _SPIN_CYCLES)
         spin()
         self._spin_us = timer.sampler(spin, 1)

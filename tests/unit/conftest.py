@@ -1,14 +1,11 @@
 import copy
 import json
-import sys
-import warnings
 from collections import deque
-from subprocess import CompletedProcess
+from functools import partial
 
 import pytest
 
 from lt_tuner import dispatcher
-from lt_tuner.commands import main
 from lt_tuner.dispatcher import plans
 from lt_tuner.dispatcher.router import Router
 from lt_tuner.ops import OPERATIONS
@@ -18,6 +15,7 @@ from lt_tuner.tuning.contest import answer_inquiry, run_job
 from lt_tuner.tuning.messages import Ask, Inquiry, Job
 from lt_tuner.tuning.worker_main import answer
 from tests.unit import cpu_solvers
+from tests.unit.records import run
 
 
 @pytest.fixture
@@ -82,10 +80,4 @@ def command(no_worker, monkeypatch, capsys):
     """Runs the command line in this process, on the CPU rig."""
     monkeypatch.setitem(OPERATIONS, "matmul", cpu_solvers.CpuMatmul())
 
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lt-tuner", *map(str, arguments)])
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as ending:
-            main()
-        return CompletedProcess(arguments, ending.value.code, *capsys.readouterr())
-
-    return run
+    return partial(run, capsys)

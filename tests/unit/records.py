@@ -1,4 +1,4 @@
-"""Made-up records, and the command line in this process, for the tests of `report` and `export`."""
+"""Made-up records, and the command line in this process."""
 
 import sys
 import warnings
@@ -30,7 +30,9 @@ ALGORITHM = {
 
 
 def rates(read_gb_s=4000, tflop_s=500):
-    return Calibration(rested=1, clock_mhz=1980, read_gb_s=read_gb_s, tflop_s=tflop_s)
+    return Calibration(
+        rested=1, clock_mhz=1980, read_gb_s=read_gb_s, tflop_s=tflop_s, compute_capability="9.0"
+    )
 
 
 def effort(**fields):
@@ -70,6 +72,8 @@ def record(subject, time_us=10.0, torch_us=20.0, **fields):
         "torch": torch,
         "heuristic": None,
         "effort": effort(),
+        "workspace_bytes": 0,
+        "calibration": rates(None, None),
     }
     return Record(**usual | fields)
 

@@ -50,14 +50,14 @@ def test_ranges_and_steps_in_any_dimension(text):
 )
 def test_bad_shapes_are_refused(command, shape, cause):
     done = command("audit", "--shape", shape)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert cause in done.stderr
+    assert (done.status, done.out) == (2, "")
+    assert cause in done.err
 
 
 def test_a_sound_torch_passes_and_nothing_is_written(solvers, command, tmp_path):
     solvers(torch="sums_in_16_bits")
     done = command("audit", "--shape", "1-4x8-24:8x64", "--shape", "2x8x64")
-    assert (done.returncode, done.stdout) == (0, "12 right. Test CPU, 1 SMs, cuBLASLt 13.1.0.\n")
+    assert (done.status, done.out) == (0, "12 right. Test CPU, 1 SMs, cuBLASLt 13.1.0.\n")
     assert not list(tmp_path.iterdir())
 
 
@@ -65,19 +65,19 @@ def test_each_fault_is_found_by_testing_and_gets_a_reproducer(solvers, command, 
     solvers(at={"3": {"torch": ("drops_end_of_k", 1)}, "9": {"torch": ("unwritten", 1)}})
     (tmp_path / "shapes.txt").write_text("8-9x8x64\n99999x99999x99999\n")
     done = command("audit", "--shape", "1-5:2x8x64", "--from", "shapes.txt", "--json")
-    rows = json.loads(done.stdout)
+    rows = json.loads(done.out)
     assert [row["verdict"] for row in rows] == ["right", "wrong", "right", "right", "wrong", "failed"]
-    assert done.returncode == 1
+    assert done.status == 1
     paths = [Path(row["reproducer"]) for row in rows if row["reproducer"]]
     assert paths == sorted(Path("lt-tuner-audit").iterdir())
     lines = paths[0].read_text().splitlines()
     assert (len(lines) < 25, [line for line in lines if "import" in line]) == (True, ["import torch"])
-    assert "matmul_3x8x64_fp16_nn.py" in command("audit", "--shape", "3x8x64").stdout
+    assert "matmul_3x8x64_fp16_nn.py" in command("audit", "--shape", "3x8x64").out
 
 
 def test_what_torch_cannot_do_is_no_pass(command):
     done = command("audit", "--shape", "16x16x16", "--dtype", "fp8")
-    assert (done.returncode, "nothing was audited" in done.stderr) == (2, True)
+    assert (done.status, "nothing was audited" in done.err) == (2, True)
 
 
 def test_a_crash_is_a_fault_and_the_audit_goes_on(solvers, tmp_path):

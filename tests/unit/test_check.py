@@ -29,7 +29,7 @@ def check(command):
 
     def run(*arguments):
         done = command("check", "--json", *arguments)
-        return done.returncode, json.loads(done.stdout)
+        return done.status, json.loads(done.out)
 
     return run
 
@@ -102,8 +102,8 @@ def test_threshold_and_fail_on(record, solvers, check, command):
         *(("--threshold", each) for each in ("1.1", "0", "-5", "nan")),
     ]:
         done = command("check", option, value)
-        assert (done.returncode, done.stdout) == (2, "")
-        assert repr(value) in done.stderr
+        assert (done.status, done.out) == (2, "")
+        assert repr(value) in done.err
 
 
 def test_a_record_with_no_calibration_is_corrected_by_torch(record, solvers, check, cache):
@@ -159,7 +159,7 @@ def test_static_finds_edits_damage_gaps_and_stale_kernels(record, solvers, tune,
     tune(problem("9x8x64", dtype="bf16"))
     solvers(**now("one_bit", 500))
     done = command("check", "--static")
-    assert (done.returncode, "Speed was not measured" in done.stdout) == (0, True)
+    assert (done.status, "Speed was not measured" in done.out) == (0, True)
     assert verdicts(check("--static", "--dtype", "bf16")) == (0, ["ok"])
     assert verdicts(check("--static", "--shape", "8x8x64", "--shape", "9x8x64")) == (1, ["ok", "uncovered"])
     solvers(version="2")
@@ -193,7 +193,7 @@ def test_static_takes_each_cards_latest_library(record, check, cache):
 
 def test_nothing_to_check_and_no_gpu_are_never_a_pass(command, solvers, tune, cache):
     done = command("check", "--static")
-    assert (done.returncode, cache.exists(), "nothing to check" in done.stderr) == (2, False, True)
+    assert (done.status, cache.exists(), "nothing to check" in done.err) == (2, False, True)
     solvers(("right", 50))
     tune(SMALL)
     done = cli("check", CUDA_VISIBLE_DEVICES="")
@@ -206,12 +206,12 @@ def test_one_run_writes_every_format_and_text_stays_text(record, solvers, comman
     paths = {name: tmp_path / "new" / name for name in ("json-file", "junit", "markdown")}
     options = [each for name, path in paths.items() for each in (f"--{name}", path)]
     done = command("check", "--shape", "8x8x64", "--shape", "7x8x64", "--fail-on", "wrong,slower", *options)
-    row = next(line for line in done.stdout.splitlines() if line.startswith(SMALL.key))
+    row = next(line for line in done.out.splitlines() if line.startswith(SMALL.key))
     assert row.split()[4:9] == ["slower", "50.0", "75.0", "+50.0%", "150.0"]
-    assert "FAILED: 1 wrong, 1 slower, 1 uncovered" in done.stdout
+    assert "FAILED: 1 wrong, 1 slower, 1 uncovered" in done.out
     assert [row["fails"] for row in json.loads(paths["json-file"].read_text())] == [True, True, False]
     (suite,) = ElementTree.parse(paths["junit"]).getroot()
     assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["3", "2", "1"]
     assert [case[0].get("type") for case in suite] == ["wrong", "slower", "uncovered"]
     assert r"| a\|\<b\> .json | wrong |" in paths["markdown"].read_text()
-    assert command("check", "--json-file", cache / TARGET.file_name).returncode == 2
+    assert command("check", "--json-file", cache / TARGET.file_name).status == 2

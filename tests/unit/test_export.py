@@ -52,7 +52,6 @@ def test_a_tunableop_file(cache, export):
         "GemmStridedBatchedTunableOp_Half_TT,tt_40_24_56_B_3_ld_56_24_40,Gemm_Cublaslt_id_66_tile_15_stages_35"
         "_splitk_4_red_2_swizzle_1_custom_7_inner_0_cluster_3,0.0125",
     ]
-    assert "CUBLASLT_WORKSPACE_SIZE=32768" in done.err
     assert "search again" not in done.err
     assert "search again under that torch" in export(*TUNABLEOP, "--torch-version", "2.15.0").err
 
@@ -139,23 +138,31 @@ def test_a_tunableop_file_is_for_one_card(cache, export):
     store(cache, record("8x8x8"), target=A100)
     mixed = export(*TUNABLEOP)
     assert (mixed.status, mixed.out, "--card" in mixed.err) == (2, "", True)
-    assert f"CUDA_DEVICE,8.0:{A100.card}\n" in export(*TUNABLEOP, "--card", "a100").out
+    assert f"CUDA_DEVICE,9.0:{A100.card}\n" in export(*TUNABLEOP, "--card", "a100").out
     assert [row["card"] for row in csv.DictReader(io.StringIO(export().out))] == [A100.card, H200.card]
 
 
-@pytest.mark.parametrize("card", ["NVIDIA Z9", "Quadro RTX 5000", "NVIDIA T400"])
-def test_an_unknown_card_needs_its_capability(cache, export, card):
-    store(cache, record("8x8x8"), target=H200.model_copy(update={"card": card}))
-    assert "give --capability" in export(*TUNABLEOP).err
-    assert f"CUDA_DEVICE,7.5:{card}\n" in export(*TUNABLEOP, "--capability", "7.5").out
+def test_records_that_lack_the_compute_capability(cache, export):
+    store(cache, record("8x8x8", calibration=None))
+    assert "search --upgrade" in export(*TUNABLEOP).err
+
+
+def test_a_row_needs_no_more_workspace_than_torch_will_have(cache, export):
+    sizes = {8: 2**20, 16: 2**20 + 1, 24: None}
+    store(cache, *(record(f"{m}x8x8", workspace_bytes=size) for m, size in sizes.items()))
+    usual, larger = export(*TUNABLEOP), export(*TUNABLEOP, "--workspace", 32)
+    assert (len(signatures(usual)), len(signatures(larger))) == (1, 2)
+    assert ("see --workspace" in usual.err, "CUBLASLT_WORKSPACE_SIZE" in usual.err) == (True, False)
+    assert "CUBLASLT_WORKSPACE_SIZE=32768" in larger.err
 
 
 @pytest.mark.parametrize(
     ("installed", "written"), [("2.11.0", "2.14.1"), ("2.16.0.dev20270101+cu130", "2.16.0")]
 )
-def test_the_default_torch_is_this_one_if_it_can_replay(monkeypatch, installed, written):
+def test_the_default_torch_is_this_one_if_it_can_replay(cache, export, monkeypatch, installed, written):
     monkeypatch.setattr(validators.metadata, "version", lambda name: installed)
-    assert validators.validators(H200, None, None)["PT_VERSION"] == written
+    store(cache, record("8x8x8"))
+    assert f"PT_VERSION,{written}\n" in export(*TUNABLEOP).out
 
 
 @pytest.mark.parametrize(
@@ -164,7 +171,6 @@ def test_the_default_torch_is_this_one_if_it_can_replay(monkeypatch, installed, 
         ("--format xlsx", "choose from csv, markdown, tunableop"),
         ("--format tunableop --torch-version 2.14", "three numbers"),
         ("--format tunableop --torch-version 2.11.0", "from torch 2.14"),
-        ("--format tunableop --capability hopper", "such as 9.0"),
         ("--torch-version 2.14.1", "go with --format tunableop"),
         ("--shape 1x2x3", "--shipped"),
         ("--from old.txt", "also given to --from"),

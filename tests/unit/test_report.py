@@ -8,8 +8,6 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks.plot import write_gains
-from lt_tuner.reports.evidence import unaligned_sizes
-from lt_tuner.solvers.rewrites import recipes
 from lt_tuner.store import cache_file
 from lt_tuner.store.record import IntervalEvidence, Rival
 from lt_tuner.tuning.messages import Reason
@@ -156,14 +154,6 @@ def test_advice_needs_evidence_of_a_large_gain(cache, report, subject, others, a
     wanted = subject.problem
     text = report("--shape", wanted.shape, "--dtype", wanted.dtype, "--layout", wanted.layout).text
     assert (f"What would be faster {wanted} {advice}" in text) if advice else ("would be faster" not in text)
-
-
-@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
-@pytest.mark.parametrize("shape", ["33x64x64", "64x33x64", "64x64x33", "36x36x36"])
-def test_advice_and_the_rewrites_agree_on_which_sizes_are_unaligned(shape, layout):
-    for dtype in ("fp16", "tf32"):
-        subject = problem(shape, layout=layout, dtype=dtype)
-        assert set(unaligned_sizes(subject)) == recipes.unaligned_sizes(subject)
 
 
 def test_text_from_a_cache_stays_text_and_nothing_is_fetched(cache, report):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.problems.alignment import unaligned_sizes
 from lt_tuner.solvers.rewrites import recipes
 from lt_tuner.solvers.rewrites.solver import recipe_of, scratch_limit
 from tests.helpers import integers, problem
@@ -56,7 +57,7 @@ def carry_out(recipe, tuned):
         operand.copy_(integers(*operand.shape))
     move(recipe.before)
     for part in recipe.parts:
-        assert not recipes.unaligned_sizes(part.problem)
+        assert not unaligned_sizes(part.problem)
         assert all(place.offset % 16 == 0 for place in part.places)
         inner = map(
             tensor, part.places, [MATMUL.output_spec(part.problem), *MATMUL.operand_specs(part.problem)]

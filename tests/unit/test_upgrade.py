@@ -18,7 +18,7 @@ def old(solvers, command, cache):
 
 
 def changes(done):
-    return {row["record"]["problem"]["m"]: row["change"] for row in json.loads(done.stdout)}
+    return {row["record"]["problem"]["m"]: row["change"] for row in json.loads(done.out)}
 
 
 def test_old_winners_are_tried_first_verified_and_timed_again(old, solvers, command, cache):
@@ -33,12 +33,12 @@ def test_old_winners_are_tried_first_verified_and_timed_again(old, solvers, comm
         4: "same plan; torch was right and is wrong",
         5: "same plan",
     }
-    times = [(row["before"]["time_us"], row["record"]["time_us"]) for row in json.loads(done.stdout)]
+    times = [(row["before"]["time_us"], row["record"]["time_us"]) for row in json.loads(done.out)]
     assert times == [(50, 50), (50, 70), (50, 70), (50, 50), (50, 55)]
     assert old.read_bytes() == content
-    assert command("check").returncode == 0
+    assert command("check").status == 0
     again = command("search", "--upgrade", cache)
-    assert (again.stdout.count("already upgraded"), "+40%" in again.stdout) == (5, True)
+    assert (again.out.count("already upgraded"), "+40%" in again.out) == (5, True)
 
 
 def test_a_plan_that_the_library_has_dropped(old, solvers, command):
@@ -78,4 +78,4 @@ def test_a_source_that_is_no_cache(command, tmp_path, content, cause):
     if content:
         (tmp_path / "old.json").write_text(content)
     done = command("search", "--upgrade", tmp_path / "old.json")
-    assert (done.returncode, cause in done.stderr) == (2, True)
+    assert (done.status, cause in done.err) == (2, True)

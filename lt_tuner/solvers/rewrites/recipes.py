@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.problems.alignment import FAST_ROW_BYTES, padded, unaligned_sizes
 from lt_tuner.problems.problem import Problem, bias_dtype, itemsize, round_up
 from lt_tuner.solvers.kernels.copy import Copy, Rows
 
 # Positions among a launch's addresses.
 WORKSPACE, OUT, A, B, BIAS = range(5)
 
-FAST_ROW_BYTES = 16
 _REGION_ALIGNMENT = 256
 
 
@@ -43,19 +43,6 @@ class Recipe:
         place = Place(WORKSPACE, self.workspace_bytes)
         self.workspace_bytes += round_up(nbytes, _REGION_ALIGNMENT)
         return place
-
-
-def unaligned_sizes(problem: Problem) -> set[str]:
-    """Those of m, n and k that are the length of some matrix's rows, and that fast kernels refuse."""
-    lengths = {"k" if problem.layout[0] == "n" else "m", "k" if problem.layout[1] == "t" else "n"}
-    sizes = [*((name, problem.dtype) for name in lengths), ("n", problem.out_dtype)]
-    return {name for name, dtype in sizes if getattr(problem, name) * itemsize(dtype) % FAST_ROW_BYTES}
-
-
-def padded(problem: Problem, row_bytes: int) -> Problem:
-    multiple, unaligned = row_bytes // itemsize(problem.dtype), unaligned_sizes(problem)
-    m, n, k = (round_up(getattr(problem, name), multiple if name in unaligned else 1) for name in "mnk")
-    return replace(problem, m=m, n=n, k=k)
 
 
 def bytes_of_one_copy(problem: Problem) -> int:

@@ -11,6 +11,7 @@ import torch
 from lt_tuner.cuda import nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import CacheError, UnsupportedError
+from lt_tuner.problems.alignment import FAST_ROW_BYTES, padded, unaligned_sizes
 from lt_tuner.problems.problem import Problem, itemsize
 from lt_tuner.solvers.base import Configs, Launch, Plan, Solver, Space
 from lt_tuner.solvers.kernels.copy import JOBS, copy_kernel
@@ -19,7 +20,7 @@ from lt_tuner.solvers.rewrites.recipes import WORKSPACE, Move, Place, Recipe
 from lt_tuner.store.record import Config
 
 _RECIPES = {"tail": recipes.body_and_tail, "pad": recipes.padding}
-_ROW_BYTES = (128, recipes.FAST_ROW_BYTES)  # whole cache lines are faster to multiply, and more to copy
+_ROW_BYTES = (128, FAST_ROW_BYTES)  # whole cache lines are faster to multiply, and more to copy
 _COUNTER_BYTES = 4096
 _INNER_FAMILIES = 2
 _INNER_PICKS = 3
@@ -41,7 +42,7 @@ class RewriteSolver(Solver):
         return f"1-{self._inner.version}-{nvrtc.fingerprint(nvrtc.KERNELS / 'copy_rows.cu')}"
 
     def takes(self, problem: Problem) -> bool:
-        return bool(recipes.unaligned_sizes(problem))
+        return bool(unaligned_sizes(problem))
 
     def space(self, problem: Problem, device: torch.device) -> Space:
         nvrtc.architecture(card(device.index).capability)
@@ -86,7 +87,7 @@ class RewriteSolver(Solver):
 
 def scratch_limit(problem: Problem) -> int:
     """One padded copy of everything, and the few counters that even an unsplit plan may ask for."""
-    return recipes.bytes_of_one_copy(recipes.padded(problem, max(_ROW_BYTES))) + _COUNTER_BYTES
+    return recipes.bytes_of_one_copy(padded(problem, max(_ROW_BYTES))) + _COUNTER_BYTES
 
 
 def recipe_of(problem: Problem, config: Config) -> tuple[Recipe, list[Config]]:
