@@ -19,7 +19,7 @@ from lt_tuner.tuning.timing import Timer
 
 _SPIN_CYCLES = 400_000
 # A Hopper card is back at its full clock about 0.15 s after a heavy load.
-_RESTED, _NAP_S, _LONGEST_REST_S = 0.98, 0.02, 0.4
+_RESTED, _NAP_S, _LONGEST_REST_S = 0.98, 0.02, 0.25
 _CACHES_READ = 8
 _LARGE_PRODUCT = "8192x8192x4096"
 _SAMPLES = 3
