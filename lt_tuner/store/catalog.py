@@ -88,9 +88,13 @@ class Listed:
     record: Record
 
 
-def list_records(source: Path, complain: Complain) -> Iterator[Listed]:
-    """Every sound record in a directory or a file, for any target."""
-    for file in _read_all([source] if source.is_file() else sorted(source.glob("*.json")), complain):
+def list_records(directory: Path, complain: Complain) -> Iterator[Listed]:
+    """Every sound record in `directory`, for any target."""
+    return records_in(sorted(directory.glob("*.json")), complain)
+
+
+def records_in(paths: Sequence[Path], complain: Complain) -> Iterator[Listed]:
+    for file in _read_all(paths, complain):
         for key in file.entries:
             try:
                 yield Listed(file.path, file.target, file.record(key))

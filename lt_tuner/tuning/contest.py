@@ -37,7 +37,8 @@ Times = dict[str, list[float]]
 def run_job(job: Job, rig: Rig, send: Callable[[Message], None]) -> Done:
     """Raises an LtTunerError that says why, if the problem cannot be tuned."""
     # Now, while the memory that they take is free.
-    rig.gauges.read_gb_s(), rig.gauges.tflop_s(rig.operations[job.problem.op].arithmetic(job.point))
+    rig.gauges.read_gb_s()
+    rig.gauges.tflop_s(rig.operations[job.problem.op].arithmetic(job.point))
     return _Contest(job, rig, send, time.monotonic() - job.spent_s, _versions(job.point, rig)).run()
 
 

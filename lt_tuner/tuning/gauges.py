@@ -7,7 +7,7 @@ from statistics import median
 
 import torch
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.cuda import driver, torch_state
 from lt_tuner.cuda.device import card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
@@ -19,7 +19,7 @@ from lt_tuner.tuning.timing import Timer
 
 _SPIN_CYCLES = 400_000
 # A Hopper card is back at its full clock about 0.15 s after a heavy load.
-_RESTED, _NAP_S, _LONGEST_REST_S = 0.98, 0.02, 0.25
+_RESTED, _NAP_S, _LONGEST_REST_S = 0.97, 0.02, 0.25
 _CACHES_READ = 8
 _LARGE_PRODUCT = "8192x8192x4096"
 _SAMPLES = 3
@@ -54,13 +54,18 @@ class GpuGauges(Gauges):
         spin = partial(torch_state.spin, _SPIN_CYCLES)
         spin()
         self._spin_us = timer.sampler(spin, 1)
+        rate = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
+        self._rated_mhz = (
+            driver.call("cuDeviceGetAttribute", rate, driver.call("cuDeviceGet", device.index)) / 1e3
+        )
         self._full_mhz = 0.0
         self._limits: dict[str, float | None] = {}
         for _ in range(_SAMPLES):
             self.clock_mhz()
 
     def clock_mhz(self) -> float:
-        mhz = _SPIN_CYCLES / self._spin_us()
+        # After a load an idle clock overshoots by up to 4%, which no working kernel gains from.
+        mhz: float = min(_SPIN_CYCLES / self._spin_us(), self._rated_mhz)
         self._full_mhz = max(self._full_mhz, mhz)
         return mhz
 
@@ -83,7 +88,7 @@ class GpuGauges(Gauges):
     def _limit(self, name: str) -> float | None:
         if name not in self._limits:
             self._limits[name] = None
-            with suppress(LtTunerError, torch.OutOfMemoryError):
+            with suppress(LtTunerError, RuntimeError):  # too little memory, or no such type on this card
                 self._limits[name] = self._read() if name == "read" else self._multiply(name)
         return self._limits[name]
 

@@ -8,7 +8,7 @@ from warnings import warn
 from lt_tuner.errors import InputError, LtTunerWarning
 from lt_tuner.problems import Problem
 from lt_tuner.problems.demand import Demand, hull
-from lt_tuner.store.catalog import Listed, list_records
+from lt_tuner.store.catalog import Listed, list_records, records_in
 from lt_tuner.store.locations import PathLike
 from lt_tuner.store.record import Record, Target
 
@@ -19,7 +19,8 @@ def read_older(source: PathLike) -> list[Listed]:
     if not path.exists():
         raise InputError(f"there is no cache to upgrade at {source}")
     faults: list[Exception] = []
-    listed = sorted(list_records(path, faults.append), key=lambda each: -each.target.cublaslt)
+    found = list_records(path, faults.append) if path.is_dir() else records_in([path], faults.append)
+    listed = sorted(found, key=lambda each: -each.target.cublaslt)
     if not listed:
         raise InputError(f"nothing to upgrade: {faults[0] if faults else f'{source} holds no records'}")
     for fault in faults:

@@ -47,7 +47,7 @@ def test_check_tells_sound_records_of_every_kind_from_a_slower_and_a_wrong_one(t
     assert ({key: row["verdict"] for key, row in rows(done).items()}, done.returncode) == (expected, 1)
     assert all(rows(done)[record.problem.key]["time_us"] for record in records)
     calibration = records[0].calibration
-    assert 0 < calibration.clock_mhz < 3000
+    assert 1 < calibration.clock_mhz < 3000
     assert 0 < calibration.read_gb_s < 6000
     assert 0 < calibration.tflop_s < 1100
 
