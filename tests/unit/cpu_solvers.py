@@ -12,6 +12,7 @@ import os
 import random
 import signal
 import time
+from functools import cache
 
 import torch
 
@@ -31,8 +32,11 @@ TORCH_US = 100.0
 WORKSPACE_BYTES = 64
 
 
+_parsed = cache(json.loads)
+
+
 def settings():
-    return json.loads(os.environ.get(VARIABLE, "{}"))
+    return _parsed(os.environ.get(VARIABLE, "{}"))
 
 
 def behaviour_at(problem, name, does, us):

@@ -207,10 +207,10 @@ def test_ten_noisy_searches_change_the_cache_only_for_a_real_gain(solvers, tune,
 
 
 def test_the_budget_bounds_the_search(solvers, tune):
-    solvers(*(("right", 50 + step / 1000) for step in range(4000)))
+    solvers(*(("right", 50 + step / 1000) for step in range(20_000)))
     effort = tune(SMALL, budget_s=1.5).effort
     assert not effort.exhausted
-    assert 1 < effort.tried < 4000
+    assert 1 < effort.tried < 20_000
     assert effort.seconds < 3
 
 
