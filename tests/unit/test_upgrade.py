@@ -63,8 +63,9 @@ def test_ranges_counts_and_promises_carry_over(solvers, command, cache, tmp_path
     solvers(("as_torch", 50), torch="as_torch")
     (tmp_path / "shapes.csv").write_text("m,n,k,count\n5-12,8,64,16\n20,8,64,7\n")
     command("search", "--from", tmp_path / "shapes.csv", "--dtype", "fp32", "--match-torch")
-    command("search", "--shape", "1-4x16x64", "--batch-invariant")
-    solvers(("other_order", 10), torch="as_torch", target={"card": "Other"})
+    solvers(("right", 50))  # in float64, since a CPU's fp32 bits may depend on M
+    assert command("search", "--shape", "1-4x16x64", "--batch-invariant").status == 0
+    solvers(("right", 10), torch="as_torch", target={"card": "Other"})
     records = lt_tuner.search(upgrade=cache, cache=tmp_path / "new", quiet=True)
     found = {each.problem.key: (each.config["us"], each.calls) for each in records}
     assert found.pop("matmul 20x8x64 fp32 nn") == (50, 7)
