@@ -26,7 +26,7 @@ _VERDICTS = {
 def audit(
     context: typer.Context,
     out: Annotated[
-        Path, typer.Option("--out", "--output", "-o", metavar="DIR", help="For each fault's reproducer.")
+        Path, typer.Option(*options.OUT_NAMES, metavar="DIR", help="For each fault's reproducer.")
     ] = Path("lt-tuner-audit"),
     device: options.Device = "0",
     as_json: options.Json = False,

@@ -7,7 +7,7 @@ import typer
 
 from lt_tuner.commands import options
 from lt_tuner.commands.exits import say
-from lt_tuner.commands.report import OUT_NAMES, Shipped, chosen_cards, refuse_to_overwrite_input
+from lt_tuner.commands.report import Shipped, chosen_cards, refuse_to_overwrite_input
 from lt_tuner.errors import InputError
 from lt_tuner.problems.spelling import choose
 
@@ -22,7 +22,9 @@ Format = Annotated[
         "--format", metavar="NAME", help="csv, markdown or tunableop. Default: from --out's name, else csv."
     ),
 ]
-Out = Annotated[Path | None, typer.Option(*OUT_NAMES, metavar="FILE", help="Default: standard output.")]
+Out = Annotated[
+    Path | None, typer.Option(*options.OUT_NAMES, metavar="FILE", help="Default: standard output.")
+]
 TorchVersion = Annotated[
     str | None,
     typer.Option(

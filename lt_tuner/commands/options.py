@@ -86,6 +86,7 @@ Card = Annotated[
     str | None,
     typer.Option(metavar="TEXT", help="Only the cache files with this in their name, such as H200."),
 ]
+OUT_NAMES = ("--out", "--output", "-o")
 Device = Annotated[str, typer.Option(metavar="INDEX", help="Which GPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

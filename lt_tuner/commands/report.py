@@ -12,15 +12,13 @@ from lt_tuner.errors import InputError
 if TYPE_CHECKING:
     from lt_tuner.reports.entries import CardEntries
 
-OUT_NAMES = ("--out", "--output", "-o")
-
 Shipped = Annotated[bool, typer.Option(help="Also use the records that come with lt-tuner.")]
 
 
 @options.takes_problems
 def report(
     context: typer.Context,
-    out: Annotated[Path, typer.Option(*OUT_NAMES, metavar="FILE", help="The page to write.")] = Path(
+    out: Annotated[Path, typer.Option(*options.OUT_NAMES, metavar="FILE", help="The page to write.")] = Path(
         "lt-tuner-report.html"
     ),
     cache: options.Cache = None,
@@ -44,17 +42,13 @@ def chosen_cards(
     context: typer.Context, cache: Path | None, shipped: bool, card: str | None
 ) -> list["CardEntries"]:
     """At least one, each with at least one entry."""
-    from lt_tuner.commands.selection import Selection, cache_directories, natural_order
+    from lt_tuner.commands.selection import Selection, cache_directories, natural_order, stored_records
     from lt_tuner.reports.entries import by_card
-    from lt_tuner.store.catalog import list_records
-
-    def warn(message: object) -> None:
-        say(f"warning: {message}")
 
     directories, selection = cache_directories(cache, shipped), Selection(context)
     # Records that are not selected are still evidence for advice, and may override one that is.
-    listed = [each for path in directories for each in list_records(path, warn) if each.target.is_named(card)]
-    cards = by_card(listed, selection.wants, selection.calls, warn)
+    listed = stored_records(directories, card)
+    cards = by_card(listed, selection.wants, selection.calls, lambda message: say(f"warning: {message}"))
     if not cards:
         hint = "" if shipped else ", and --shipped adds those that come with lt-tuner"
         places = " or ".join(map(str, directories))

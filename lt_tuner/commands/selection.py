@@ -42,14 +42,15 @@ class Selection:
         )
         return in_shapes and all(getattr(problem, name) == value for name, value in self._required.items())
 
-    def records(self, directories: list[Path], card: str | None = None) -> list[Listed]:
-        """File by file. What cannot be read is passed over, with a warning."""
-        return [
-            each
-            for directory in directories
-            for each in list_records(directory, lambda error: say(f"warning: {error}"))
-            if each.target.is_named(card) and self.wants(each.record.problem)
-        ]
+
+def stored_records(directories: list[Path], card: str | None) -> list[Listed]:
+    """File by file. What cannot be read is passed over, with a warning."""
+    return [
+        each
+        for directory in directories
+        for each in list_records(directory, lambda error: say(f"warning: {error}"))
+        if each.target.is_named(card)
+    ]
 
 
 def cache_directories(cache: Path | None, shipped: bool) -> list[Path]:

@@ -17,12 +17,12 @@ def show(
     as_json: options.Json = False,
 ) -> None:
     """List stored records. Problem options narrow the list; one that is left out matches anything."""
-    from lt_tuner.commands.selection import Selection, cache_directories, natural_order
+    from lt_tuner.commands.selection import Selection, cache_directories, natural_order, stored_records
     from lt_tuner.commands.tables import print_json, print_records
     from lt_tuner.store.locations import shipped_cache
 
-    directories = cache_directories(cache, shipped)
-    listed = Selection(context).records(directories, card)
+    directories, selection = cache_directories(cache, shipped), Selection(context)
+    listed = [each for each in stored_records(directories, card) if selection.wants(each.record.problem)]
     if as_json:
         print_json(
             [

@@ -8,7 +8,7 @@ from statistics import geometric_mean, median
 
 from lt_tuner.reports.entries import Entry
 
-_BAND_EDGES = (1.02, 1.1, 1.25, 1.5, 2, 4)  # a search claims no gain under 2%
+_BAND_EDGES = (1.02, 1.1, 1.25, 1.5, 2, 4)  # a gain under 2% is within the noise
 _DOMINANT_SHARE = 0.5
 _OFF_THE_SCALE = 5
 
