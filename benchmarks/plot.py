@@ -4,9 +4,10 @@ import math
 from html import escape
 from statistics import geometric_mean
 
-from lt_tuner.reports.text import one_line, write_text
+from lt_tuner.reports.text import one_line
 from lt_tuner.reports.units import ratio
 from lt_tuner.store.locations import PathLike
+from lt_tuner.store.output_file import write_text
 
 _WIDTH, _MARGIN, _TOP, _ROW, _BAR = 800, 16, 92, 19, 12
 _CHARACTER = 6.8  # the usual width of one, at 12px

@@ -10,7 +10,7 @@ from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.grid import parse_grid
 from lt_tuner.problems.limits import MAX_AUDITED
-from lt_tuner.reports.text import write_text
+from lt_tuner.store.output_file import write_text
 from lt_tuner.store.record import Rival, Target
 from lt_tuner.tuning.messages import Audit, Failed
 from lt_tuner.tuning.supervisor import Fault, Supervisor

@@ -49,7 +49,7 @@ def check(
     from lt_tuner.checks.outputs import FIGURES, Results
     from lt_tuner.commands.selection import Selection, cache_directories
     from lt_tuner.commands.tables import print_json, print_table
-    from lt_tuner.reports.text import write_text
+    from lt_tuner.store.output_file import write_text
     from lt_tuner.tuning.progress import counted
     from lt_tuner.tuning.supervisor import Supervisor
 

@@ -113,7 +113,7 @@ def _export_tunableop(
 
 
 def _write(out: Path | None, text: str) -> None:
-    from lt_tuner.reports.text import write_text
+    from lt_tuner.store.output_file import write_text
 
     if out is None:
         typer.echo(text.encode(errors="replace"), nl=False)  # as bytes, so it is UTF-8 in any locale

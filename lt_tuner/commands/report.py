@@ -27,8 +27,8 @@ def report(
 ) -> None:
     """Write stored records as one HTML page: gains, time saved, limits, rejections and advice."""
     from lt_tuner.reports.page import page
-    from lt_tuner.reports.text import write_text
     from lt_tuner.reports.units import counted
+    from lt_tuner.store.output_file import write_text
 
     refuse_to_overwrite_input(context, out)
     cards, workload = chosen_cards(context, cache, shipped, card), options.workload(context)

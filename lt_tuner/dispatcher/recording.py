@@ -12,8 +12,9 @@ from lt_tuner.dispatcher.aten_requests import PRODUCTS, Request
 from lt_tuner.errors import LtTunerError
 from lt_tuner.problems import Problem
 from lt_tuner.problems.demand import Demand
-from lt_tuner.store.demand_file import check_writable, write_demands
+from lt_tuner.store.demand_file import write_demands
 from lt_tuner.store.locations import PathLike
+from lt_tuner.store.output_file import check_writable
 
 # Under `inference_mode` these arrive whole, and not as the products that they are made of.
 _MADE_OF_PRODUCTS = ("linear", "matmul", "linalg_matmul", "einsum", "tensordot")

@@ -4,6 +4,7 @@ import filecmp
 import gc
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -96,6 +97,11 @@ def check_writable(directory: Path, target: Target) -> None:
             read(path, target)
         except DamagedFileError:
             return
+
+
+def is_named_as_one(path: Path) -> bool:
+    """As a cache file of any target, or a spare copy of one."""
+    return bool(re.search(r"_\d+sm_cublaslt-\d+\.", path.name))
 
 
 def keep_a_copy(path: Path) -> Path:

@@ -237,7 +237,7 @@ def test_record_and_write_misses_name_each_dispatcher_call_as_itself(monkeypatch
 
 
 def test_record_refuses_a_bad_path_first_and_survives_an_error(tmp_path):
-    with pytest.raises(lt_tuner.InputError, match="cannot write"), lt_tuner.record(tmp_path / "no/such.json"):
+    with pytest.raises(lt_tuner.InputError, match="cannot write"), lt_tuner.record(tmp_path):
         pytest.fail("the block ran")
     with pytest.raises(ZeroDivisionError), lt_tuner.record(tmp_path / "cut.json"):
         (torch.ones(2, 3) @ torch.ones(3, 4)).numel() // 0

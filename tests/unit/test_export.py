@@ -1,4 +1,4 @@
-"""`lt-tuner export`, and the writing of files."""
+"""`lt-tuner export`."""
 
 import csv
 import io
@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from lt_tuner.errors import InputError
 from lt_tuner.reports import validators
-from lt_tuner.reports.text import markdown_table, write_text
+from lt_tuner.reports.text import markdown_table
 from lt_tuner.store.record import Rival
 from tests.helpers import ROOT, problem
 from tests.unit.records import A100, ALGORITHM, H200, UNAVAILABLE, WRONG, effort, rates, record, run, store
@@ -231,45 +230,3 @@ def test_figures_are_set_to_the_right():
     assert (
         markdown_table(["a", "b"], [["c_d", 1]], figures=["b"]) == "| a | b |\n| --- | ---: |\n| c_d | 1 |\n"
     )
-
-
-def test_writing_makes_directories_and_keeps_links_and_modes(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    write_text("~/a/b.md", "old")
-    file, link = tmp_path / "a/b.md", tmp_path / "link"
-    file.chmod(0o640)
-    link.symlink_to(file)
-    write_text(link, "µs")
-    assert (file.read_bytes(), file.stat().st_mode & 0o777, link.is_symlink()) == ("µs".encode(), 0o640, True)
-
-
-@pytest.mark.parametrize("name", ["/dev/stdout", "-"])
-def test_standard_output_is_not_emptied(capfd, name):
-    print("before", flush=True)
-    write_text(name, "after")
-    assert capfd.readouterr().out == "before\nafter"
-
-
-def test_a_failed_write_loses_nothing(tmp_path, monkeypatch):
-    def fill_the_disk(path, content):
-        path.write_text("half")
-        raise OSError(28, "No space left on device")
-
-    (tmp_path / "old").write_text("old")
-    for path, cause in [(tmp_path, "Is a directory"), (tmp_path / "old/new", "is a file")]:
-        with pytest.raises(InputError, match=cause):
-            write_text(path, "new")
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    with pytest.raises(InputError, match="No space left"):
-        write_text(tmp_path / "old", "new")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
-
-
-def test_a_cache_file_is_never_overwritten(cache):
-    path = store(cache, record("8x8x8"))
-    renamed = path.rename(cache / "copy.txt")
-    path.write_text('{"format": 99}')
-    for each in (path, renamed):
-        with pytest.raises(InputError, match="cache file"):
-            write_text(each, "new")
-        assert "format" in each.read_text()
