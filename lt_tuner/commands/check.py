@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from lt_tuner.commands import options
+from lt_tuner.commands.destinations import check_destinations
 from lt_tuner.commands.exits import ExitStatus, say
 from lt_tuner.errors import InputError, NoGpuError
 from lt_tuner.problems.limits import DEFAULT_THRESHOLD
@@ -56,6 +57,7 @@ def check(
     share, failing = parse_threshold(threshold), parse_verdicts(fail_on)
     if card and not static:
         raise InputError("--card goes with --static; otherwise the card is the one that --device names")
+    check_destinations(context, json_file, junit, markdown)
     problems = [each.problem for each in options.workload(context).demands(options.problem_options(context))]
     (directory,) = cache_directories(cache, shipped=False)
     shelf, wants = Shelf(directory, card), None if problems else Selection(context).wants

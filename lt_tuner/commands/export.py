@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lt_tuner.commands import options
+from lt_tuner.commands.destinations import check_destinations
 from lt_tuner.commands.exits import say
-from lt_tuner.commands.report import Shipped, chosen_cards, refuse_to_overwrite_input
+from lt_tuner.commands.report import Shipped, chosen_cards
 from lt_tuner.errors import InputError
 from lt_tuner.problems.spelling import choose
 
@@ -60,8 +61,7 @@ def export(
     kind = _implied_format(out) if format_name is None else choose("format", format_name, _FORMATS)
     if kind != "tunableop" and (torch_version is not None or workspace is not None):
         raise InputError("--torch-version and --workspace go with --format tunableop")
-    if out is not None:
-        refuse_to_overwrite_input(context, out)
+    check_destinations(context, out)
     cards = chosen_cards(context, cache, shipped, card)
     if kind == "tunableop":
         _export_tunableop(cards, out, torch_version, workspace)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lt_tuner.commands import options
+from lt_tuner.commands.destinations import check_destinations
 from lt_tuner.commands.exits import say
 from lt_tuner.errors import InputError
 
@@ -30,7 +31,7 @@ def report(
     from lt_tuner.reports.units import counted
     from lt_tuner.store.output_file import write_text
 
-    refuse_to_overwrite_input(context, out)
+    check_destinations(context, out)
     cards, workload = chosen_cards(context, cache, shipped, card), options.workload(context)
     # Not their directories, since the page is for sharing.
     sources = [Path(each).name or str(each) for each in (*workload.files, workload.model) if each]
@@ -56,11 +57,3 @@ def chosen_cards(
     for each in cards:
         each.entries.sort(key=lambda entry: natural_order(entry.problem))
     return cards
-
-
-def refuse_to_overwrite_input(context: typer.Context, out: Path) -> None:
-    from os.path import expanduser, isfile, realpath
-
-    inputs = {realpath(expanduser(each)) for each in options.workload(context).files}
-    if isfile(path := realpath(expanduser(out))) and path in inputs:
-        raise InputError(f"cannot write {out}: it is also given to --from")

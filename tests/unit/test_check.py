@@ -215,3 +215,24 @@ def test_one_run_writes_every_format_and_text_stays_text(record, solvers, comman
     assert [case[0].get("type") for case in suite] == ["wrong", "slower", "uncovered"]
     assert r"| a\|\<b\> .json | wrong |" in paths["markdown"].read_text()
     assert command("check", "--json-file", cache / TARGET.file_name).status == 2
+
+
+@pytest.mark.parametrize(
+    ("outputs", "cause"),
+    [
+        ("--json-file link.csv", "also given to --from"),
+        ("--junit new --markdown ./new", "two outputs"),
+        ("--junit new --markdown shapes.csv/new", "is a file"),
+    ],
+)
+def test_a_bad_output_is_refused_before_any_work(record, command, tmp_path, monkeypatch, outputs, cause):
+    monkeypatch.chdir(tmp_path)
+    (shapes := tmp_path / "shapes.csv").write_text("8x8x64")
+    (tmp_path / "link.csv").symlink_to(shapes)
+    done = command("check", "--from", shapes, *outputs.split())
+    assert (done.status, done.out, cause in done.err) == (2, "", True)
+    assert (shapes.read_text(), (tmp_path / "new").exists()) == ("8x8x64", False)
+
+
+def test_two_outputs_may_share_a_device(record, command):
+    assert command("check", "--static", "--junit", "/dev/null", "--markdown", "/dev/null").status == 0
