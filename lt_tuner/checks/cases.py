@@ -34,11 +34,7 @@ class Shelf:
         self.faults: list[Case] = []
         for path in sorted(directory.glob("*.json")):
             try:
-                file = cache_file.read(path)
-                if file and file.target.file_name != path.name:
-                    raise DamagedFileError(
-                        f"{path} is never read, unless it is named {file.target.file_name}"
-                    )
+                file = _read(path)
             except DamagedFileError as error:
                 self.faults.append(Case(path.name, findings=[Finding(Verdict.WRONG, str(error))]))
             else:
@@ -118,6 +114,19 @@ class _Lookup:
             for record in catalog.serving(problem):
                 return Listed(self._directory / target.file_name, target, record)
         return None
+
+
+def _read(path: Path) -> CacheFile | None:
+    """None for other JSON that is kept beside the records, such as a list of shapes."""
+    try:
+        file = cache_file.read(path)
+    except CacheError:
+        if cache_file.is_named_as_one(path):
+            raise
+        return None
+    if file and file.target.file_name != path.name:
+        raise DamagedFileError(f"{path} is never read, unless it is named {file.target.file_name}")
+    return file
 
 
 def _joined(cases: Sequence[Case], problem: Problem) -> Case:

@@ -173,8 +173,16 @@ def test_static_finds_edits_damage_gaps_and_stale_kernels(record, solvers, tune,
         "is never read"
         in check("--static", "--cache", path.rename(cache / "mine.json").parent)[1][0]["detail"]
     )
-    (cache / "mine.json").write_text("<<<<<<< HEAD")
+    (cache / "mine.json").rename(path).write_text("<<<<<<< HEAD")
     assert verdicts(check("--static")) == (1, ["wrong"])
+
+
+def test_other_json_beside_the_records_is_no_fault(record, check, cache):
+    (cache / "shapes.json").write_text('[{"m": 8, "n": 8, "k": 64}]')
+    (cache / "settings.json").write_text('{"format": 7}')
+    for _ in range(2):
+        result = check("--from", cache / "shapes.json", "--json-file", cache / "check.json")
+        assert verdicts(result) == (0, ["ok"])
 
 
 def test_static_takes_each_cards_latest_library(record, check, cache):
@@ -201,7 +209,7 @@ def test_nothing_to_check_and_no_gpu_are_never_a_pass(command, solvers, tune, ca
 
 
 def test_one_run_writes_every_format_and_text_stays_text(record, solvers, command, cache, tmp_path):
-    (cache / "a|<b>\x01.json").write_text("")
+    (cache / "a|<b>\x01_1sm_cublaslt-1.json").write_text("")
     solvers(slowdown=1.5)
     paths = {name: tmp_path / "new" / name for name in ("json-file", "junit", "markdown")}
     options = [each for name, path in paths.items() for each in (f"--{name}", path)]
@@ -213,7 +221,7 @@ def test_one_run_writes_every_format_and_text_stays_text(record, solvers, comman
     (suite,) = ElementTree.parse(paths["junit"]).getroot()
     assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["3", "2", "1"]
     assert [case[0].get("type") for case in suite] == ["wrong", "slower", "uncovered"]
-    assert r"| a\|\<b\> .json | wrong |" in paths["markdown"].read_text()
+    assert r"| a\|\<b\> \_1sm_cublaslt-1.json | wrong |" in paths["markdown"].read_text()
     assert command("check", "--json-file", cache / TARGET.file_name).status == 2
 
 
