@@ -97,7 +97,7 @@ class _Lookup:
 
     def case(self, problem: Problem) -> Case:
         self._refusals.clear()
-        found = {m: self._first(problem.at(m)) for m in problem.rows}
+        found = {m: self._first(problem.at(m), problem.batch_invariant) for m in problem.rows}
         records = {each.record.problem: each for each in found.values() if each}
         case = Case(
             problem.key, self._target.card, records=[(each, self._target) for each in records.values()]
@@ -106,11 +106,13 @@ class _Lookup:
         if gaps := [list(run) for known, run in groupby(found, lambda m: bool(found[m])) if not known]:
             spans = ", ".join("-".join(map(str, sorted({run[0], run[-1]}))) for run in gaps)
             where = f" at M = {spans}" if records else ""
-            case.findings.append(Finding(Verdict.UNCOVERED, f"no record for the {case.card}{where}"))
+            case.findings.append(_uncovered(problem, f"{case.card}{where}"))
         return case
 
-    def _first(self, problem: Problem) -> Listed | None:
+    def _first(self, problem: Problem, batch_invariant: bool) -> Listed | None:
         for target, catalog in self._catalogs.items():
+            if batch_invariant and not catalog.keeps_invariant(problem):
+                continue
             for record in catalog.serving(problem):
                 return Listed(self._directory / target.file_name, target, record)
         return None
@@ -133,13 +135,15 @@ def _joined(cases: Sequence[Case], problem: Problem) -> Case:
     """One case for a problem. A card that has nothing for it counts only if no card has."""
     holding = [case for case in cases if case.records or case.findings[0].verdict == Verdict.WRONG]
     if not holding:
-        cards = " or the ".join(case.card for case in cases)
-        return Case(
-            problem.key, findings=[Finding(Verdict.UNCOVERED, f"no record{cards and ' for the '}{cards}")]
-        )
+        return Case(problem.key, findings=[_uncovered(problem, " or the ".join(case.card for case in cases))])
     return Case(
         problem.key,
         ", ".join(case.card for case in holding),
         [finding for case in holding for finding in case.findings],
         [record for case in holding for record in case.records],
     )
+
+
+def _uncovered(problem: Problem, card: str) -> Finding:
+    kind = "batch-invariant record" if problem.batch_invariant else "record"
+    return Finding(Verdict.UNCOVERED, f"no {kind} for the {card}" if card else f"no {kind}")

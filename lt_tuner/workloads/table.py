@@ -7,9 +7,9 @@ from dataclasses import fields, replace
 from typing import NamedTuple
 
 from lt_tuner.errors import InputError
-from lt_tuner.problems import ProblemOptions, make_problem
-from lt_tuner.problems.ranges import split_range
-from lt_tuner.problems.spelling import Shape, parse_size, squeeze
+from lt_tuner.problems import Problem, ProblemOptions, make_problem
+from lt_tuner.problems.ranges import over_range, split_range
+from lt_tuner.problems.spelling import Shape, parse_size, parse_switch, squeeze
 from lt_tuner.workloads.findings import Findings
 
 MAX_ROWS = 100_000
@@ -18,7 +18,9 @@ IF_EMPTY = "give it columns m, n and k, or one MxNxK on each line"
 _DELIMITERS = ",;\t| "
 _MOST_TITLE_LINES = 20
 _OPTIONS = [field.name for field in fields(ProblemOptions)]
-_COLUMNS = {squeeze(name): name for name in ("m", "n", "k", "shape", "count", *_OPTIONS)} | {
+_COLUMNS = {
+    squeeze(name): name for name in ("m", "n", "k", "shape", "count", "batch_invariant", *_OPTIONS)
+} | {
     "counts": "count",
     "calls": "count",
     "mxnxk": "shape",
@@ -33,6 +35,10 @@ _COLUMNS = {squeeze(name): name for name in ("m", "n", "k", "shape", "count", *_
 _BLANK_CELLS = ("", "-", "n/a", "na", "nan", "null", "#n/a")
 # Any other unknown column, such as transa or a misspelt dtype, may have been meant to change the problem.
 _REMARKS = re.compile(r"(id|index|name|label|layer|model|note|comment|description|call|unnamed.*)s?|")
+_EXPORTED_RESULTS = re.compile(
+    r"exactcount|card|smcount|cublaslt|solver|plan|gain|matchestorch|flop|bytesmoved|tried|rejected"
+    r"|(time|saved|floor)us|(torch|heuristic)(us|verdict|detail)"
+)
 # A spreadsheet's error in the first column must not hide its row.
 _COMMENT = re.compile(r"\s*#(?!N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL)!|NAME\?|#+[,;\t])")
 # What is left of a shape whose first or last size is damaged.
@@ -78,7 +84,7 @@ def _read_rows(
 ) -> None:
     name, columns = findings.name, _columns(header.text, delimiter)
     headings = zip(_headings(header.text, delimiter), columns, strict=True)
-    if unknown := [text for text, column in headings if not (column or _REMARKS.fullmatch(squeeze(text)))]:
+    if unknown := [text for text, column in headings if not (column or _is_harmless(text))]:
         findings.note(f"ignoring {', '.join(map(repr, unknown))}; the options are {', '.join(_OPTIONS)}")
     if repeated := sorted({column for column in columns if column and columns.count(column) > 1}):
         raise InputError(f"{name}: the header has more than one column for {', '.join(repeated)}")
@@ -105,10 +111,21 @@ def _read_rows(
             if re.fullmatch(r"0(\.0*)?", count := row.get("count", "1")):
                 findings.skip("row", "with a count of 0")
                 continue
-            options = replace(defaults, **{key: row[key] for key in _OPTIONS if key in row})
-            findings.add(make_problem(_shape(row), options), parse_size("count", count))
+            findings.add(_problem(row, defaults), parse_size("count", count))
     except (InputError, csv.Error) as error:
         raise InputError(f"{name}, line {lines[reader.line_num - 1].number}: {error}") from None
+
+
+def _is_harmless(heading: str) -> bool:
+    return any(pattern.fullmatch(squeeze(heading)) for pattern in (_REMARKS, _EXPORTED_RESULTS))
+
+
+def _problem(row: Mapping[str, str], defaults: ProblemOptions) -> Problem:
+    problem = make_problem(
+        _shape(row), replace(defaults, **{key: row[key] for key in _OPTIONS if key in row})
+    )
+    invariant = parse_switch("batch_invariant", row.get("batch_invariant", False))
+    return over_range(problem, problem.rows.start, True) if invariant else problem
 
 
 def _shape(row: Mapping[str, str]) -> Shape:

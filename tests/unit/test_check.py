@@ -140,6 +140,18 @@ def test_a_range_is_verified_at_every_m_and_its_gaps_are_named(solvers, command,
     assert verdicts(check("--shape", "1-12x8x64", "--fail-on", "uncovered")) == (1, ["uncovered"])
 
 
+def test_only_a_batch_invariant_range_covers_a_problem_that_asks_for_one(solvers, command, check, tmp_path):
+    (shapes := tmp_path / "shapes.csv").write_text("shape,batch_invariant\n1-8x8x64,yes")
+    solvers(("right", 50))
+    command("search", "--shape", "1-8x8x64")
+    status, (row,) = check("--from", shapes)
+    assert (status, row["detail"]) == (1, "no batch-invariant record for the Test CPU")
+    command("search", "--shape", "1-4x8x64", "--batch-invariant")
+    assert check("--from", shapes)[1][0]["detail"].endswith("at M = 5-8")
+    command("search", "--from", shapes)
+    assert verdicts(check("--from", shapes)) == (0, ["ok"])
+
+
 def test_a_promise_of_torchs_bits_is_checked(solvers, tune, check):
     solvers(("as_torch", 50), torch="as_torch")
     tune(problem("8x8x64", dtype="fp32"), match_torch=True)

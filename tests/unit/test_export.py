@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+from lt_tuner.problems.ranges import over_range
 from lt_tuner.reports import validators
 from lt_tuner.reports.text import markdown_table
 from lt_tuner.store.record import Rival
@@ -30,7 +31,9 @@ def export(capsys):
 
 
 def read_back(capsys, path):
-    demands = json.loads(run(capsys, "shapes", "--json", path).out)
+    done = run(capsys, "shapes", "--json", path)
+    assert "ignoring" not in done.err
+    demands = json.loads(done.out)
     return {
         replace(REPLAYABLE[0], **{name: each[name] for name in asdict(REPLAYABLE[0])}): each
         for each in demands
@@ -76,6 +79,7 @@ def test_shapes_reads_the_csv_back(cache, export, capsys, tmp_path):
     problems = [
         *REPLAYABLE,
         problem("3-4x64x64", epilogue="bias_gelu_tanh", out_dtype="fp32"),
+        over_range(problem("8x64x32"), 1, batch_invariant=True),
         problem("64x1x64", dtype="int8"),
         problem("64x64x128", dtype="fp8_e5m2", scale_mode="row", fast_accum=True),
         problem("64x64x128", scale_mode="nvfp4"),
