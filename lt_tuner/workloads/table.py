@@ -39,6 +39,7 @@ _EXPORTED_RESULTS = re.compile(
     r"exactcount|card|smcount|cublaslt|solver|plan|gain|matchestorch|flop|bytesmoved|tried|rejected"
     r"|(time|saved|floor)us|(torch|heuristic)(us|verdict|detail)"
 )
+_TOTAL = re.compile(r"\W*(grand |sub-?)?totals?\W*", re.IGNORECASE)
 # A spreadsheet's error in the first column must not hide its row.
 _COMMENT = re.compile(r"\s*#(?!N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL)!|NAME\?|#+[,;\t])")
 # What is left of a shape whose first or last size is damaged.
@@ -107,6 +108,9 @@ def _read_rows(
             }
             if not any(re.search(r"\d", row.get(size, "")) for size in ("m", "n", "k", "shape")):
                 _skip(line, findings)
+                continue
+            if _TOTAL.fullmatch(next(filter(str.strip, cells))):
+                findings.skip("row", "of totals")
                 continue
             if re.fullmatch(r"0(\.0*)?", count := row.get("count", "1")):
                 findings.skip("row", "with a count of 0")

@@ -131,6 +131,7 @@ def test_each_problem_comes_once_in_the_order_given(read):
     [
         ("Llama 3 8B\n16x4096x1024\n1100x8x32", "line 1 holds no shape: 'Llama 3 8B'"),
         ("m,n,k\n16,4096,1024\n1100,8,32\nTotal,,", "line 4 holds no shape"),
+        ("name,m,n,k\nq,16,4096,1024\ntotal_q,1100,8,32\nTotal:,1116,4104,1056", "skipped 1 row of totals"),
         ("m,n,k,count\n16,4096,1024,1\n1100,8,32,\n5,5,5,0", "skipped 1 row with a count of 0"),
         ("5,5,5\nm,n,k\n16,4096,1024\n1100,8,32", "skipped 1 row above the header"),
         ("m,n,k\nA,,\n16,4096,1024\nB,,\n1100,8,32", "skipped 2 lines of text"),
