@@ -4,6 +4,7 @@ from collections import deque
 from functools import partial
 
 import pytest
+import torch
 
 from lt_tuner import dispatcher
 from lt_tuner.dispatcher import plans
@@ -16,6 +17,16 @@ from lt_tuner.tuning.messages import Ask, Inquiry, Job
 from lt_tuner.tuning.worker_main import answer
 from tests.unit import cpu_solvers
 from tests.unit.records import run
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """Here and in workers. Threads that share a core stall a tiny product for milliseconds of its budget."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Host time is measured on the dispatcher's own routes, and decides where a plan runs."""
 
-import time
 from itertools import product
 
 import pytest
@@ -13,7 +12,7 @@ from tests.helpers import exact_linear, integers, problem
 from tests.unit import cpu_solvers
 
 SMALL = problem("8x24x64", layout="nt")
-SLOW_S = 0.005
+CALL_US, SLOW_US = 10, 5000
 
 KINDS = [
     *({"dtype": dtype} for dtype in ("fp16", "bf16", "fp32", "tf32", "int8")),
@@ -51,11 +50,17 @@ def test_every_operation_has_an_example():
     assert {problem("8x1x256", **options).op for options in KINDS} == set(OPERATIONS)
 
 
-class ClockTimer(cpu_solvers.CostTimer):
+class LaunchTimer(cpu_solvers.CostTimer):
+    """Charges for each launch of the slow plan. A real clock would also count the machine's load."""
+
+    def __init__(self, launches):
+        super().__init__()
+        self._launches = launches
+
     def host_us(self, launch, count):
-        started = time.perf_counter()
+        self._launches.clear()
         launch()
-        return (time.perf_counter() - started) * 1e6
+        return CALL_US + sum(self._launches)
 
 
 @pytest.fixture
@@ -64,14 +69,14 @@ def slow_to_launch(solvers, tune, monkeypatch):
     launches = []
 
     def slow(*arguments):
-        launches.append(time.sleep(SLOW_S))
+        launches.append(SLOW_US)
         cpu_solvers.right(*arguments)
 
     def run(**settings):
         monkeypatch.setitem(cpu_solvers.BEHAVIOURS, "slow", slow)
         solvers(("slow", 50), **settings)
         rig = cpu_solvers.CpuRig()
-        rig.timer = ClockTimer()
+        rig.timer = LaunchTimer(launches)
         record = tune(SMALL, rig=rig)
         launches.clear()
         return record, launches
@@ -87,7 +92,8 @@ def test_a_plan_that_loses_on_the_host_runs_in_graphs_and_where_torch_is_wrong(
     slow_to_launch, cpu_dispatcher, monkeypatch, torch_is, capturing, runs_plan
 ):
     record, launches = slow_to_launch(torch=torch_is)
-    assert record.host_us > SLOW_S * 1e6 > (record.torch.host_us or 0)
+    assert record.host_us == CALL_US + SLOW_US
+    assert record.torch.host_us == (CALL_US if torch_is == "right" else None)
     monkeypatch.setattr(routes, "is_capturing", lambda: capturing)
     x, weight = integers(8, 64), integers(24, 64)
     for _ in range(3):

@@ -1,3 +1,4 @@
+import time
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ from lt_tuner.tuning import race
 from lt_tuner.tuning.bench import Bench
 from lt_tuner.tuning.messages import Reason
 from tests.helpers import problem
-from tests.unit.cpu_solvers import TORCH_US, CostTimer, CpuRig, CpuSolver
+from tests.unit.cpu_solvers import BEHAVIOURS, TORCH_US, CostTimer, CpuRig, CpuSolver, right
 
 SMALL = problem("8x24x512", dtype="bf16", layout="nt")
 
@@ -206,12 +207,20 @@ def test_ten_noisy_searches_change_the_cache_only_for_a_real_gain(solvers, tune,
     assert tune(SMALL, stored, rig, force=True).config["us"] == 45
 
 
-def test_the_budget_bounds_the_search(solvers, tune):
+def test_the_budget_bounds_the_search(solvers, tune, monkeypatch):
+    launches = []
+
+    def takes_a_millisecond(*arguments):
+        launches.append(1)
+        right(*arguments)
+
+    monkeypatch.setitem(BEHAVIOURS, "right", takes_a_millisecond)
+    monkeypatch.setattr(time, "monotonic", lambda: len(launches) / 1000)
     solvers(*(("right", 50 + step / 1000) for step in range(20_000)))
     effort = tune(SMALL, budget_s=1.5).effort
     assert not effort.exhausted
     assert 1 < effort.tried < 20_000
-    assert effort.seconds < 3
+    assert 1 < effort.seconds < 2
 
 
 def test_a_race_is_not_fooled_by_a_drifting_clock():
