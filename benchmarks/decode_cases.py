@@ -14,7 +14,7 @@ from transformers import (
     StaticCache,
 )
 
-CACHED_TOKENS, CACHE_LENGTH = 128, 512
+CACHED_TOKENS, NEW_TOKENS, CACHE_LENGTH = 128, 256, 512
 
 _LLAMA = {
     "num_attention_heads": 32,

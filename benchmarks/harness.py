@@ -54,14 +54,14 @@ def gpu_us(
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        rough_us = min(_replay_us(capture(name, copies)) / copies for name in rivals)
+        rough_us = min(replay_us(capture(name, copies)) / copies for name in rivals)
         launches = copies * max(1, min(ceil(1000 / rough_us / copies), 256 // copies))
         graphs = {name: capture(name, launches) for name in rivals}
         settled = time.monotonic() + load_s
         while time.monotonic() < settled:
             for graph in graphs.values():
-                _replay_us(graph)
-        times = _shuffled_rounds(graphs, rounds, lambda name: _replay_us(graphs[name]) / launches)
+                replay_us(graph)
+        times = shuffled_rounds(graphs, rounds, lambda name: replay_us(graphs[name]) / launches)
     stream.synchronize()
     return times
 
@@ -91,7 +91,7 @@ def host_us(
             call()
         return (time.perf_counter() - started) / calls * 1e6
 
-    return _shuffled_rounds(rivals, rounds, sample)
+    return shuffled_rounds(rivals, rounds, sample)
 
 
 def wall_us(
@@ -108,7 +108,7 @@ def wall_us(
         torch.cuda.synchronize()
         return (time.perf_counter() - started) * 1e6
 
-    return _shuffled_rounds(set_ups, rounds, sample)
+    return shuffled_rounds(set_ups, rounds, sample)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -125,7 +125,7 @@ def _cell(value: object) -> str:
     return f"{value:.{2 if value < 10 else 1}f}" if isinstance(value, float) else str(value)
 
 
-def _shuffled_rounds(names: Iterable[str], rounds: int, sample: Callable[[str], float]) -> dict[str, float]:
+def shuffled_rounds(names: Iterable[str], rounds: int, sample: Callable[[str], float]) -> dict[str, float]:
     """Each sample is held against the others of its round, since clocks drift on both host and card."""
     samples: dict[str, list[float]] = {name: [] for name in names}
     order = list(samples)
@@ -150,7 +150,7 @@ def _capture(rival: Rival, launches: int) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
+def replay_us(graph: torch.cuda.CUDAGraph) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(200_000)  # hides the graph's own launch
     start.record()

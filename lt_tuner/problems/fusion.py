@@ -10,6 +10,7 @@ from lt_tuner.problems.problem import FP4, FP8, Problem
 GATES = (None, "silu", "gelu", "gelu_tanh")  # as fusion.cuh has them
 MOST_MATRICES = 4
 MOST_TOKENS = 16
+MOST_SIBLING_ROWS = 256  # beyond it each product fills the card, so joining them gains nothing
 WIDTH_MULTIPLE = 8  # of a result that another follows, so that all start on 16 bytes
 
 _WORDS = {"norm": "rmsnorm", "residual": "", "silu": "swiglu", "gelu": "geluerf", "gelu_tanh": ""}

@@ -32,12 +32,9 @@ from lt_tuner.ops.fused.call import SINGLES, RMSNorm, request
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
 from lt_tuner.problems import Problem
 from lt_tuner.problems.alignment import unaligned_sizes
-from lt_tuner.problems.fusion import MOST_MATRICES, MOST_TOKENS, WIDTH_MULTIPLE
+from lt_tuner.problems.fusion import MOST_MATRICES, MOST_SIBLING_ROWS, MOST_TOKENS, WIDTH_MULTIPLE
 
 _OURS = {f"lt_tuner::{each.name}": each for each in (*SINGLES.values(), MATMUL, AFFINE)}
-
-# Beyond it each product fills the card, and results that share a buffer would only raise the peak of memory.
-_MOST_SIBLING_ROWS = 256
 
 
 class Single(NamedTuple):
@@ -167,7 +164,7 @@ def _may_be_a_sibling(single: Single) -> bool:
     """With no guard, which would cost a dynamic M a third graph."""
     rows = prod(value_of(single.tensors[0]).shape[:-1])
     is_plain = single.function is LINEAR and not any(single.options)
-    return is_plain and statically_known_true(rows <= _MOST_SIBLING_ROWS)
+    return is_plain and statically_known_true(rows <= MOST_SIBLING_ROWS)
 
 
 def _is_worth_routing(launch: Launch) -> bool:

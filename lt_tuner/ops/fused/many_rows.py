@@ -10,15 +10,17 @@ from typing import Any
 import torch
 
 from lt_tuner.cuda import faults
+from lt_tuner.cuda.aside import aside
 from lt_tuner.cuda.device import card
 from lt_tuner.cuda.library import cublaslt
 from lt_tuner.cuda.streams import side_by_side
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
 from lt_tuner.ops.fused.operands import singles_of
-from lt_tuner.problems.fusion import MOST_TOKENS, fusion_of
+from lt_tuner.problems.fusion import MOST_SIBLING_ROWS, MOST_TOKENS, fusion_of
 from lt_tuner.problems.problem import Problem, itemsize, round_up
 from lt_tuner.solvers.base import Launch, Plan, Solver, Space
+from lt_tuner.solvers.cublaslt.algorithm import first_safe
 from lt_tuner.solvers.cublaslt.descriptors import Strides
 from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT, Product
 from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of, product_of
@@ -37,6 +39,13 @@ class ManyRowsSolver(Solver):
 
     def takes(self, problem: Problem) -> bool:
         return problem.m > MOST_TOKENS
+
+    def default(self, problem: Problem, device: torch.device) -> Config | None:
+        if problem.m > MOST_SIBLING_ROWS or "concurrent" not in _ways(problem, device):
+            return None
+        # Some versions' heuristic spoils a capture on its own thread.
+        picks = aside(device, partial(_untuned_picks, _sizes(singles_of(problem)), device))
+        return {"way": "concurrent", "parts": [*picks]} if all(picks) else None
 
     def space(self, problem: Problem, device: torch.device) -> Space:
         spaces: list[tuple[Config, Sequence[Space]]] = []
@@ -90,6 +99,10 @@ def _parts(problem: Problem, way: object) -> list[Problem]:
 def _sizes(parts: Sequence[Problem]) -> list[Problem]:
     """The largest first, which is the one that a search explores."""
     return sorted(dict.fromkeys(parts), key=lambda each: -each.n * each.batch)
+
+
+def _untuned_picks(parts: Sequence[Problem], device: torch.device) -> list[Config | None]:
+    return [first_safe(_product(each, device).heuristic(), each.k) for each in parts]
 
 
 def _understood(

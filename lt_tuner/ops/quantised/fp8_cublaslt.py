@@ -8,7 +8,6 @@ import torch
 
 from lt_tuner.cuda import cublaslt_shapes, nvrtc
 from lt_tuner.cuda.aside import aside
-from lt_tuner.cuda.cublaslt_abi import Reduction
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.ops.quantised import fp8_operands, skinny
 from lt_tuner.ops.quantised.fp8_operands import library_problem
@@ -16,7 +15,7 @@ from lt_tuner.problems import Problem
 from lt_tuner.problems.problem import ceil_div
 from lt_tuner.problems.scale_modes import TILED
 from lt_tuner.solvers.base import Bindings, Plan, Space
-from lt_tuner.solvers.cublaslt.algorithm import Fields, to_config
+from lt_tuner.solvers.cublaslt.algorithm import Fields, first_safe, to_config
 from lt_tuner.solvers.cublaslt.solver import CublasLtSolver, product_of
 from lt_tuner.store.record import Config
 
@@ -59,18 +58,12 @@ class QuantisingSolver(Fp8CublasLtSolver):
 
 
 def _untuned_pick(problem: Problem, device: torch.device) -> Config | None:
-    """One that can neither drop the end of K nor sum in 16 bits."""
     product = product_of(problem, device)
-    picks = [(algo, Fields.of_algo(product.library, algo)) for algo in product.heuristic()]
+    picks = product.heuristic()
     for fields in _in_one_wave(problem, card(device.index), picks[0][1]) if picks else ():
         if algo := product.checked(fields):
             return to_config(algo, fields)
-    for algo, fields in picks:
-        if fields.split_k <= 1 or (
-            problem.k % fields.split_k == 0 and fields.reduction == Reduction.COMPUTE_TYPE
-        ):
-            return to_config(algo, fields)
-    return None
+    return first_safe(picks, problem.k)
 
 
 def _in_one_wave(problem: Problem, gpu: Card, pick: Fields) -> Iterator[Fields]:

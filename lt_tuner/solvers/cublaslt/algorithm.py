@@ -1,12 +1,13 @@
 """A cuBLASLt algorithm as a config: its 64 bytes for replay, and its public fields for people."""
 
 import re
+from collections.abc import Iterable
 from ctypes import sizeof
 from typing import NamedTuple
 
 from lt_tuner.cuda import cublaslt_shapes
 from lt_tuner.cuda.cublaslt import CublasLt
-from lt_tuner.cuda.cublaslt_abi import Algo, AlgoAttribute
+from lt_tuner.cuda.cublaslt_abi import Algo, AlgoAttribute, Reduction
 from lt_tuner.errors import CacheError
 from lt_tuner.store.record import Config
 
@@ -61,6 +62,14 @@ ATTRIBUTES = (
 
 def to_config(algo: Algo, fields: Fields) -> Config:
     return {"bytes": bytes(algo).hex(), **fields._asdict()}
+
+
+def first_safe(picks: Iterable[tuple[Algo, Fields]], k: int) -> Config | None:
+    """For use without the gates: one that can neither drop the end of K nor sum in 16 bits."""
+    for algo, fields in picks:
+        if fields.split_k <= 1 or (k % fields.split_k == 0 and fields.reduction == Reduction.COMPUTE_TYPE):
+            return to_config(algo, fields)
+    return None
 
 
 def from_config(library: CublasLt, config: Config) -> tuple[Algo, Fields]:

@@ -50,7 +50,7 @@ class Product:
         self._subject = (self._handle.address, *self._descriptors.addresses)
         self._latest: dict[int, tuple[Algo, Fields]] = {}
 
-    def heuristic(self) -> list[Algo]:
+    def heuristic(self) -> list[tuple[Algo, Fields]]:
         preference = create_preference(self.library)
         preference.set(PreferenceAttribute.MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT)
         for operand in "ABCD":
@@ -59,7 +59,8 @@ class Product:
         arguments = (*self._subject, preference.address, _MOST_PICKS, results, byref(found))
         if not self._accepts("cublasLtMatmulAlgoGetHeuristic", *arguments):
             return []
-        return [Algo.from_buffer_copy(pick.algo) for pick in results[: found.value] if not pick.state]
+        algos = (Algo.from_buffer_copy(pick.algo) for pick in results[: found.value] if not pick.state)
+        return [(algo, Fields.of_algo(self.library, algo)) for algo in algos]
 
     def algorithm_ids(self) -> list[int]:
         ids, found = (c_int * _MOST_IDS)(), c_int()

@@ -32,11 +32,11 @@ _VARIANT_DELAY = 0.04
 
 class AlgorithmSpace(Space):
     def __init__(self, problem: Problem, product: Product, card: Card) -> None:
-        algos = product.heuristic()
-        if not algos:
+        found = product.heuristic()
+        if not found:
             raise UnsupportedError(f"cuBLASLt has no algorithm for {_features(problem)} at this shape")
-        picks = [Fields.of_algo(product.library, algo) for algo in algos]
-        self._picks = list(map(to_config, algos, picks))
+        picks = [fields for _, fields in found]
+        self._picks = [to_config(*each) for each in found]
         self._families = {
             number: _Family(problem, product, card, blank, Kernels(product, number, blank, picks))
             for number in product.algorithm_ids()
