@@ -1,6 +1,7 @@
 """One compiled model in a process of its own, so that all compile at once and from empty caches."""
 
 import fcntl
+import gc
 import os
 import tempfile
 import time
@@ -25,7 +26,7 @@ RIVALS: dict[str, dict[str, Any]] = {
     "descent": {"backend": "inductor", "options": {"coordinate_descent_tuning": True}},
     "lt-tuner": {"backend": "lt_tuner", "options": {}},
 }
-_WARM_UP_TOKENS = 8
+_WARM_UP_TOKENS, _TIMED_LAUNCHES = 8, 30
 
 
 class Turns:
@@ -55,6 +56,7 @@ class Decoder:
         self._step()
         self._compile_s = time.monotonic() - turns.waited_s - started
         with turns.alone():
+            gc.collect()  # the autotuner leaves copies of its arguments
             torch.cuda.reset_peak_memory_stats()
             self._step()
         # The allocator does not count the weights, which are the parent's.
@@ -110,33 +112,45 @@ class Process:
     """Holds a Decoder or a Generator. The model's weights reach it by CUDA IPC, and are not copied."""
 
     def __init__(self, directory: str) -> None:
-        self._pool = ProcessPoolExecutor(1, get_context("spawn"))
+        self._pool, self._turns = ProcessPoolExecutor(1, get_context("spawn")), Turns(directory)
         self._pool.submit(_set_up, directory)
 
     def make(self, kind: Callable[..., object], model: PreTrainedModel, case: Case, rival: str) -> None:
-        self._pool.submit(_make, kind, model, case, rival).result()
+        self._pool.submit(_make, kind, model, case, rival, self._turns).result()
 
     def call(self, method: Callable[..., Any], *arguments: object) -> Any:
         return self._pool.submit(_call, method, *arguments).result()
 
 
-_turns: Turns
 _held: object
 
 
 def _set_up(directory: str) -> None:
-    global _turns
     for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "LT_TUNER_KERNEL_CACHE"):
         os.environ[cache] = tempfile.mkdtemp(dir=directory)
     torch._inductor.config.compile_threads = 1
     torch.set_grad_enabled(False)
-    _turns = Turns(directory)
-    benchmarker.benchmark_gpu = _turns.alone()(benchmarker.benchmark_gpu)
 
 
-def _make(kind: Callable[..., object], *arguments: object) -> None:
+def _make(kind: Callable[..., object], model: PreTrainedModel, case: Case, rival: str, turns: Turns) -> None:
     global _held
-    _held = kind(*arguments, _turns)
+    # Descent tunes products, whose weights Inductor's timer rightly keeps out of L2.
+    timer = benchmarker.benchmark_gpu if rival == "descent" else _steady_ms
+    benchmarker.benchmark_gpu = turns.alone()(timer)
+    _held = kind(model, case, rival, turns)
+
+
+def _steady_ms(launch: Callable[[], object], **settings: object) -> float:
+    """Inductor's timer picks the slower copy of the cache by chance, which moves a step by up to 9%."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    launch()
+    torch.cuda._sleep(20_000_000)  # so that all are queued before any runs
+    start.record()
+    for _ in range(_TIMED_LAUNCHES):
+        launch()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / _TIMED_LAUNCHES
 
 
 def _call(method: Callable[..., Any], *arguments: object) -> Any:

@@ -59,8 +59,8 @@ def main() -> None:
         if measured := [gain for gain in column if gain]:
             harness.summarise(f"{name} on {len(measured)} problems", measured)
     if arguments.plot:
-        rows = zip(records, gains["lt-tuner"], strict=True)
-        title = f"Speed over torch: {harness.machine()}"
+        rows = zip(records, gains["after a kernel"], strict=True)
+        title = f"Speed over torch, after an ordinary kernel: {harness.machine()}"
         plot.write_gains(
             arguments.plot, title, [(name_of(each.problem), gain, each.solver) for each, gain in rows]
         )

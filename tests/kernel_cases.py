@@ -80,6 +80,9 @@ FUSED = {
         problem("13x260x2056", op="fused_linear", dtype="bf16", fusion="norm silu"),
         problem("7x67x8200", op="fused_linear", fusion="residual"),
         problem("16x80x520", op="fused_linear", fusion="8+40+24+8"),
+        problem("5x131x4104", op="fused_linear", fusion="norm 64+67", epilogue="bias"),
+        problem("32x200x2056", op="fused_linear", dtype="bf16", fusion="norm 136+64", epilogue="bias"),
+        problem("19x154x1001", op="fused_linear", fusion="norm silu residual"),
     ],
     "fp8": [
         problem("3x840x1040", op="fused_fp8_linear", scale_mode="128x128", fusion="norm 576+136+128"),

@@ -1,6 +1,7 @@
-"""Products that take their neighbours into one launch, for up to 16 rows of fp16 or bf16 x.
+"""Products that take their neighbours into one launch, for up to 32 rows of fp16 or bf16 x.
 
-Any other call gives the same result from ordinary products. Autocast has no effect on them.
+With quantised weights it is 16 rows. Any other call gives the same result from ordinary products. Autocast
+has no effect on them.
 """
 
 from collections.abc import Sequence

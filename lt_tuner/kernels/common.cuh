@@ -46,6 +46,16 @@ template <class T> __device__ u32 pair_of(float low, float high) {
     return pair;
 }
 
+// The only bf16 arithmetic that sm_80 has. It keeps subnormals, on which the decoders rely.
+template <class T> __device__ u32 fma_x2(u32 first, u32 second, u32 addend = 0x80008000) {
+    u32 pair;
+    if constexpr (SAME<T, bf16>)
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first), "r"(second), "r"(addend));
+    else
+        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first), "r"(second), "r"(addend));
+    return pair;
+}
+
 // Neighbouring elements that move in as few instructions as the hardware allows.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack {
     T at[COUNT];
@@ -57,6 +67,13 @@ template <class T> __device__ auto unpack(const Vector& vector) {
     Pack<T, 16 / sizeof(T)> elements;
     memcpy(&elements, &vector, 16);
     return elements;
+}
+
+template <class T> __device__ auto widen_all(const Vector& vector) {
+    Pack<float, 16 / sizeof(T)> wide;
+#pragma unroll
+    for (int at = 0; at < 16 / sizeof(T); ++at) wide.at[at] = widen(unpack<T>(vector).at[at]);
+    return wide;
 }
 
 // 16 bytes in pieces of PIECE, to which the address is aligned. Bytes from `valid` on read as zero.

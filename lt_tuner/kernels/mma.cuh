@@ -20,6 +20,25 @@ __device__ void mma_sync(float* acc, const Vector& upper, const Vector& lower, c
     }
 }
 
+// The same in four m16n8k8, for x in tf32, which has fp16's precision and fp32's range.
+template <class T>
+__device__ void mma_sync(float* acc, const Vector& upper, const Vector& lower, const Pack<float, 8>& x) {
+    const auto bits = [](const Vector& row, int at) { return __float_as_uint(widen_all<T>(row).at[at]); };
+#pragma unroll
+    for (int at = 0; at < 8; at += 2)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+            "{%0,%1,%2,%3};"
+            : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+            : "r"(bits(upper, at)), "r"(bits(lower, at)), "r"(bits(upper, at + 1)), "r"(bits(lower, at + 1)),
+              "r"(__float_as_uint(x.at[at])), "r"(__float_as_uint(x.at[at + 1])));
+}
+
+__device__ inline float to_tf32(float value) {
+    u32 bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+    return __uint_as_float(bits);
+}
+
 __device__ inline Vector ldmatrix_x4(u32 address) {
     Vector x;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"

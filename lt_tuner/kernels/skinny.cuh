@@ -3,6 +3,7 @@
 #pragma once
 #include "fusion.cuh"
 #include "mbarrier.cuh"
+#include "reduce.cuh"
 
 constexpr int MOST_SPLITS = 8;
 
@@ -46,11 +47,39 @@ template <class T, int WIDTH> __device__ void add(Pack<T, WIDTH>& total, const P
     for (int at = 0; at < WIDTH; ++at) add(total.at[at], other.at[at]);
 }
 
+// Each token's sum of squares of x, of which every thread needs the total. It lives in shared memory.
+template <int TOKENS> struct Squares {
+    float of_warps[WARPS][TOKENS], of_blocks[MOST_SPLITS][TOKENS];
+
+    __device__ float of_block(u32 token) const {
+        float total = 0;
+#pragma unroll
+        for (int warp = 0; warp < SIDE_WARPS; ++warp) total += of_warps[warp][token];
+        return total;
+    }
+
+    __device__ void send_to_cluster(u32 rank, u32 split) {
+#if __CUDA_ARCH__ >= 900
+        for (u32 at = threadIdx.x; at < split * TOKENS; at += WARPS * 32)
+            store_in_cluster<1>(&of_blocks[rank][at % TOKENS], at / TOKENS, {of_block(at % TOKENS)});
+#endif
+    }
+
+    __device__ float total(u32 token, u32 split) const {
+        if (split == 1) return of_block(token);
+        float total = 0;
+#pragma unroll
+        for (u32 rank = 0; rank < MOST_SPLITS; ++rank)
+            if (rank < split) total += of_blocks[rank][token];
+        return total;
+    }
+};
+
 // Adds up the warps' `sums`, and then those of a cluster's blocks, WIDTH columns at a time. Of each token,
 // the first COUNT packs are real. The totals of all sides go to `store(token, first row, totals)` once.
 template <u32 COUNT, int WIDTH, int TOKENS, int PITCH, class Slice, class Store>
 __device__ void reduce_split_k(const Pack<float, WIDTH> (&sums)[WARPS][TOKENS][PITCH], u32 tokens,
-                               const Slice& slice, Store store) {
+                               const Slice& slice, Store store, Squares<TOKENS>* squares = nullptr) {
     using Sum = Pack<Pack<float, WIDTH>, SIDES>;
     const u32 packs = tokens * COUNT;
     const auto of_warps = [&](u32 pack) {
@@ -71,6 +100,7 @@ __device__ void reduce_split_k(const Pack<float, WIDTH> (&sums)[WARPS][TOKENS][P
         __shared__ Sum inbox[TOKENS * COUNT + MOST_SPLITS];
         const u32 split = 1 << split_bits, share = packs + split - 1 >> split_bits;
         cluster_wait();
+        if (squares) squares->send_to_cluster(rank, split);
 #pragma unroll 1
         for (u32 pack = threadIdx.x; pack < packs; pack += WARPS * 32) {
             Sum& slot = inbox[rank * share + (pack >> split_bits)];
@@ -101,7 +131,7 @@ __device__ void reduce_split_k(const Pack<float, WIDTH> (&sums)[WARPS][TOKENS][P
 //   prefetch(at, length), for that much of K, shared out among the block's threads
 //   load(at, ahead) -> Loaded, for the lane's step at K = at + ahead, where `ahead` is a constant
 //   add(Loaded), tokens() that are real, spill(sums[TOKENS][ROWS]) and store(token, row, a sum for each side)
-//   measure_x(), with NORM
+//   spill_squares(squares[TOKENS]), with NORM. Its sums lack the norm's gain, which needs all of x
 template <class Part, class Arguments> __device__ void skinny_product(const Arguments& arguments) {
     const Slice<Part::DEPTH, UNROLL> slice{arguments.schedule};
     const u32 k = slice.k, first = slice.first, stride = slice.stride;
@@ -115,7 +145,6 @@ template <class Part, class Arguments> __device__ void skinny_product(const Argu
         for (int step = 0; step < UNROLL; ++step) loaded[step] = part.load(at, step * Part::DEPTH);
     };
     load_turn(first);
-    if constexpr (NORM) part.measure_x();
 #pragma unroll 1
     for (u32 next = first + stride; next - stride < k; next += stride) {
         if (LATE && next >= k) pdl_launch_dependents();
@@ -127,11 +156,17 @@ template <class Part, class Arguments> __device__ void skinny_product(const Argu
     using One = Pack<float, 1>;
     __shared__ __align__(16) One sums[WARPS][Part::TOKENS][Part::ROWS];
     part.spill(reinterpret_cast<float (&)[Part::TOKENS][Part::ROWS]>(sums[slice.warp]));
+    __shared__ Squares<Part::TOKENS> squares;
+    if constexpr (NORM) part.spill_squares(squares.of_warps[slice.warp]);
     __syncthreads();
-    reduce_split_k<Part::ROWS>(sums, part.tokens(), slice, [&](u32 token, u32 row, Pack<One, SIDES> totals) {
+    const auto store = [&](u32 token, u32 row, Pack<One, SIDES> totals) {
+        float gain = 1;
+        if constexpr (NORM)
+            gain = arguments.norm_numbers.gain(squares.total(token, 1 << slice.split_bits), k);
         if constexpr (GATE)
-            part.store(token, row, totals.at[0].at[0], totals.at[1].at[0]);
+            part.store(token, row, gain * totals.at[0].at[0], gain * totals.at[1].at[0]);
         else
-            part.store(token, row, totals.at[0].at[0]);
-    });
+            part.store(token, row, gain * totals.at[0].at[0]);
+    };
+    reduce_split_k<Part::ROWS>(sums, part.tokens(), slice, store, NORM ? &squares : nullptr);
 }

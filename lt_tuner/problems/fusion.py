@@ -9,7 +9,8 @@ from lt_tuner.problems.problem import FP4, FP8, Problem
 
 GATES = (None, "silu", "gelu", "gelu_tanh")  # as fusion.cuh has them
 MOST_MATRICES = 4
-MOST_TOKENS = 16
+MOST_TOKENS = 16  # that the skinny kernels fuse with weights of any format, and that cuBLASLt leaves to them
+MOST_DENSE_TOKENS = 32  # with 16-bit weights
 MOST_SIBLING_ROWS = 256  # beyond it each product fills the card, so joining them gains nothing
 WIDTH_MULTIPLE = 8  # of a result that another follows, so that all start on 16 bytes
 
@@ -57,6 +58,18 @@ def parse_fusion(value: object) -> Fusion:
     return Fusion(widths, "norm" in words, next(iter(gates), None), "residual" in words)
 
 
+def is_skinny(problem: Problem) -> bool:
+    """Whether one of our kernels takes its rows."""
+    return problem.m <= (MOST_DENSE_TOKENS if problem.dtype_b == problem.dtype else MOST_TOKENS)
+
+
+def suits_cublaslt(problem: Problem) -> bool:
+    fusion = fusion_of(problem)
+    is_aligned = not any(size % WIDTH_MULTIPLE for size in (*fusion.widths, problem.k))
+    is_plain = not (fusion.norm or fusion.gate) and problem.dtype_b == problem.dtype
+    return problem.m > MOST_TOKENS and is_aligned and is_plain
+
+
 def objection(problem: Problem) -> str | None:
     """Why no plan computes it as a whole."""
     fusion = fusion_of(problem)
@@ -72,10 +85,12 @@ def objection(problem: Problem) -> str | None:
         return "a residual needs a single result"
     if problem.batch > 1:
         return "it takes no batch"
-    if problem.m > MOST_TOKENS and (fusion.norm or fusion.gate or problem.dtype_b != problem.dtype):
-        return f"a norm, a gate or quantised weights are fused for up to {MOST_TOKENS} rows"
-    if problem.m > MOST_TOKENS and any(size % WIDTH_MULTIPLE for size in (*fusion.widths, problem.k)):
-        return f"above {MOST_TOKENS} rows, K and every width must be multiples of {WIDTH_MULTIPLE}"
+    if not (is_skinny(problem) or suits_cublaslt(problem)):
+        if problem.dtype_b != problem.dtype:
+            return f"quantised weights are fused for up to {MOST_TOKENS} rows"
+        if fusion.norm or fusion.gate:
+            return f"a norm or a gate is fused for up to {MOST_DENSE_TOKENS} rows"
+        return f"above {MOST_DENSE_TOKENS} rows, K and every width must be multiples of {WIDTH_MULTIPLE}"
     if problem.dtype not in ("fp16", "bf16") or problem.out_dtype != problem.dtype:
         return "it takes and gives fp16 or bf16"
     if problem.layout != "nt" or problem.activation:

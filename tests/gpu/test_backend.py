@@ -50,7 +50,7 @@ def test_siblings_of_more_rows_under_cuda_graphs(compiled, dispatcher, capsys):
     function, p = PATTERNS["everything"].function, parameters(HALF, GPU)
     whole = compiled(function, mode="reduce-overhead")
     for _ in range(4):
-        check(whole, function, inputs(32, HALF, GPU), p)
+        check(whole, function, inputs(40, HALF, GPU), p)
     assert (shown(capsys), counters["inductor"]["cudagraph_skips"]) == ({"72+72": 1}, 0)
 
 

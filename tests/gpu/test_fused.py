@@ -30,10 +30,25 @@ def test_each_format_is_one_call_untuned(dispatcher, kind, fusion):
         assert calls(dispatcher) == (3, 3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("fusion", FUSIONS)
+def test_16_bit_weights_are_one_call_for_up_to_32_rows(dispatcher, fusion, dtype):
+    for m in (17, 32):
+        fused_case("dense", fusion, (m,), 3328, dtype, GPU).check()
+    assert calls(dispatcher) == (2, 2)
+
+
+def test_siblings_of_more_rows_are_one_call_untuned(dispatcher):
+    case = fused_case("dense", "576 136 136", (33,), device=GPU)
+    for _ in range(3):
+        case.check()
+    assert calls(dispatcher) == (3, 3)
+
+
 @pytest.mark.parametrize(
     ("kinds", "fusion", "m"),
     [
-        ("dense", "norm 576 135", 17),
+        ("dense", "norm 576 135", 33),
         ("q4k", "silu 72 72 residual", 70),
         (["q4k", "dense", "row"], "norm 64 32 16", 3),
     ],
@@ -156,9 +171,9 @@ def test_a_residual_of_many_rows_is_a_hit_and_may_be_the_output(tune, dispatcher
     assert (dispatcher.stats()["hits"], dispatcher.stats()["misses"]) == (1, 0)
 
 
-def test_a_range_that_passes_16_rows(search, dispatcher):
-    outcome = search(problem("12-24x144x512", op="fused_linear", dtype="bf16", fusion="72+72"))
+def test_a_range_that_passes_the_kernels_last_row(search, dispatcher):
+    outcome = search(problem("28-40x144x512", op="fused_linear", dtype="bf16", fusion="72+72"))
     assert outcome.status == "tuned", outcome.failure
-    for m in range(12, 25):
+    for m in range(28, 41):
         fused_case("dense", "72 72", (m,), device=GPU).check()
     assert dispatcher.stats()["hits"] >= 13

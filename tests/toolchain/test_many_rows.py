@@ -170,6 +170,18 @@ def test_nothing_is_concurrent_where_the_library_is_then_wrong(gpu):
         SOLVER.build(PAIR, stored, CPU)
 
 
+def test_untuned_siblings_run_side_by_side_with_picks_that_need_no_gates(gpu, monkeypatch):
+    uneven, in_16_bits, whole = Fields(1, split_k=3), Fields(2, split_k=2), Fields(3)
+    picks = [(Algo(), each) for each in (uneven, in_16_bits, whole)]
+    monkeypatch.setattr(product.Product, "heuristic", lambda self: picks)
+    monkeypatch.setattr(many_rows, "aside", lambda device, work: work())
+    config = SOLVER.default(PAIR, CPU)
+    assert (config["way"], [each["id"] for each in config["parts"]]) == ("concurrent", [3])
+    assert SOLVER.default(PAIR.at(257), CPU) is None
+    picks.pop()
+    assert SOLVER.default(PAIR, CPU) is None
+
+
 def test_neighbours_change_one_part_and_keep_the_way(gpu):
     tuned = problem("17x48x64", op="fused_linear", fusion="8+16+24")
     start = {"way": "concurrent", "parts": [{"id": 7}] * 3}

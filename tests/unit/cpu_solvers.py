@@ -19,6 +19,7 @@ import torch
 
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.fused.op import FusedProduct
 from lt_tuner.ops.matmul.op import Matmul
 from lt_tuner.ops.product import activate
 from lt_tuner.ops.scaled_matmul.op import ScaledMatmul
@@ -231,6 +232,12 @@ class CpuProbe(DeviceProbe):
         return settings().get("clock", 1000)
 
 
+class CpuFused(FusedProduct):
+    def __init__(self):
+        super().__init__(OPERATIONS["matmul"])
+        self.solvers = {"torch": self.solvers["torch"]}
+
+
 class CpuDevice(Device):
     def __init__(self, index=0):
         self.torch_device = torch.device("cpu")
@@ -240,7 +247,7 @@ class CpuDevice(Device):
         self.operations = {
             "matmul": CpuMatmul(),
             "scaled_matmul": ScaledMatmul(()),
-            "fused_linear": OPERATIONS["fused_linear"],
+            "fused_linear": CpuFused(),
         }
 
     def reclaim(self):

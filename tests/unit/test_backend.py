@@ -75,7 +75,7 @@ def test_dynamic_shapes_take_one_graph_for_few_rows_and_one_for_many(compiled, c
     for m in (3, 16, 2):
         check(whole, function, inputs(m, HALF, "cpu"), p)
     assert shown(capsys) == Counter(fusions)
-    for m in (17, 40, 5):
+    for m in (33, 40, 5):
         check(whole, function, inputs(m, HALF, "cpu"), p)
     assert set(shown(capsys)) == {""}
     assert counters["stats"]["unique_graphs"] == 2
@@ -84,13 +84,13 @@ def test_dynamic_shapes_take_one_graph_for_few_rows_and_one_for_many(compiled, c
 @pytest.mark.parametrize(
     ("name", "m", "fusions"),
     [
-        ("everything", 17, [f"{N}+{N}"]),
+        ("everything", 33, [f"{N}+{N}"]),
         ("everything", 256, [f"{N}+{N}"]),
         ("everything", 257, ["", ""]),
-        ("siblings", 32, ["576+136", ""]),  # of which only the last has a bias
-        ("residual in place", 32, [""]),
-        ("overwritten input", 32, ["", ""]),
-        ("Q4_K", 32, ["", ""]),
+        ("siblings", 33, ["576+136", ""]),  # of which only the last has a bias
+        ("residual in place", 33, [""]),
+        ("overwritten input", 33, ["", ""]),
+        ("Q4_K", 17, ["", ""]),
     ],
     ids=str,
 )
@@ -100,7 +100,12 @@ def test_of_more_rows_only_siblings_are_joined(compiled, capsys, name, m, fusion
     assert shown(capsys) == Counter(fusions)
 
 
-@pytest.mark.parametrize("first", [3, 30])
+def test_16_bit_weights_are_fused_for_up_to_32_rows(compiled, capsys):
+    check(compiled(EVERYTHING), EVERYTHING, inputs(32, HALF, "cpu"), parameters(HALF, "cpu"))
+    assert shown(capsys) == Counter(PATTERNS["everything"].fusions)
+
+
+@pytest.mark.parametrize("first", [3, 40])
 @pytest.mark.parametrize("bounds", [{}, {"min": 2, "max": 64}], ids=str)
 def test_a_size_marked_as_dynamic_keeps_its_whole_range(compiled, first, bounds):
     whole, p = compiled(EVERYTHING), parameters(HALF, "cpu")

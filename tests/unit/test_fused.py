@@ -50,11 +50,17 @@ def test_each_format_is_right_and_is_one_problem(recorded, kind, fusion):
     assert all(each.is_contiguous() for each in case.run())
 
 
+@pytest.mark.parametrize("fusion", FUSIONS)
+def test_16_bit_weights_are_one_problem_for_up_to_32_rows(recorded, fusion):
+    (tuned,) = recorded(fused_case("dense", fusion, rows=(32,)))
+    assert (tuned.m, fusion_of(tuned).norm) == (32, "norm" in fusion)
+
+
 @pytest.mark.parametrize(
     ("kinds", "fusion", "settings"),
     [
-        ("dense", "norm 64", {"rows": (17,)}),
-        ("dense", "64 36", {"rows": (17,)}),
+        ("dense", "norm 64", {"rows": (33,)}),
+        ("dense", "64 36", {"rows": (33,)}),
         ("dense", "64 32", {"rows": (17,), "biased": [0]}),
         ("q4k", "norm 64 32", {"rows": (17,)}),
         ("dense", "norm 60 32", {}),
@@ -80,13 +86,13 @@ def test_what_is_not_one_launch_is_its_ordinary_products(recorded, kinds, fusion
         ("norm 72 residual", "residual"),
     ],
 )
-def test_above_16_rows_siblings_or_a_residual_are_one_problem(
+def test_above_32_rows_siblings_or_a_residual_are_one_problem(
     solvers, cpu_dispatcher, tmp_path, fusion, fused_part
 ):
-    fused_case("dense", fusion, rows=(3, 7), biased=range(3)).check()
+    fused_case("dense", fusion, rows=(5, 7), biased=range(3)).check()
     cpu_dispatcher.write_misses(tmp_path / "misses.json")
     assert [(each.m, each.fusion) for each in read(tmp_path / "misses.json") if each.fusion] == [
-        (21, fused_part)
+        (35, fused_part)
     ]
 
 
@@ -143,8 +149,8 @@ def test_gradients_are_those_of_the_formula(fusion):
 
 def test_untuned_more_rows_replay_the_ordinary_products_plans(solvers, tune, cpu_dispatcher):
     solvers(("right", 50))
-    tune(problem("20x64x512", layout="nt", dtype="bf16"))
-    fused_case("dense", "norm silu 64 64", rows=(20,)).check()
+    tune(problem("40x64x512", layout="nt", dtype="bf16"))
+    fused_case("dense", "norm silu 64 64", rows=(40,)).check()
     assert (cpu_dispatcher.stats()["hits"], cpu_dispatcher.stats()["misses"]) == (2, 1)
     cpu_dispatcher.configure(strict=True)
     with pytest.raises(MissError, match="3x128x512"):
@@ -195,9 +201,9 @@ def fused(shape, fusion, **options):
         (lambda: fused("1x64x64", "silu gelu"), "one gate or one list of widths"),
         (lambda: fused("1x64x64", "60+4"), "multiple of 8"),
         (lambda: fused("1x64x64", "32+32 residual"), "a single result"),
-        (lambda: fused("17x64x64", "norm"), "up to 16 rows"),
+        (lambda: fused("33x64x64", "norm"), "up to 32 rows"),
         (lambda: fused("17x64x256", "32+32", op="fused_q4k_linear"), "up to 16 rows"),
-        (lambda: fused("17x64x60", "32+32"), "K and every width must be multiples of 8"),
+        (lambda: fused("33x64x60", "32+32"), "K and every width must be multiples of 8"),
         (lambda: fused("1x64x64", "norm", dtype="fp32"), "fp16 or bf16"),
         (lambda: fused("1x64x64", "norm", layout="nn"), "layout nt"),
         (lambda: fused("1x64x48", "norm", op="fused_nvfp4_linear"), "multiple of 64"),
@@ -281,4 +287,17 @@ def test_every_fused_product_has_a_default_that_its_solver_accepts(m, widths, k,
     tuned = fused((m, sum(widths) if siblings else 2 * widths[0], k), fusion, **options)
     kernel = guessed_kernel(name, tuned, card)
     assert kernel.blocks % kernel.cluster == 0
+    assert kernel.cluster == 1 or card is HOPPER
+
+
+@settings(max_examples=500)
+@given(
+    sizes(5),
+    sizes(17),
+    sizes(16),
+    st.sampled_from(["norm", "residual", "silu", "norm gelu"]),
+    st.sampled_from([AMPERE, HOPPER]),
+)
+def test_16_bit_weights_have_a_default_at_any_size(m, half_n, k, fusion, card):
+    kernel = guessed_kernel("gemv", fused((m, 2 * half_n, k + 1), fusion), card)
     assert kernel.cluster == 1 or card is HOPPER

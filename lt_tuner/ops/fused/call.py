@@ -18,7 +18,7 @@ from lt_tuner.ops.fused.operands import combined, joined, normalised, results_in
 from lt_tuner.ops.matmul.call import LINEAR
 from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR
 from lt_tuner.problems import Problem
-from lt_tuner.problems.fusion import GATES, MOST_MATRICES, MOST_TOKENS, Fusion, objection
+from lt_tuner.problems.fusion import GATES, MOST_MATRICES, MOST_TOKENS, Fusion, is_skinny, objection
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Bindings, Operands
 
@@ -163,7 +163,7 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
         arrange=partial(_arrange, unfused, calls),
         ready=extras_are_ready and all(call.ready for call in calls),
         # A copy of a few rows is one launch, where the products apart are several.
-        worth_copying=only_x_is_padded and problem.m <= MOST_TOKENS,
+        worth_copying=only_x_is_padded and is_skinny(problem),
         bindings=Bindings(
             {**numbers, "eps": float(unfused.eps), "offset": float(unfused.offset)},
             scales=joined([each.scales for each in bindings]),

@@ -1,4 +1,4 @@
-"""More rows than the skinny kernels take: siblings or a residual, with cuBLASLt's algorithms."""
+"""More than a few rows: siblings or a residual, with cuBLASLt's algorithms."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ from lt_tuner.cuda.streams import side_by_side
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
 from lt_tuner.ops.fused.operands import singles_of
-from lt_tuner.problems.fusion import MOST_SIBLING_ROWS, MOST_TOKENS, fusion_of
+from lt_tuner.problems.fusion import MOST_SIBLING_ROWS, MOST_TOKENS, fusion_of, suits_cublaslt
 from lt_tuner.problems.problem import Problem, itemsize, round_up
 from lt_tuner.solvers.base import Launch, Plan, Solver, Space
 from lt_tuner.solvers.cublaslt.algorithm import first_safe
@@ -38,7 +38,7 @@ class ManyRowsSolver(Solver):
     name = "many_rows"
 
     def takes(self, problem: Problem) -> bool:
-        return problem.m > MOST_TOKENS
+        return suits_cublaslt(problem)
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
         if problem.m > MOST_SIBLING_ROWS or "concurrent" not in _ways(problem, device):
@@ -108,7 +108,7 @@ def _untuned_picks(parts: Sequence[Problem], device: torch.device) -> list[Confi
 def _understood(
     problem: Problem, config: Config, device: torch.device
 ) -> tuple[list[Problem], dict[Problem, Config]]:
-    if problem.m <= MOST_TOKENS:  # as a range's search asks
+    if not suits_cublaslt(problem):  # as a range's search asks
         raise UnsupportedError(f"the many_rows solver takes more than {MOST_TOKENS} rows")
     parts = _parts(problem, config.get("way"))
     configs = parts_in(config, len(sizes := _sizes(parts)))

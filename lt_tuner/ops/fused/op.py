@@ -24,13 +24,14 @@ from lt_tuner.ops.fused.solvers import solver_for
 from lt_tuner.ops.product import ProductOperation
 from lt_tuner.ops.product_data import Block, Data
 from lt_tuner.problems import Problem
-from lt_tuner.problems.fusion import MOST_TOKENS, fusion_of
+from lt_tuner.problems.fusion import fusion_of, suits_cublaslt
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Operands
 from lt_tuner.solvers.skinny import SEARCHED_EPS
 
 # On multiples of 128 every gate is ReLU to the last bit. The second keeps the result within fp16.
 _EXACT_GAINS = (256, 2**-9)
+_NORM_ERROR = 3  # in epsilons, where the two roundings differ by 0.3 in the root mean square
 _GATED_ERROR = 8  # each product's error is multiplied by the other product
 
 
@@ -68,8 +69,8 @@ class FusedProduct(Operation):
     def gates(self, problem: Problem) -> list[Gate]:
         fusion, narrowest = fusion_of(problem), min(singles_of(problem), key=lambda each: each.n)
         *whole, random = self._single.gate_data(narrowest)
-        # A normalised value may round the other way in fp32.
-        atol = random.atol + fusion.norm * torch.finfo(TORCH_DTYPES[problem.dtype]).eps
+        # The reference rounds the normalised x, and a kernel may round it before the gain instead.
+        atol = random.atol + fusion.norm * _NORM_ERROR * torch.finfo(TORCH_DTYPES[problem.dtype]).eps
         if fusion.gate:  # the product of two large sums is not exact in fp32
             whole, atol = (
                 self._single.gate_data(replace(narrowest, out_dtype="bf16"))[:1],
@@ -102,9 +103,9 @@ class FusedProduct(Operation):
                     own[name].mul_(_EXACT_GAINS[index])
         rows = partial(Block, slice(0, 1), slice(0, problem.m), generator=generator)
         if fusion.norm:
-            _move_into_norm(
-                operands["a"], operands["norm"], data, 2 ** rows(slice(0, 1)).integers(-1, 6), generator
-            )
+            # From 8 up, a mean square hides the epsilon in fp32, so that the norm's gain is exact.
+            gains = 2 ** rows(slice(0, 1)).integers(3, 9)
+            _move_into_norm(operands["a"], operands["norm"], data, gains, generator)
         if fusion.residual:
             operands["residual"].copy_(data.draw_bias(rows(slice(0, fusion.results[0]))))
 
@@ -147,7 +148,7 @@ class FusedProduct(Operation):
 def _may_be_a_batch(problem: Problem) -> bool:
     """Such a plan launches by where the weights lie, so the gates must choose that."""
     widths = fusion_of(problem).widths
-    return problem.m > MOST_TOKENS and len(set(widths)) < len(widths)
+    return suits_cublaslt(problem) and len(set(widths)) < len(widths)
 
 
 def _order_weights(widths: Sequence[int], operands: Operands, reverse: bool) -> None:

@@ -9,16 +9,15 @@ import torch
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.ops.base import Operation
+from lt_tuner.ops.fused import defaults
 from lt_tuner.ops.fused.operands import of_single, operand_specs, singles_of
 from lt_tuner.ops.matmul.gemv import GemvSolver, gemv_kernel
 from lt_tuner.ops.quantised import skinny
 from lt_tuner.ops.quantised.launch import Arguments
 from lt_tuner.problems import Problem
-from lt_tuner.problems.fusion import fusion_of
+from lt_tuner.problems.fusion import fusion_of, is_skinny
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
-
-_MOST_WARPS = 16
 
 
 def solver_for(single: Operation) -> KernelSolver:
@@ -59,10 +58,14 @@ class FusedGemvSolver(GemvSolver):
     def __init__(self, single: Operation) -> None:
         self._single = single
 
+    def takes(self, problem: Problem) -> bool:
+        return is_skinny(problem)
+
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        """That for one matrix of all the rows. A gate joins two of its blocks."""
-        settings = super().guess(problem, gpu)
-        return {**settings, "warps": min(_MOST_WARPS, settings["warps"] * fusion_of(problem).sides)}
+        settings, fusion = super().guess(problem, gpu), fusion_of(problem)
+        if settings["kernel"] == "gemv_mma":
+            return defaults.for_tensor_cores(problem, gpu)
+        return defaults.for_one_row(problem, gpu) if fusion.norm or fusion.gate else settings
 
     def beats_torch(self, problem: Problem) -> bool:
         return True  # torch needs several launches

@@ -89,25 +89,6 @@ template <int WEIGHT_VECTORS, int X_VECTORS> struct Step {
     }
 };
 
-// A lane's vectors of x, as they are to be multiplied. The first is token `first`'s, and so on by `step`.
-template <int COUNT> struct Tokens {
-    RmsNorm<IN, BLOCK_TOKENS> norm;
-    float gains[COUNT];
-
-    __device__ void measure(const Arguments& given, int first, int step) {
-        norm = norm.template of<X_ACCESS>(given.x, given.m, given.schedule.k, given.norm_numbers);
-#pragma unroll
-        for (int index = 0; index < COUNT; ++index) gains[index] = norm.gain(first + index * step);
-    }
-
-    template <class Loaded> __device__ Vector operator()(const Loaded& loaded, int index) const {
-        if constexpr (NORM)
-            return norm.apply(loaded.x[index], loaded.norm, gains[index]);
-        else
-            return loaded.x[index];
-    }
-};
-
 // One block's operands. A "row" of weights is one output feature, however they are stored.
 template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
     static constexpr int ROWS = ROW_COUNT, TOKENS = TOKEN_COUNT;
@@ -117,6 +98,7 @@ template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
     const char* const all_x;
     const char* const all_weights;
     const int lane = threadIdx.x % 32;
+    const float norm_offset = arguments.norm_numbers.offset;
 
     __device__ Block(const Arguments& given, u32 batch_index, u32 block)
         : arguments(given),
@@ -133,6 +115,8 @@ template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
 
     __device__ void prefetch(u32 at, int length) const {
         const int rows = min(n - first_row, i64(ROWS));
+        if (NORM && blockIdx.x == 0 && threadIdx.x == 0)
+            ::prefetch(arguments.norm + at * SIZE, length * SIZE);
         if (K_MAJOR) {
             for (int row = lane * WARPS + threadIdx.x / 32; row < rows; row += WARPS * 32)
 #pragma unroll

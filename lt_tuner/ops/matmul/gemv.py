@@ -1,4 +1,4 @@
-"""Products with at most 16 rows, whose time is that of reading the weights."""
+"""Products with a few rows, whose time is that of reading the weights."""
 
 from collections.abc import Mapping
 from math import gcd
@@ -45,7 +45,9 @@ class GemvSolver(KernelSolver):
         if wide and not k_major:
             rows["gemv_columns"] = (32,)
         if not wide:
-            rows["gemv_mma"] = (16, 32, 64) if k_major else (64,)
+            rows["gemv_mma"] = (
+                (64,) if not k_major else (16, 32, 64) if problem.m <= MOST_TOKENS else (16, 32)
+            )
         shared = schedule_choices(problem, gpu)
         # A plain core's step is long, so K divides evenly only among a free number of warps.
         any_warps = {"gemv_rows": {"warps": tuple(range(1, 17))}}
@@ -97,8 +99,9 @@ def gemv_kernel(problem: Problem, settings: Settings, bindings: Bindings, a: int
         "gemv_columns": (4 + tokens, 4 * tokens),
         "gemv_mma": ((rows + tokens) // 8, rows * tokens // 32),
     }[kernel]
-    # A single step is always allowed, where few enough warps leave it the registers.
-    roomy = settings["unroll"] == 1 and settings["warps"] <= 8
+    sums += tokens // 2 * fusion.norm
+    # Few enough warps leave registers for any single step, and for what fusion adds.
+    roomy = (settings["unroll"] == 1 or problem.fusion) and settings["warps"] <= 8
     if 4 * (vectors + fusion.norm) * settings["unroll"] + sums > (2 if roomy else 1) * _MOST_REGISTERS - 24:
         raise UnsupportedError("the loads in flight do not fit in registers")
     return skinny_kernel(

@@ -17,16 +17,14 @@ struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
     const AlongN weights_at{all_weights, n, k, weights_stride, first_row + 8 * group, 8 * member};
 #endif
     const AlongK<TOKEN_TILES> x_at{all_x, m, k, x_stride, group, 8, 8 * member};
-    Tokens<TOKEN_TILES> x_of;
     float acc[LANE_ROWS / 2][TOKEN_TILES][4] = {};
+    float gram[TOKEN_TILES][4] = {};  // of a tile's tokens, whose diagonal is their sums of squares
 
     __device__ int row(int index) const { return K_MAJOR ? 8 * index + group : 8 * group + index; }
 
     __device__ Loaded load(u32 at, int ahead) const {
         return Loaded::load(weights_at, x_at, at, ahead, arguments.norm + 16 * member);
     }
-
-    __device__ void measure_x() { x_of.measure(arguments, group, 8); }
 
     // Eight values along K of `row(index)`. From (k, n), that is a column of the lane's 8x8 square.
     __device__ static Vector along_row(const Loaded& loaded, int index) {
@@ -39,16 +37,37 @@ struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
         return values;
     }
 
-    __device__ void add(const Loaded& loaded) {
-        Vector x[TOKEN_TILES];
+    // x times the norm's weights. Without the norm's gain that needs more range than fp16 has.
+    __device__ auto weighted(const Vector& x, Vector norm) const {
+        if constexpr (!NORM) {
+            return x;
+        } else if constexpr (SAME<IN, bf16>) {
+            const auto wide = widen_all<IN>(norm);
 #pragma unroll
-        for (int tile = 0; tile < TOKEN_TILES; ++tile) x[tile] = x_of(loaded, tile);
+            for (int at = 0; at < 4; ++at) {
+                norm.at[at] = pair_of<IN>(wide.at[2 * at] + norm_offset, wide.at[2 * at + 1] + norm_offset);
+                norm.at[at] = fma_x2<IN>(x.at[at], norm.at[at]);
+            }
+            return norm;
+        } else {
+            auto wide = widen_all<IN>(x);
+#pragma unroll
+            for (int at = 0; at < ELEMENTS; ++at)
+                wide.at[at] = to_tf32(wide.at[at] * (widen_all<IN>(norm).at[at] + norm_offset));
+            return wide;
+        }
+    }
+
+    __device__ void add(const Loaded& loaded) {
+#pragma unroll
+        for (int tile = 0; NORM && tile < TOKEN_TILES; ++tile)
+            mma_sync<IN>(gram[tile], loaded.x[tile], loaded.x[tile], loaded.x[tile]);
 #pragma unroll
         for (int pair = 0; pair < LANE_ROWS / 2; ++pair) {
             const Vector upper = along_row(loaded, 2 * pair), lower = along_row(loaded, 2 * pair + 1);
 #pragma unroll
             for (int tile = 0; tile < TOKEN_TILES; ++tile)
-                mma_sync<IN>(acc[pair][tile], upper, lower, x[tile]);
+                mma_sync<IN>(acc[pair][tile], upper, lower, weighted(loaded.x[tile], loaded.norm));
         }
     }
 
@@ -61,6 +80,12 @@ struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
             for (int index = 0; index < LANE_ROWS; ++index)
                 to[token][row(index)] = acc[index / 2][own / 2][index % 2 * 2 + own % 2];
         }
+    }
+
+    __device__ void spill_squares(float (&to)[TOKENS]) const {
+#pragma unroll
+        for (int tile = 0; tile < TOKEN_TILES; ++tile)
+            if (member == group / 2) to[8 * tile + group] = group % 2 ? gram[tile][1] : gram[tile][0];
     }
 };
 

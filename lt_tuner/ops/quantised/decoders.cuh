@@ -43,16 +43,6 @@ constexpr int FRACTION_BITS = IS_BF16 ? 7 : 10, EXPONENT_BIAS = IS_BF16 ? 127 : 
 constexpr u32 BOTH = 0x00010001, SIGNS = 0x8000 * BOTH;
 template <int POWER> constexpr u32 TWO_TO_THE = (POWER + EXPONENT_BIAS << FRACTION_BITS) * BOTH;
 
-// The only bf16 arithmetic that sm_80 has. It keeps subnormals, on which the decoders rely.
-template <class T = HALF> __device__ u32 fma_x2(u32 first, u32 second, u32 addend = SIGNS) {
-    u32 pair;
-    if constexpr (SAME<T, bf16>)
-        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first), "r"(second), "r"(addend));
-    else
-        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first), "r"(second), "r"(addend));
-    return pair;
-}
-
 // One instruction, where the compiler would spend one on each constant.
 template <int TABLE> __device__ u32 lop3(u32 first, u32 second, u32 third) {
     u32 bits;
@@ -138,13 +128,13 @@ struct Q4K {
         constexpr int PLACE = IS_BF16 ? 0 : PAIR % 2 * 4;
         constexpr u32 BASE = TWO_TO_THE<FRACTION_BITS - PLACE>;
         const u32 raised = lop3<AND_THEN_OR>(word >> 4 * PAIR - PLACE, (15 << PLACE) * BOTH, BASE);
-        return fma_x2(raised, TWO_TO_THE<0>, SIGNS | BASE | (8 << PLACE) * BOTH);
+        return fma_x2<HALF>(raised, TWO_TO_THE<0>, SIGNS | BASE | (8 << PLACE) * BOTH);
     }
 
     __device__ static Vector decode(u32 word, int, const Factors& factors) {
         Vector pairs{centred<0>(word), centred<1>(word), centred<2>(word), centred<3>(word)};
 #pragma unroll
-        for (u32& pair : pairs.at) pair = fma_x2(pair, factors.first, factors.second);
+        for (u32& pair : pairs.at) pair = fma_x2<HALF>(pair, factors.first, factors.second);
         return pairs;
     }
 
@@ -209,7 +199,7 @@ struct Nvfp4 {
     __device__ static Factors prepared(u32 two) {
         const u32 pair = from_e4m3(two);
         if constexpr (IS_BF16) return each_twice(from_fp16(pair, 0x1p119f * (1 << E4M3_LACKS)));
-        return each_twice(fma_x2(pair, TWO_TO_THE<7 + E4M3_LACKS>));
+        return each_twice(fma_x2<HALF>(pair, TWO_TO_THE<7 + E4M3_LACKS>));
     }
 
     // A code's sign goes to the top, and its magnitude to the foot of the exponent. Two codes that are APART
@@ -223,8 +213,8 @@ struct Nvfp4 {
             const int early = up - late, down = 13 - FRACTION_BITS - early;
             const u32 sizes = down > 0 ? word >> down : word << -down;
             const u32 spread = lop3<FIRST_WHERE_THIRD>(word << early, sizes, SIGNS | SIGNS >> APART);
-            pairs.at[pair] = fma_x2(spread << late & (SIGNS | (7 << FRACTION_BITS - 1) * BOTH),
-                                    index < 2 ? factors.first : factors.second);
+            pairs.at[pair] = fma_x2<HALF>(spread << late & (SIGNS | (7 << FRACTION_BITS - 1) * BOTH),
+                                          index < 2 ? factors.first : factors.second);
         }
         return pairs;
     }

@@ -4,6 +4,7 @@
 // Work is shared out as in skinny.cuh. Decoding takes too long for loads to wait on it, though,
 // so each warp has UNROLL steps in flight at all times, and asks for a tile as soon as it has read one.
 #include "mma.cuh"
+#include "rms_norm.cuh"
 #include "skinny.cuh"
 #include "warp_queue.cuh"
 
@@ -37,7 +38,7 @@ struct Normaliser {
     float gains[BLOCK_TOKENS / 2];
 
     __device__ void measure(const Matrix& x, const NormNumbers& numbers) {
-        norm = norm.of<16>(x.codes, x.rows, x.k, numbers);
+        norm = norm.of(x.codes, x.rows, x.k, numbers);
 #pragma unroll
         for (int pair = 0; pair < BLOCK_TOKENS / 2; ++pair)
             gains[pair] = norm.gain(2 * pair + threadIdx.x / 16 % 2);
