@@ -18,7 +18,6 @@ from functools import cache
 import torch
 
 from lt_tuner.errors import CacheError, UnsupportedError
-from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.fused.op import FusedProduct
 from lt_tuner.ops.matmul.op import Matmul
 from lt_tuner.ops.product import activate
@@ -234,7 +233,7 @@ class CpuProbe(DeviceProbe):
 
 class CpuFused(FusedProduct):
     def __init__(self):
-        super().__init__(OPERATIONS["matmul"])
+        super().__init__(Matmul())
         self.solvers = {"torch": self.solvers["torch"]}
 
 
