@@ -135,6 +135,8 @@ class Shifted(nn.Linear):
 @pytest.mark.parametrize("kind", [Doubled, Shifted])
 def test_a_layer_whose_class_computes_its_weight_or_bias(cpu_dispatcher, kind):
     layer, x = kind(4, 3), torch.randn(2, 4)
+    for parameter in layer.parameters():  # nn.Linear initialised the computed tensor, and left this one empty
+        nn.init.normal_(parameter)
     expected = layer(x)
     lt_tuner.accelerate(layer)
     assert all(torch.equal(layer(x), expected) for _ in range(3))
