@@ -96,26 +96,29 @@ __device__ void reduce_split_k(const Pack<float, WIDTH> (&sums)[WARPS][TOKENS][P
     };
 #if __CUDA_ARCH__ >= 900
     if (const u32 split_bits = slice.split_bits, rank = slice.rank; split_bits) {
-        // The blocks take the packs in turn, and the others write theirs into its shared memory.
-        __shared__ Sum inbox[TOKENS * COUNT + MOST_SPLITS];
-        const u32 split = 1 << split_bits, share = packs + split - 1 >> split_bits;
+        // The blocks take runs of packs in turn, and the others write theirs into its shared memory.
+        constexpr u32 RUN = WIDTH == 1 ? 32 : 1;  // so that a warp's narrow stores go to one place
+        __shared__ Sum inbox[TOKENS * COUNT + MOST_SPLITS * RUN];
+        const u32 split = 1 << split_bits, share = (packs + split * RUN - 1 >> split_bits) / RUN * RUN;
+        const auto place = [&](u32 pack) { return (pack / RUN >> split_bits) * RUN + pack % RUN; };
         cluster_wait();
         if (squares) squares->send_to_cluster(rank, split);
 #pragma unroll 1
         for (u32 pack = threadIdx.x; pack < packs; pack += WARPS * 32) {
-            Sum& slot = inbox[rank * share + (pack >> split_bits)];
+            Sum& slot = inbox[rank * share + place(pack)];
             const Sum total = of_warps(pack);
 #pragma unroll
             for (int side = 0; side < SIDES; ++side)
-                store_in_cluster(&slot.at[side], pack & split - 1, total.at[side]);
+                store_in_cluster(&slot.at[side], pack / RUN & split - 1, total.at[side]);
         }
         cluster_sync();
 #pragma unroll 1
-        for (u32 pack = (threadIdx.x << split_bits) + rank; pack < packs; pack += WARPS * 32 << split_bits) {
-            Sum total = inbox[pack >> split_bits];
+        for (u32 pack = ((threadIdx.x / RUN << split_bits) + rank) * RUN + threadIdx.x % RUN; pack < packs;
+             pack += WARPS * 32 << split_bits) {
+            Sum total = inbox[place(pack)];
 #pragma unroll
             for (u32 sender = 1; sender < MOST_SPLITS; ++sender)
-                if (sender < split) add(total, inbox[sender * share + (pack >> split_bits)]);
+                if (sender < split) add(total, inbox[sender * share + place(pack)]);
             store(pack / COUNT, pack % COUNT * WIDTH, total);
         }
         return;

@@ -58,9 +58,13 @@ def parse_fusion(value: object) -> Fusion:
     return Fusion(widths, "norm" in words, next(iter(gates), None), "residual" in words)
 
 
+def most_fused_tokens(is_dense: bool) -> int:
+    return MOST_DENSE_TOKENS if is_dense else MOST_TOKENS
+
+
 def is_skinny(problem: Problem) -> bool:
     """Whether one of our kernels takes its rows."""
-    return problem.m <= (MOST_DENSE_TOKENS if problem.dtype_b == problem.dtype else MOST_TOKENS)
+    return problem.m <= most_fused_tokens(is_dense=problem.dtype_b == problem.dtype)
 
 
 def suits_cublaslt(problem: Problem) -> bool:

@@ -33,11 +33,11 @@ from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
 from lt_tuner.problems import Problem
 from lt_tuner.problems.alignment import unaligned_sizes
 from lt_tuner.problems.fusion import (
-    MOST_DENSE_TOKENS,
     MOST_MATRICES,
     MOST_SIBLING_ROWS,
     MOST_TOKENS,
     WIDTH_MULTIPLE,
+    most_fused_tokens,
 )
 
 _OURS = {f"lt_tuner::{each.name}": each for each in (*SINGLES.values(), MATMUL, AFFINE)}
@@ -163,7 +163,7 @@ def _may_fuse(single: Single) -> bool:
     x = value_of(single.tensors[0])
     if single.function.name not in SINGLES or (single.function is LINEAR and any(single.options)):
         return False
-    most = MOST_DENSE_TOKENS if single.function is LINEAR else MOST_TOKENS
+    most = most_fused_tokens(is_dense=single.function is LINEAR)
     return x.dtype in (torch.float16, torch.bfloat16) and at_most(prod(x.shape[:-1]), most)
 
 

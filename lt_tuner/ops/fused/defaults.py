@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from lt_tuner.cuda.device import Card
+from lt_tuner.ops.matmul.gemv import step_depth
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import MOST_TOKENS, fusion_of
 from lt_tuner.problems.problem import ceil_div
@@ -23,14 +24,14 @@ class _Block(NamedTuple):
 
 def for_one_row(problem: Problem, gpu: Card) -> Settings:
     """With a norm or a gate, whose work for each warp pays off only over several steps."""
-    sides, steps = fusion_of(problem).sides, ceil_div(problem.k, 256)
+    sides, steps = fusion_of(problem).sides, ceil_div(problem.k, step_depth("gemv_rows", problem))
     rows = power_of_two_below(row_blocks(problem, 1) / gpu.sm_count, 4 * sides)
     warps = power_of_two_below(steps / 2, 8 // sides)
     return schedule(gpu, "gemv_rows", rows, warps, sides, steps, prefetch=4) | {"warps": warps * sides}
 
 
 def for_tensor_cores(problem: Problem, gpu: Card) -> Settings:
-    fusion, steps = fusion_of(problem), ceil_div(problem.k, 32)
+    fusion, steps = fusion_of(problem), ceil_div(problem.k, step_depth("gemv_mma", problem))
     block = (_gate if fusion.gate else _no_gate)(problem, row_blocks(problem, 16) / gpu.sm_count, steps)
     split = splits(gpu, block.waves * gpu.sm_count / row_blocks(problem, block.rows), steps / 24)
     warps = power_of_two_below(steps / split / block.unroll, block.warps)

@@ -109,7 +109,10 @@ def _understood(
     problem: Problem, config: Config, device: torch.device
 ) -> tuple[list[Problem], dict[Problem, Config]]:
     if not suits_cublaslt(problem):  # as a range's search asks
-        raise UnsupportedError(f"the many_rows solver takes more than {MOST_TOKENS} rows")
+        raise UnsupportedError(
+            f"the many_rows solver takes more than {MOST_TOKENS} rows, aligned 16-bit weights, "
+            "and no norm or gate"
+        )
     parts = _parts(problem, config.get("way"))
     configs = parts_in(config, len(sizes := _sizes(parts)))
     if configs is None or config.get("way") not in _ways(problem, device):

@@ -109,8 +109,8 @@ def gemv_kernel(problem: Problem, settings: Settings, bindings: Bindings, a: int
         settings,
         blocks_a_batch=row_blocks(problem, rows),
         outputs=rows * tokens,
-        depth=_depth(kernel, problem),
-        step_bytes=rows * _depth(kernel, problem) * size,
+        depth=step_depth(kernel, problem),
+        step_bytes=rows * step_depth(kernel, problem) * size,
         pointers=4 + 2 * len(fusion.widths),
         constants=(
             problem.m,
@@ -132,7 +132,7 @@ def gemv_kernel(problem: Problem, settings: Settings, bindings: Bindings, a: int
 
 def _guess_rows(problem: Problem, gpu: Card) -> Settings:
     """Fastest is a block whose warps ask for all of their rows in a few turns, with none left idle."""
-    steps, lines = ceil_div(problem.k, _depth("gemv_rows", problem)), problem.batch * problem.n
+    steps, lines = ceil_div(problem.k, step_depth("gemv_rows", problem)), problem.batch * problem.n
     rows = power_of_two_below(lines / gpu.sm_count, 4)
     if problem.m > 4:
         warps = power_of_two_below(min(steps, 8 * gpu.sm_count * rows / lines), 8)
@@ -163,7 +163,7 @@ def _guess_mma(problem: Problem, gpu: Card) -> Settings:
 
 def _guess_along_n(problem: Problem, gpu: Card) -> Settings:
     kernel, rows = ("gemv_columns", 32) if itemsize(problem.dtype) == 4 else ("gemv_mma", 64)
-    steps = ceil_div(problem.k, _depth(kernel, problem))
+    steps = ceil_div(problem.k, step_depth(kernel, problem))
     waves = problem.batch * ceil_div(problem.n, rows) / gpu.sm_count
     if waves >= 1.5:
         return schedule(
@@ -180,5 +180,5 @@ def _weight_bytes(problem: Problem) -> int:
     return problem.batch * problem.n * problem.k * itemsize(problem.dtype)
 
 
-def _depth(kernel: str, problem: Problem) -> int:
+def step_depth(kernel: str, problem: Problem) -> int:
     return (512 if kernel == "gemv_rows" else 64) // itemsize(problem.dtype)

@@ -27,7 +27,8 @@ struct Part : Block<BLOCK_ROWS, BLOCK_TOKENS> {
                 const auto weights = unpack<IN>(loaded.weights[row]);
 #pragma unroll
                 for (int at = 0; at < ELEMENTS; ++at)
-                    acc[token * ROWS + row] += x.at[at] * widen(weights.at[at]);
+                    acc[token * ROWS + row] +=
+                        (NORM ? x.at[at] : widen(unpack<IN>(loaded.x[token]).at[at])) * widen(weights.at[at]);
             }
         }
     }
