@@ -21,6 +21,7 @@ from lt_tuner.problems import Problem
 if TYPE_CHECKING:
     from lt_tuner import dispatcher, nvfp4
     from lt_tuner.api import search
+    from lt_tuner.formats.k_quant import Q6KWeight
     from lt_tuner.formats.q4k_weight import Q4KWeight
     from lt_tuner.integrations.accelerate import accelerate, restore
     from lt_tuner.integrations.record import record
@@ -38,6 +39,7 @@ __all__ = [
     "NoGpuError",
     "Problem",
     "Q4KWeight",
+    "Q6KWeight",
     "Record",
     "SearchError",
     "UnsupportedError",
@@ -59,6 +61,7 @@ _LAZY = {
     "route_torch": "lt_tuner.integrations.route_torch",
     "Record": "lt_tuner.store.record",
     "Q4KWeight": "lt_tuner.formats.q4k_weight",
+    "Q6KWeight": "lt_tuner.formats.k_quant",
 }
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from lt_tuner import Q4KWeight, dispatcher
-from tests.four_bit_data import nvfp4_matrix, q4k_blocks
+from lt_tuner import Q4KWeight, Q6KWeight, dispatcher
+from tests.four_bit_data import nvfp4_matrix, q4k_blocks, q6k_blocks
 from tests.helpers import integers
 
 N, K = 48, 256
@@ -58,6 +58,10 @@ CASES = {
     "q4k_linear": Case(
         dispatcher.q4k_linear,
         lambda m: (integers(m, K), Q4KWeight.from_blocks(q4k_blocks(N, K)[0]), integers(N)),
+    ),
+    "q6k_linear": Case(
+        dispatcher.q6k_linear,
+        lambda m: (integers(m, K), Q6KWeight.from_blocks(q6k_blocks(N, K, most_scale=7)[0])),
     ),
     "nvfp4_linear": Case(
         lambda x, weight, scale, alpha: dispatcher.nvfp4_linear(x, weight, scale, alpha=alpha),

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 
+import gguf
 import torch
 
-from lt_tuner import Q4KWeight, nvfp4
+from lt_tuner import Q4KWeight, Q6KWeight, nvfp4
 from lt_tuner.formats.spec import TORCH_DTYPES
 from tests.helpers import integers
 from tests.nvfp4_data import decode
@@ -30,6 +31,17 @@ def q4k_blocks(n, k, d=2.0**-4, dmin=2.0**-3, most_scale=63):
     return blocks.byte().view(n, k // 256 * 144), (
         d * scales[..., None] * codes - dmin * mins[..., None]
     ).view(n, k)
+
+
+def q6k_blocks(n, k, d=2.0**-4, most_scale=127):
+    """Bytes (N, K / 256 * 210) with any codes, and their weights as the gguf package reads them."""
+    if not n * k:
+        return torch.zeros(n, k // 256 * 210, dtype=torch.uint8), torch.zeros(n, k, dtype=torch.float64)
+    blocks = torch.randint(0, 256, (n * k // 256, 210), dtype=torch.uint8)
+    blocks[:, 192:208] = torch.randint(-most_scale - 1, most_scale + 1, (len(blocks), 16)).byte()
+    blocks[:, 208:] = (d / torch.randint(1, 3, (len(blocks), 1))).half().view(torch.uint8)
+    blocks = blocks.view(n, k // 256 * 210)
+    return blocks, torch.from_numpy(gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType.Q6_K)).double()
 
 
 def nvfp4_matrix(*shape, device="cpu"):
@@ -78,6 +90,9 @@ def case_of(problem, device="cpu"):
         # With larger scales, some weights need more bits than bf16 has.
         blocks, weights = q4k_blocks(n, k, most_scale=17 if dtype == torch.bfloat16 else 63)
         given, weights, keywords = [Q4KWeight.from_blocks(blocks.to(device))], weights.to(device), {}
+    elif problem.op == "q6k_linear":
+        blocks, weights = q6k_blocks(n, k, most_scale=7 if dtype == torch.bfloat16 else 63)
+        given, weights, keywords = [Q6KWeight.from_blocks(blocks.to(device))], weights.to(device), {}
     else:
         codes, scales = matrix(n, k)
         given, weights, keywords["alpha"] = [codes, lay_out(scales)], decode(codes, scales) * 0.25, 0.25

@@ -43,6 +43,9 @@ FOUR_BIT = [
     problem("300x1000x768", op="q4k_linear", dtype="bf16", epilogue="bias"),
     problem("2300x67x256", op="q4k_linear"),
     problem("29x2051x4096", op="q4k_linear", epilogue="bias"),
+    problem("1x131x4352", op="q6k_linear", dtype="bf16", epilogue="bias"),
+    problem("21x1003x1280", op="q6k_linear"),
+    problem("150x203x768", op="q6k_linear", dtype="fp32", epilogue="bias"),
     problem("1x300x8256", op="nvfp4_linear", dtype="bf16", scale_layout="tiled", epilogue="bias"),
     problem("19x77x1088", op="nvfp4_linear", batch=3),
     problem("7x130x8208", op="nvfp4_linear", scale_layout="tiled"),
@@ -98,6 +101,8 @@ FUSED = {
     "four_bit": [
         problem("1x400x2304", op="fused_q4k_linear", dtype="bf16", fusion="norm silu", epilogue="bias"),
         problem("6x203x1280", op="fused_q4k_linear", fusion="136+67"),
+        problem("3x406x2304", op="fused_q6k_linear", fusion="norm silu residual"),
+        problem("13x131x4352", op="fused_q6k_linear", dtype="bf16", fusion="residual"),
         problem(
             "16x301x1088",
             op="fused_nvfp4_linear",

@@ -9,17 +9,18 @@ import torch
 
 from lt_tuner.dispatcher.fused import FP8Weight, NVFP4Weight, fused_linear, gated_linear, multi_linear
 from lt_tuner.errors import InputError
+from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight
 from lt_tuner.formats.q4k_weight import Q4KWeight
 from lt_tuner.integrations import operators  # noqa: F401 (an exported program names its operators)
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.call import check_product_options
+from lt_tuner.ops.call import Tensors, check_product_options
 from lt_tuner.ops.cumsum.call import CUMSUM, implied_dtype, whole_dim
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
 from lt_tuner.ops.fused.call import RMSNorm
 from lt_tuner.ops.matmul.call import LINEAR, MATMUL
 from lt_tuner.ops.product import activate
 from lt_tuner.ops.quantised.arguments import with_alphas
-from lt_tuner.ops.quantised.call import NVFP4_DUAL_GEMM, NVFP4_LINEAR, NVFP4_MATMUL, Q4K_LINEAR
+from lt_tuner.ops.quantised.call import NVFP4_DUAL_GEMM, NVFP4_LINEAR, NVFP4_MATMUL, Q4K_LINEAR, Q6K_LINEAR
 from lt_tuner.ops.scaled_matmul.call import adds_bias_apart
 from lt_tuner.routing.outputs import deliver
 from lt_tuner.routing.router import ROUTER
@@ -45,6 +46,7 @@ __all__ = [
     "nvfp4_linear",
     "nvfp4_matmul",
     "q4k_linear",
+    "q6k_linear",
     "reload",
     "scaled_matmul",
     "stats",
@@ -218,12 +220,24 @@ def q4k_linear(
 
     Sums are fp32. On a GPU the factors have 16 bits, so fp32 is about as precise as TF32.
     """
-    if not isinstance(weight, Q4KWeight):
+    return ROUTER.dispatch(Q4K_LINEAR, (), _k_quant_tensors(Q4KWeight, x, weight, bias), out)
+
+
+def q6k_linear(
+    x: torch.Tensor, weight: Q6KWeight, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """As `q4k_linear`, for a weight in Q6_K."""
+    return ROUTER.dispatch(Q6K_LINEAR, (), _k_quant_tensors(Q6KWeight, x, weight, bias), out)
+
+
+def _k_quant_tensors(
+    kind: type[KQuantWeight], x: torch.Tensor, weight: object, bias: torch.Tensor | None
+) -> Tensors:
+    if not isinstance(weight, kind):
         raise InputError(
-            f"weight must be a Q4KWeight, such as from_blocks makes, not {type(weight).__name__}"
+            f"weight must be a {kind.__name__}, such as from_blocks makes, not {type(weight).__name__}"
         )
-    tensors = (x, *weight._packed) if bias is None else (x, *weight._packed, bias)
-    return ROUTER.dispatch(Q4K_LINEAR, (), tensors, out)
+    return (x, *weight._packed) if bias is None else (x, *weight._packed, bias)
 
 
 def cumsum(

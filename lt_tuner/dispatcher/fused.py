@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight
 from lt_tuner.formats.q4k_weight import Q4KWeight
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
@@ -17,7 +18,7 @@ from lt_tuner.ops.fused.call import RMSNorm, request
 from lt_tuner.ops.fused.operands import results_in
 from lt_tuner.ops.matmul.call import LINEAR
 from lt_tuner.ops.quantised.arguments import with_alphas
-from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR
+from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
 from lt_tuner.routing.outputs import check_like, check_no_grad
 from lt_tuner.routing.router import ROUTER
 
@@ -39,7 +40,7 @@ class NVFP4Weight(NamedTuple):
     scale_layout: str = "plain"
 
 
-Weight = torch.Tensor | FP8Weight | Q4KWeight | NVFP4Weight
+Weight = torch.Tensor | FP8Weight | Q4KWeight | Q6KWeight | NVFP4Weight
 
 
 def fused_linear(
@@ -106,8 +107,8 @@ def multi_linear(
 
 def _single(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> Request:
     biases = () if bias is None else (bias,)
-    if isinstance(weight, Q4KWeight):
-        return Q4K_LINEAR, (), (x, *weight._packed, *biases)
+    if isinstance(weight, KQuantWeight):
+        return Q4K_LINEAR if isinstance(weight, Q4KWeight) else Q6K_LINEAR, (), (x, *weight._packed, *biases)
     if isinstance(weight, FP8Weight):
         return (
             FP8_LINEAR if weight.quantize_x else W8A16_LINEAR,

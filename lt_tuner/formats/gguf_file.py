@@ -1,64 +1,109 @@
-"""Finds a Q4_K tensor in a GGUF file."""
+"""Finds the tensors of a GGUF file, and reads them one at a time."""
 
 import os
+import struct
 from difflib import get_close_matches
 from functools import lru_cache
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
+from numpy.typing import NDArray
 
 from lt_tuner.errors import InputError, UnsupportedError, first_line
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
+    file: Path
     kind: str
-    shape: tuple[int, ...]  # of the bytes, for a quantised tensor
+    shape: tuple[int, ...]  # of the values
+    stored_shape: tuple[int, ...]  # of the bytes, for a quantised tensor
+    dtype: numpy.dtype[Any]
     offset: int
 
+    def read(self) -> NDArray[Any]:
+        """Not through a memory map, whose pages would stay in the process's memory."""
+        count = prod(self.stored_shape)
+        return numpy.fromfile(self.file, self.dtype, count, offset=self.offset).reshape(self.stored_shape)
 
-def read_q4k_blocks(path: str | os.PathLike[str], name: str) -> torch.Tensor:
-    """As bytes (N, K / 256 * 144)."""
-    if not isinstance(path, str | os.PathLike) or not isinstance(name, str):
-        raise InputError("a GGUF tensor is given by the file's path and the tensor's name")
+
+class Header(NamedTuple):
+    fields: dict[str, Any]  # but for arrays
+    tensors: dict[str, Entry]
+
+
+def read_header(path: str | os.PathLike[str]) -> Header:
     try:
         file = Path(path).expanduser().resolve()
         status = file.stat()
-        entries = _entries(file, status.st_mtime_ns, status.st_size)
-        if name not in entries:
-            near = get_close_matches(name, entries)
-            raise InputError(
-                f"{path} has no tensor {name!r}{'; the nearest are ' * bool(near)}{', '.join(near)}"
-            )
-        kind, shape, offset = entries[name]
-        if kind != "Q4_K":
-            raise InputError(f"{name} in {path} is {kind}, not Q4_K; even a Q4_K_M file mixes types")
-        if len(shape) != 2:
-            raise InputError(f"{name} in {path} has {len(shape)} dimensions, and a weight matrix has 2")
-        return torch.from_numpy(numpy.fromfile(file, numpy.uint8, prod(shape), offset=offset).reshape(shape))
+        return _header(file, status.st_mtime_ns, status.st_size)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
+def read_blocks(path: str | os.PathLike[str], name: str, kind: str) -> torch.Tensor:
+    """A matrix of that quantised type, as N rows of bytes."""
+    if not isinstance(path, str | os.PathLike) or not isinstance(name, str):
+        raise InputError("a GGUF tensor is given by the file's path and the tensor's name")
+    entries = read_header(path).tensors
+    if name not in entries:
+        near = get_close_matches(name, entries)
+        raise InputError(f"{path} has no tensor {name!r}{'; the nearest are ' * bool(near)}{', '.join(near)}")
+    if (entry := entries[name]).kind != kind:
+        raise InputError(f"{name} in {path} is {entry.kind}, not {kind}; even a Q4_K_M file mixes types")
+    if len(entry.shape) != 2:
+        raise InputError(f"{name} in {path} has {len(entry.shape)} dimensions, and a weight matrix has 2")
+    return torch.from_numpy(entry.read())
+
+
 @lru_cache(maxsize=4)
-def _entries(file: Path, modified_ns: int, size: int) -> dict[str, _Entry]:
-    """Kept, since the reader takes seconds over a tokenizer and a model has hundreds of tensors."""
+def _header(file: Path, modified_ns: int, size: int) -> Header:
+    """Kept, since a model has hundreds of tensors."""
     try:
-        from gguf import GGUFReader
+        from gguf import GGUFReader, GGUFValueType
     except ImportError:
         raise UnsupportedError(
             "reading GGUF files needs the gguf package: pip install 'lt-tuner[gguf]'"
         ) from None
+
+    class Reader(GGUFReader):
+        def _get_field_parts(self, start: int, kind: int) -> Any:
+            """Skips arrays of strings, since gguf takes many seconds over a tokeniser's."""
+            if kind == GGUFValueType.ARRAY and self.byte_order == "I":
+                data, end = self.data.data, start + 12
+                element, count = struct.unpack_from("<IQ", data, start)
+                if element == GGUFValueType.STRING:
+                    for _ in range(count):
+                        end += 8 + struct.unpack_from("<Q", data, end)[0]
+                    return end - start, [], [], [GGUFValueType.ARRAY]
+            return super()._get_field_parts(start, kind)
+
     try:
-        reader = GGUFReader(file)
-    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        reader = Reader(file)
+        fields = {
+            name: each.contents()
+            for name, each in reader.fields.items()
+            if GGUFValueType.ARRAY not in each.types
+        }
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError, struct.error) as error:
         raise InputError(
             f"{file} is cut short, or is no GGUF file that gguf can read: {first_line(error)}"
         ) from None
     if reader.byte_order != "I":
         raise InputError(f"{file} is big-endian: convert it with gguf-convert-endian")
-    return {
-        each.name: _Entry(each.tensor_type.name, each.data.shape, each.data_offset) for each in reader.tensors
-    }
+    return Header(
+        fields,
+        {
+            each.name: Entry(
+                file,
+                each.tensor_type.name,
+                tuple(reversed(each.shape.tolist())),
+                each.data.shape,
+                each.data.dtype,
+                each.data_offset,
+            )
+            for each in reader.tensors
+        },
+    )

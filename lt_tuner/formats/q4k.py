@@ -11,7 +11,11 @@ from typing import NamedTuple
 
 import torch
 
+from lt_tuner.formats.spec import Spec
+
+NAME = "Q4_K"
 BLOCK, BLOCK_BYTES, GROUP = 256, 144, 32
+HEADER_BYTES = 16  # of a block, before its codes
 MIDDLE_CODE = 8
 STEP = 128
 
@@ -23,6 +27,9 @@ class Groups(NamedTuple):
 
     def weights(self, dtype: torch.dtype) -> torch.Tensor:
         return self.codes.to(dtype).sub_(MIDDLE_CODE).mul_(self.scales).add_(self.middles).flatten(1)
+
+    def bounds(self) -> torch.Tensor:
+        return MIDDLE_CODE * self.scales.abs() + self.middles.abs()
 
 
 def read_blocks(blocks: torch.Tensor) -> Groups:
@@ -48,14 +55,20 @@ def write_blocks(
         low_scales | high_scales >> 4 << 6,
         low_mins | high_mins >> 4 << 6,
         high_scales & 15 | high_mins << 4,
-        (codes[..., 0::2, :] | codes[..., 1::2, :] << 4).flatten(-2),
     ]
-    return torch.cat(fields, -1)
+    return with_codes(torch.cat(fields, -1), codes)
 
 
-def packed_shapes(n: int, k: int) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+def with_codes(headers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    """From bytes (..., 16) and uint8 (..., 8, 32), as bytes (..., 144)."""
+    return torch.cat([headers, (codes[..., 0::2, :] | codes[..., 1::2, :] << 4).flatten(-2)], -1)
+
+
+def packed_specs(n: int, k: int) -> tuple[Spec, Spec]:
     """Of the codes' bytes and of the fp16 scales and middles. A step's rows lie together, with no padding."""
-    return (k // STEP, n, STEP // 2), (k // STEP, n, 2 * STEP // GROUP)
+    return Spec.dense((k // STEP, n, STEP // 2), torch.uint8), Spec.dense(
+        (k // STEP, n, 2 * STEP // GROUP), torch.float16
+    )
 
 
 def pack(groups: Groups) -> tuple[torch.Tensor, torch.Tensor]:

@@ -23,6 +23,13 @@ __device__ void lane_sums(const float (&values)[COUNT], Keep keep, int first = 0
     }
 }
 
+__device__ inline u32 half_warp_max(u32 value) {
+    const bool upper = threadIdx.x & 16;
+    const u32 below = __reduce_max_sync(WHOLE_WARP, upper ? 0 : value);
+    const u32 above = __reduce_max_sync(WHOLE_WARP, upper ? value : 0);
+    return upper ? above : below;
+}
+
 // All threads call it, and only once.
 __device__ inline u32 block_max(u32 value) {
     __shared__ u32 of_warps[32];

@@ -6,7 +6,7 @@ from lt_tuner.ops.fp8_linear.op import Fp8Linear, W8A16Linear
 from lt_tuner.ops.fused.op import FusedProduct
 from lt_tuner.ops.matmul.op import Matmul
 from lt_tuner.ops.nvfp4_gemv.op import Nvfp4Gemv
-from lt_tuner.ops.quantised.op import Nvfp4DualGemm, Nvfp4Linear, Nvfp4Matmul, Q4KLinear
+from lt_tuner.ops.quantised.op import Nvfp4DualGemm, Nvfp4Linear, Nvfp4Matmul, Q4KLinear, Q6KLinear
 from lt_tuner.ops.scaled_matmul.op import ScaledMatmul
 
 _ALL = (
@@ -15,6 +15,7 @@ _ALL = (
     Nvfp4Gemv,
     Cumsum,
     Q4KLinear,
+    Q6KLinear,
     Nvfp4Linear,
     Nvfp4Matmul,
     Nvfp4DualGemm,
@@ -23,5 +24,6 @@ _ALL = (
 )
 OPERATIONS: dict[str, Operation] = {kind.name: kind() for kind in _ALL}
 OPERATIONS |= {
-    each.name: each for each in map(FusedProduct, (Matmul(), W8A16Linear(), Q4KLinear(), Nvfp4Linear()))
+    each.name: each
+    for each in map(FusedProduct, (Matmul(), W8A16Linear(), Q4KLinear(), Q6KLinear(), Nvfp4Linear()))
 }

@@ -115,6 +115,10 @@ class ProductOperation(Operation):
                     matrix[batches, rows, ks] = values if factor == 1 else values.mul_(factor)
         fill_bias(data, operands, generator)
 
+    def factors_of_b(self, operands: Operands) -> torch.Tensor:
+        """A view of floating-point values to which all of b is proportional."""
+        return next(operands[name] for name in ("alpha_b", "scale_b", "b") if name in operands)
+
     def factor(self, problem: Problem, operands: Operands, side: str, at: Ranges) -> torch.Tensor:
         """A (batch, rows, K) block of a or of b.T, in float64."""
         batches, rows, ks = at

@@ -17,7 +17,7 @@ BITS = {
 }
 FP4 = "fp4_e2m1"
 FP8 = ("fp8_e4m3", "fp8_e5m2")
-SCALE_MODES = ("none", "tensor", "row", "1x128", "128x128", "mxfp8", "nvfp4", "q4_k")
+SCALE_MODES = ("none", "tensor", "row", "1x128", "128x128", "mxfp8", "nvfp4", "q4_k", "q6_k")
 
 
 class Epilogue(NamedTuple):

@@ -204,10 +204,12 @@ def _nvfp4_gemv(sizes: Sequence[int], options: ProblemOptions) -> Problem:
 def _quantised(op: str, sizes: Sequence[int], options: ProblemOptions) -> Problem:
     m, n, k = _three(sizes)
     batch, scale_layout = 1, "plain"
-    if op != "q4k_linear":
+    if "scale_mode" not in RULES[op].implied:
         batch, scale_layout = _batch(options), _nvfp4_scale_layout(k, options)
     elif k % 256:
-        raise InputError(f"Q4_K has blocks of 256 values along K, so K cannot be {k}")
+        raise InputError(
+            f"{RULES[op].implied['scale_mode'].upper()} has blocks of 256 values along K, so K cannot be {k}"
+        )
     _check_sizes(m, n, k, batch)
     problem = quantised_problem(
         op, m, n, k, _x_dtype(op, options), batch, _has_bias(op, options), scale_layout
@@ -380,6 +382,7 @@ RULES = {
     "nvfp4_gemv": Rule(_nvfp4_gemv, has_tokens=False),
     "cumsum": Rule(_cumsum, "scan prefixsum", is_scan=True, has_tokens=False, implied={"layout": ""}),
     **_quantised_rule("q4k_linear", "q4k", "fp16", "bf16", "fp32", dtype_b="int4", scale_mode="q4_k"),
+    **_quantised_rule("q6k_linear", "q6k", "fp16", "bf16", "fp32", dtype_b="int6", scale_mode="q6_k"),
     **_quantised_rule("nvfp4_linear", "", "fp16", "bf16"),
     **_quantised_rule("nvfp4_matmul", "nvfp4gemm", FP4),
     **_quantised_rule("nvfp4_dual_gemm", "dualgemm", FP4),
@@ -391,6 +394,7 @@ FUSED = {
     "matmul": "fused_linear",
     "w8a16_linear": "fused_fp8_linear",
     "q4k_linear": "fused_q4k_linear",
+    "q6k_linear": "fused_q6k_linear",
     "nvfp4_linear": "fused_nvfp4_linear",
 }
 RULES |= {

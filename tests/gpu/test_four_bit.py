@@ -5,19 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lt_tuner import Q4KWeight, nvfp4
+from lt_tuner import Q4KWeight, Q6KWeight, nvfp4
 from lt_tuner.cuda.device import card
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.quantised.cublaslt import plan_with_alpha
 from lt_tuner.solvers.cublaslt.solver import product_of
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
-from tests.four_bit_data import batch_last, case_of, nvfp4_matrix, q4k_blocks
+from tests.four_bit_data import batch_last, case_of, nvfp4_matrix, q4k_blocks, q6k_blocks
 from tests.gpu.pinning import GPU, needs_hopper, pin
 from tests.helpers import exact_linear, integers, offset, padded, problem
 from tests.kernel_cases import FOUR_BIT
 from tests.nvfp4_data import decode
 
-OPS = ["q4k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]
+OPS = ["q4k_linear", "q6k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]
 # One for each kernel.
 TOKENS = pytest.mark.parametrize("m", [4, 40])
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -36,7 +36,7 @@ def test_untuned_calls_are_exact(dispatcher, tuned):
     assert ran_our_kernel(dispatcher)
 
 
-@pytest.mark.parametrize("op", OPS[:2])
+@pytest.mark.parametrize("op", OPS[:3])
 @pytest.mark.parametrize("shape", [(777, 4096), (14000, 512), (40, 16384)], ids=str)
 def test_every_small_count_of_tokens_is_exact(dispatcher, op, shape):
     for m in range(1, 35, 3):
@@ -101,6 +101,17 @@ def test_q4k_with_real_scales_even_subnormal_ones(dispatcher, dtype, m, d):
     assert (result - expected).norm() < (2**-8 if dtype == torch.bfloat16 else 2**-10.5) * expected.norm()
 
 
+@HALVES
+@TOKENS
+@pytest.mark.parametrize("d", [1.5e-5, 1.234e-3])
+def test_q6k_with_real_scales_even_subnormal_ones(dispatcher, dtype, m, d):
+    blocks, weights = q6k_blocks(96, 1024, d)
+    x = torch.randn(m, 1024, device=GPU).to(dtype)
+    expected = x.double() @ weights.to(GPU).T
+    result = dispatcher.q6k_linear(x, Q6KWeight.from_blocks(blocks.to(GPU)))
+    assert (result - expected).norm() < (2**-8 if dtype == torch.bfloat16 else 2**-11) * expected.norm()
+
+
 def test_fp32_tokens_keep_their_range_and_do_not_disturb_each_other(dispatcher):
     case = case_of(problem("7x40x512", op="q4k_linear", dtype="fp32"), GPU)
     sizes = torch.tensor([2.0**100, 2.0**17, 1, 2.0**-100, 0, torch.nan, 2.0**-120], device=GPU)[:, None]
@@ -128,7 +139,7 @@ def test_the_dual_product_meets_gpu_modes_tolerance_on_its_tensors_with_no_copy(
     assert ran_our_kernel(dispatcher)
 
 
-@pytest.mark.parametrize("op", OPS[1:])
+@pytest.mark.parametrize("op", OPS[2:])
 @TOKENS
 def test_any_alphas_may_be_on_the_device(dispatcher, op, m):
     case = case_of(problem((m, 24, 64), op=op, epilogue="bias" if op == "nvfp4_linear" else None), GPU)
@@ -143,7 +154,7 @@ def test_any_alphas_may_be_on_the_device(dispatcher, op, m):
 @TOKENS
 @pytest.mark.parametrize("view", [offset, padded])
 def test_each_tensor_may_be_a_view(dispatcher, op, m, view):
-    batch, epilogue = 1 if op == "q4k_linear" else 2, "bias" if op.endswith("linear") else None
+    batch, epilogue = 1 if op.startswith("q") else 2, "bias" if op.endswith("linear") else None
     case = case_of(problem((m, 24, 256), op=op, batch=batch, epilogue=epilogue), GPU)
     for at, tensor in enumerate(case.arguments):
         if isinstance(tensor, torch.Tensor):
@@ -153,7 +164,7 @@ def test_each_tensor_may_be_a_view(dispatcher, op, m, view):
     assert ran_our_kernel(dispatcher)
 
 
-@pytest.mark.parametrize("op", OPS[1:])
+@pytest.mark.parametrize("op", OPS[2:])
 @TOKENS
 def test_batches_may_be_skipped_or_shared(dispatcher, op, m):
     case = case_of(problem((m, 24, 128), op=op, batch=5), GPU)

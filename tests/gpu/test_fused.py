@@ -82,6 +82,14 @@ def test_a_norm_of_the_largest_fp16_and_of_zeros(dispatcher, kind):
     case.check()
 
 
+@pytest.mark.parametrize("kind", ["row", "q4k", "q6k", "plain"])
+def test_fp16_tokens_and_steps_of_any_size_keep_their_precision_under_a_norm(dispatcher, kind):
+    case = fused_case(kind, "norm 72", (13,), 1024, torch.float16, GPU)
+    case.x.mul_(torch.logspace(-16, 12, 13, base=2, device=GPU)[:, None])[:, 128:384].mul_(2**-6)
+    case.extras["norm"] = dispatcher.RMSNorm(case.extras["norm"].weight / 64, 0.0)
+    case.check()
+
+
 def test_each_product_waits_for_what_the_last_kernel_wrote(dispatcher):
     """Each adds its input, one column along, to a residual of zeros. Those are written just before."""
     shift, gain = torch.eye(1024, device=GPU).roll(1, 0).half(), torch.ones(1024, device=GPU).half()

@@ -27,7 +27,7 @@ def test_the_result_is_exact_with_and_without_out(tuned, monkeypatch):
     assert torch.equal(out, case.expected)
 
 
-@pytest.mark.parametrize("op", ["q4k_linear", "nvfp4_linear"])
+@pytest.mark.parametrize("op", ["q4k_linear", "q6k_linear", "nvfp4_linear"])
 @pytest.mark.parametrize("leading", [(), (2, 3), (1, 1, 1)])
 def test_leading_dimensions_fold(op, leading):
     case = case_of(problem((torch.Size(leading).numel(), 5, 256), op=op, epilogue="bias"))
@@ -36,7 +36,9 @@ def test_leading_dimensions_fold(op, leading):
     assert torch.equal(result, case.expected.view(*leading, 5))
 
 
-@pytest.mark.parametrize("op", ["q4k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"])
+@pytest.mark.parametrize(
+    "op", ["q4k_linear", "q6k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]
+)
 @pytest.mark.parametrize("size", ["m", "n", "k"])
 def test_an_empty_product(op, size):
     tuned = problem("3x5x256", op=op, epilogue="bias" if op.endswith("linear") else None)
@@ -147,7 +149,9 @@ def test_the_public_call_is_the_searched_problem_and_passes_its_gates_in_fp32(tu
         assert len(expected.unique()) > min(10, expected.numel() - 1)
 
 
-@pytest.mark.parametrize("op", ["q4k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"])
+@pytest.mark.parametrize(
+    "op", ["q4k_linear", "q6k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]
+)
 def test_one_wrong_weight_fails_the_exact_gate(op):
     tuned, operation = problem("16x8x8192", op=op), OPERATIONS[op]
     operands = operation.zeros(tuned, "cpu")

@@ -24,6 +24,7 @@ KINDS = [
     *({"op": "nvfp4_gemv", "batch": 2, "scale_layout": layout} for layout in ("plain", "tiled")),
     {"op": "cumsum", "dim": 1, "dtype": "int32"},
     *({"op": "q4k_linear", "dtype": dtype, "epilogue": "bias"} for dtype in ("bf16", "fp32")),
+    {"op": "q6k_linear"},
     {"op": "nvfp4_linear", "epilogue": "bias"},
     *({"op": "fp8_linear", "scale_mode": mode, "epilogue": "bias"} for mode in ("tensor", "row", "128x128")),
     {"op": "w8a16_linear", "dtype": "bf16", "scale_mode": "128x128"},
@@ -41,7 +42,7 @@ KINDS = [
 def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, options):
     (m, n, k), op = map(int, shape.split("x")), options.get("op", "")
     wanted = problem(
-        (m, 1 if op == "nvfp4_gemv" else n, 16 * k if "q4k" in op or "fused" in op else k), **options
+        (m, 1 if op == "nvfp4_gemv" else n, 16 * k if op.startswith("q") or "fused" in op else k), **options
     )
     operands = OPERATIONS[wanted.op].zeros(wanted, "cpu")
     with tf32(wanted.dtype == "tf32"):

@@ -140,7 +140,7 @@ FOUR_BIT = OPERATIONS["q4k_linear"].solvers["four_bit"]
 
 @settings(max_examples=300)
 @given(
-    st.sampled_from(["q4k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]),
+    st.sampled_from(["q4k_linear", "q6k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]),
     sizes(4) | sizes(16),
     sizes(18),
     sizes(12),
@@ -148,7 +148,7 @@ FOUR_BIT = OPERATIONS["q4k_linear"].solvers["four_bit"]
 )
 def test_every_four_bit_product_has_a_default_that_its_solver_accepts(op, m, n, units, card):
     kernel = guessed_kernel(
-        "four_bit", problem((m, n, units * (256 if op == "q4k_linear" else 16)), op=op), card
+        "four_bit", problem((m, n, units * (256 if op.startswith("q") else 16)), op=op), card
     )
     assert kernel.blocks % kernel.cluster == 0
     assert kernel.shared_bytes <= (99 if card is AMPERE else 227) * 2**10

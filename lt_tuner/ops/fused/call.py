@@ -16,13 +16,15 @@ from lt_tuner.ops.call import Call, Function, Request, Tensors, check_tensors, c
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
 from lt_tuner.ops.fused.operands import combined, joined, normalised, results_in
 from lt_tuner.ops.matmul.call import LINEAR
-from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR
+from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import GATES, MOST_MATRICES, MOST_TOKENS, Fusion, is_skinny, objection
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Bindings, Operands
 
-SINGLES = {each.name: each for each in (LINEAR, FP8_LINEAR, W8A16_LINEAR, Q4K_LINEAR, NVFP4_LINEAR)}
+SINGLES = {
+    each.name: each for each in (LINEAR, FP8_LINEAR, W8A16_LINEAR, Q4K_LINEAR, Q6K_LINEAR, NVFP4_LINEAR)
+}
 _FUSED_BY = {**FUSED, "fp8_linear": FUSED["w8a16_linear"]}
 
 # An operator's schema has no nested values, so each single call gets four places, used or not.

@@ -98,9 +98,9 @@ class FusedProduct(Operation):
         for index, single in enumerate(singles_of(problem)):
             self._single.fill(single, data, own := of_single(operands, index), generator)
             if fusion.gate and data.whole:
-                factor = next(name for name in ("alpha_b", "scale_b", "b") if name in own)
-                for name in own.keys() & {factor, "bias"}:
-                    own[name].mul_(_EXACT_GAINS[index])
+                self._single.factors_of_b(own).mul_(_EXACT_GAINS[index])
+                if "bias" in own:
+                    own["bias"].mul_(_EXACT_GAINS[index])
         rows = partial(Block, slice(0, 1), slice(0, problem.m), generator=generator)
         if fusion.norm:
             # From 8 up, a mean square hides the epsilon in fp32, so that the norm's gain is exact.

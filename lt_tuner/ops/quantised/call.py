@@ -1,4 +1,4 @@
-"""Understands calls to `q4k_linear`, `nvfp4_linear`, `nvfp4_matmul` and `nvfp4_dual_gemm`."""
+"""Understands calls to `q4k_linear`, `q6k_linear`, `nvfp4_linear`, `nvfp4_matmul` and `nvfp4_dual_gemm`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,11 +31,11 @@ from lt_tuner.solvers.base import Bindings, Operands
 _WEIGHTS_AT_ONCE = 2**22
 
 
-def _describe_q4k_linear(tensors: Tensors) -> Call:
-    """Of x, a Q4KWeight's two tensors, and any bias."""
+def _describe_k_quant_linear(op: str, tensors: Tensors) -> Call:
+    """Of x, a KQuantWeight's two tensors, and any bias."""
     check_tensors("x weight weight bias", tensors)
     steps, n, _ = tensors[1].shape
-    return _linear("q4k_linear", tensors, (n, steps * q4k.STEP), has_bias=len(tensors) > 3)
+    return _linear(op, tensors, (n, steps * q4k.STEP), has_bias=len(tensors) > 3)
 
 
 def _describe_nvfp4_linear(tensors: Tensors, scale_layout: object, alpha: object) -> Call:
@@ -184,7 +184,10 @@ def _products(op: str, options: str, *names: str) -> Function:
     return Function(op, partial(_describe_products, op, names), options, partial(fake, torch.float16))
 
 
-Q4K_LINEAR = Function("q4k_linear", _describe_q4k_linear, "", partial(fake, None))
+Q4K_LINEAR, Q6K_LINEAR = (
+    Function(op, partial(_describe_k_quant_linear, op), "", partial(fake, None))
+    for op in ("q4k_linear", "q6k_linear")
+)
 NVFP4_LINEAR = Function("nvfp4_linear", _describe_nvfp4_linear, NVFP4_OPTIONS, partial(fake, None))
 NVFP4_MATMUL = _products("nvfp4_matmul", NVFP4_OPTIONS, "a", "b")
 NVFP4_DUAL_GEMM = _products("nvfp4_dual_gemm", f"{NVFP4_OPTIONS}, float? alpha2", "a", "b1", "b2")

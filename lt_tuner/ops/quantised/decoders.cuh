@@ -8,7 +8,8 @@
 //   load(at) -> Packed, for the step at K = at; zero weights past the end of K
 //   prepared(Packed::scales) -> Factors, and decode(word, index of the word, Factors) -> four pairs
 //   arranged(eight neighbouring values of x) -> the four pairs that go with them
-//   codes_at(matrix, row, at), and codes_below(matrix, count), in bytes, to `count` rows further on
+//   ROW_VECTORS of codes in a step, and codes_at(matrix, row, at)
+//   codes_after(matrix, vectors), in bytes, to so many vectors further down a step's rows
 //   scales_at(matrix, row, at, t) and scales_below(matrix, row, count) for a lane's Scales, unless it is FP8
 //   prefetch(matrix, first row, rows, at, length), shared out among the block's threads
 //   GAIN, by which decoded weights are too small
@@ -31,6 +32,20 @@ template <int VECTORS> struct PackedStep {
             return codes[0].at[index];
         else
             return Pack<u32, 2>{codes[index / 2].at[index % 2 * 2], codes[index / 2].at[index % 2 * 2 + 1]};
+    }
+};
+
+// Two neighbouring words of 6-bit codes share three registers. A row has every lane's vector before the rest.
+struct SixBitStep {
+    Vector codes[1];
+    Pack<u32, 2> rest;
+    u32 scales;
+
+    struct Triple {
+        u32 first, second, third;
+    };
+    __device__ Triple word(int index) const {
+        return {codes[0].at[index & 2], codes[0].at[index | 1], rest.at[index / 2]};
     }
 };
 
@@ -65,6 +80,10 @@ __device__ inline u32 from_fp16(u32 pair, float factor) {
                          widen(fp16{(unsigned short)(pair >> 16)}) * factor);
 }
 
+// The power of two that brings a positive float with these bits to the top of fp16's range, as an exponent.
+__device__ inline int fp16_headroom(u32 bits) { return min(14 + 127 - int(bits >> 23), 126); }
+__device__ inline float two_to_the(int power) { return __int_as_float(power + 127 << 23); }
+
 // Two e4m3 as two fp16, which are too small by 2^E4M3_LACKS on cards that have no instruction for it.
 constexpr int E4M3_LACKS = __CUDA_ARCH__ >= 890 ? 0 : 8;
 __device__ inline u32 from_e4m3(unsigned short two) {
@@ -79,46 +98,58 @@ __device__ inline u32 from_e4m3(unsigned short two) {
 #endif
 }
 
-// As formats/q4k.py repacks it: a weight is (code - 8) * scale + middle. Each step has all rows together, and
-// the two halves of a word hold the even and the odd values.
-struct Q4K {
-    using Packed = PackedStep<1>;
+// GGML's K types, as formats/ repacks them. Each step has all rows together, and a word of scales for each
+// lane. The two halves of a register hold the even and the odd values.
+template <class Step> struct KQuant {
+    using Packed = Step;
     using Scales = u32;
+    static constexpr u32 ROW_VECTORS = SAME<Step, SixBitStep> ? 6 : 4;
     static constexpr float GAIN = 1;
     const char *codes, *scales;
     u32 rows, k;
 
-    Q4K() = default;
-    __device__ Q4K(const Matrix& matrix, u32 row, u32 member)
+    KQuant() = default;
+    __device__ KQuant(const Matrix& matrix, u32 row, u32 member)
         : codes(pinned(codes_at(matrix, row, 0) + 16 * member)),
           scales(pinned(scales_at(matrix, row, 0, member))),
           rows(matrix.rows),
           k(matrix.k) {}
 
     __device__ static const char* codes_at(const Matrix& matrix, u32 row, u32 at) {
-        return matrix.codes + (u64(at / STEP) * matrix.rows + row) * 64;
+        return matrix.codes + (u64(at / STEP) * matrix.rows + row) * (16 * ROW_VECTORS);
     }
 
     __device__ static const char* scales_at(const Matrix& matrix, u32 row, u32 at, u32 member) {
         return matrix.scales + (u64(at / STEP) * matrix.rows + row) * 16 + 4 * member;
     }
 
-    __device__ static u64 codes_below(const Matrix&, u32 count) { return 64 * count; }
+    __device__ static u64 codes_after(const Matrix&, u32 vectors) { return 16 * vectors; }
     __device__ static u64 scales_below(const Matrix&, u32, u32 count) { return 16 * count; }
 
     __device__ Packed load(u32 at) const {
         const u64 before = u64(at / 8) * rows;
-        return {{::load<16, true>(codes + 4 * before, at < k)},
-                at < k ? *reinterpret_cast<const u32*>(scales + before) : 0};
+        const char* const own = codes + ROW_VECTORS * before;
+        Packed packed{{::load<16, true>(own, at < k)}};
+        if constexpr (SAME<Step, SixBitStep>)
+            if (at < k) packed.rest = *reinterpret_cast<const Pack<u32, 2>*>(own + 64 - threadIdx.x % 4 * 8);
+        packed.scales = at < k ? *reinterpret_cast<const u32*>(scales + before) : 0;
+        return packed;
     }
 
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
         for (u32 ahead = threadIdx.x / 32 * STEP; threadIdx.x % 32 == 0 && ahead < length;
              ahead += blockDim.x / 32 * STEP) {
-            ::prefetch(codes_at(matrix, first_row, at + ahead), count * 64);
+            ::prefetch(codes_at(matrix, first_row, at + ahead), count * 16 * ROW_VECTORS);
             ::prefetch(scales_at(matrix, first_row, at + ahead, 0), count * 16);
         }
     }
+
+    __device__ static Vector arranged(const Vector& x) { return x; }
+};
+
+// A weight is (code - 8) * scale + middle.
+struct Q4K : KQuant<PackedStep<1>> {
+    using KQuant::KQuant;
 
     __device__ static Factors prepared(u32 pair) { return each_twice(IS_BF16 ? from_fp16(pair, 1) : pair); }
 
@@ -137,8 +168,32 @@ struct Q4K {
         for (u32& pair : pairs.at) pair = fma_x2<HALF>(pair, factors.first, factors.second);
         return pairs;
     }
+};
 
-    __device__ static Vector arranged(const Vector& x) { return x; }
+// A weight is (code - 32) * scale * d. A lane's word of scales has an int8 scale for each 16 values, and d.
+struct Q6K : KQuant<SixBitStep> {
+    using KQuant::KQuant;
+
+    __device__ static Factors prepared(u32 word) {
+        const float d = widen(fp16{(unsigned short)(word >> 16)});
+        return each_twice(pair_of<HALF>(d * (signed char)word, d * (signed char)(word >> 8)));
+    }
+
+    // Half a register has two codes and four bits of a third, whose other two bits top the last register.
+    __device__ static Vector decode(const SixBitStep::Triple& word, int index, const Factors& factors) {
+        constexpr u32 BASE = TWO_TO_THE<FRACTION_BITS>;
+        const bool odd = index % 2;
+        const u32 own = odd ? word.second : word.first;
+        const u32 joined = lop3<FIRST_WHERE_THIRD>(own >> 12, word.third >> (odd ? 10 : 8), 15 * BOTH);
+        Vector pairs{own, own >> 6, word.third >> 6 * odd, joined};
+#pragma unroll
+        for (u32& pair : pairs.at) {
+            pair = lop3<AND_THEN_OR>(pair, 63 * BOTH, BASE);
+            pair = fma_x2<HALF>(pair, TWO_TO_THE<0>, SIGNS | BASE | 32 * BOTH);
+            pair = fma_x2<HALF>(pair, index < 2 ? factors.first : factors.second);
+        }
+        return pairs;
+    }
 };
 
 // For a format that keeps each row together.
@@ -152,6 +207,7 @@ __device__ inline void prefetch_rows(const char* first, u64 pitch, u32 count, u3
 struct Nvfp4 {
     using Packed = PackedStep<1>;
     using Scales = unsigned short;
+    static constexpr u32 ROW_VECTORS = 4;
     // With more of it in the scales, the largest would overflow. Every decoded weight is still exact.
     static constexpr float GAIN = 128;
     const char *codes, *scales;
@@ -174,7 +230,10 @@ struct Nvfp4 {
         return matrix.scales + tile * 512 + (row % 32 * 16 + row / 32 % 4 * 4 + column % 4);
     }
 
-    __device__ static u64 codes_below(const Matrix& matrix, u32 count) { return u64(matrix.k / 2) * count; }
+    __device__ static u64 codes_after(const Matrix& matrix, u32 vectors) {
+        return u64(matrix.k / 2) * (vectors / ROW_VECTORS);
+    }
+
     __device__ static i64 scales_below(const Matrix& matrix, u32 row, u32 count) {
         if (!TILED) return u64(matrix.k / 16) * count;
         return scales_at(matrix, row + count, 0, 0) - scales_at(matrix, row, 0, 0);
@@ -231,6 +290,7 @@ struct Nvfp4 {
 template <int EXPONENT_BITS> struct Fp8 {
     using Packed = PackedStep<2>;
     using Scales = u32;
+    static constexpr u32 ROW_VECTORS = 8;
     static constexpr float GAIN = 1;
     const char *codes, *scales;
     ScaleGrid grid;
@@ -249,7 +309,9 @@ template <int EXPONENT_BITS> struct Fp8 {
         return matrix.codes + at + u64(row) * matrix.k;
     }
 
-    __device__ static u64 codes_below(const Matrix& matrix, u32 count) { return u64(matrix.k) * count; }
+    __device__ static u64 codes_after(const Matrix& matrix, u32 vectors) {
+        return u64(matrix.k) * (vectors / ROW_VECTORS);
+    }
 
     __device__ Packed load(u32 at) const {
         const int valid = length - int(at);

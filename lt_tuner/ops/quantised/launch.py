@@ -6,13 +6,15 @@ from math import gcd
 from operator import itemgetter
 
 from lt_tuner.cuda.device import Card
-from lt_tuner.ops.quantised.operands import is_fp8, is_q4k, operand_specs, weights_of
+from lt_tuner.ops.quantised.operands import is_fp8, operand_specs, weights_of
 from lt_tuner.ops.quantised.scale_grid import grid_constants
 from lt_tuner.problems.problem import ACTIVATIONS, FP4, Problem, bias_dtype
 from lt_tuner.problems.scale_modes import BLOCKWISE
 from lt_tuner.solvers.base import Bindings
 
 STEP = 128
+# The scale modes that are not FP8's -> the decoder, and its `step_bytes`.
+_DECODERS = {"q4_k": ("Q4K", 80), "q6_k": ("Q6K", 112), "nvfp4": ("Nvfp4", 72)}
 
 
 def most_shared_bytes(gpu: Card) -> int:
@@ -27,7 +29,7 @@ def family(problem: Problem) -> str:
 
 def step_bytes(problem: Problem) -> int:
     """Of one row of weights and its scales, as a stage holds them."""
-    return 136 if is_fp8(problem) else 80 if is_q4k(problem) else 72
+    return 136 if is_fp8(problem) else _DECODERS[problem.scale_mode][1]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Arguments:
         """The macros of decoders.cuh, and the type of x."""
         problem = self.problem
         return {
-            "FORMAT": problem.dtype_b if is_fp8(problem) else "Q4K" if is_q4k(problem) else "Nvfp4",
+            "FORMAT": problem.dtype_b if is_fp8(problem) else _DECODERS[problem.scale_mode][0],
             "IN": "Nvfp4" if problem.dtype == FP4 else problem.dtype,
             "HALF": "bf16" if problem.dtype == "bf16" else "fp16",
             "TILED": problem.scale_layout == "tiled",

@@ -1,17 +1,18 @@
 """The operation's operands, test data, reference and solvers."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from lt_tuner.formats import e2m1, q4k
+from lt_tuner.formats import e2m1, q4k, q6k
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.ops.blocks import BLOCK_ELEMENTS, Ranges, blocks
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.product import ProductOperation, fill_bias, fill_scales
 from lt_tuner.ops.product_data import Block, Data, gate_data
-from lt_tuner.ops.quantised.call import NVFP4_DUAL_GEMM, NVFP4_LINEAR, NVFP4_MATMUL, Q4K_LINEAR
+from lt_tuner.ops.quantised.call import NVFP4_DUAL_GEMM, NVFP4_LINEAR, NVFP4_MATMUL, Q4K_LINEAR, Q6K_LINEAR
 from lt_tuner.ops.quantised.cublaslt import CublasLtNvfp4Solver
 from lt_tuner.ops.quantised.operands import alphas_of, combine, decode, matrices_of, operand_specs, weights_of
 from lt_tuner.ops.quantised.solver import FourBitSolver
@@ -78,10 +79,7 @@ class QuantisedProduct(ProductOperation):
             operands[f"alpha_{name}"].fill_(data.unit)
 
 
-class Q4KLinear(QuantisedProduct):
-    name = "q4k_linear"
-    functions = (Q4K_LINEAR,)
-
+class KQuantLinear(QuantisedProduct):
     def gate_data(self, problem: Problem) -> list[Data]:
         """Real scales are not exact: the weights, and fp32 activations, are rounded to 16 bits."""
         half = "bf16" if problem.dtype == "bf16" else "fp16"
@@ -91,22 +89,59 @@ class Q4KLinear(QuantisedProduct):
     def write(
         self, data: Data, codes: torch.Tensor, scales: torch.Tensor, block: Block, values: torch.Tensor
     ) -> None:
-        values = values[0].unflatten(1, (-1, q4k.GROUP))
-        sizes, shifts = (values.new_empty((*values.shape[:2], 1)) for _ in range(2))
-        fill_scales(sizes, 0.5 if data.whole else 0.25, data, block.generator)
-        shifts.random_(-4, 5, generator=block.generator)
-        if not data.whole:
-            values, shifts = (values * 2.5).round_(), shifts / 8
-        drawn = (values + q4k.MIDDLE_CODE - shifts).round_().clamp_(0, 15).byte()
         steps = slice(block.ks.start // q4k.STEP, block.ks.stop // q4k.STEP)
-        codes[steps, block.rows], scales[steps, block.rows] = q4k.pack(
-            q4k.Groups(drawn, sizes, sizes * shifts)
-        )
+        codes[steps, block.rows], scales[steps, block.rows] = self.packed(data, values[0], block.generator)
+
+    @abstractmethod
+    def packed(
+        self, data: Data, values: torch.Tensor, generator: torch.Generator
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Values (rows, K) as codes, with scales that vary."""
 
     def fill_factors(
         self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator
     ) -> None:
         """They are written with the codes."""
+
+
+class Q4KLinear(KQuantLinear):
+    name = "q4k_linear"
+    functions = (Q4K_LINEAR,)
+
+    def packed(
+        self, data: Data, values: torch.Tensor, generator: torch.Generator
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        values = values.unflatten(1, (-1, q4k.GROUP))
+        sizes, shifts = (values.new_empty((*values.shape[:2], 1)) for _ in range(2))
+        fill_scales(sizes, 0.5 if data.whole else 0.25, data, generator)
+        shifts.random_(-4, 5, generator=generator)
+        if not data.whole:
+            values, shifts = (values * 2.5).round_(), shifts / 8
+        drawn = (values + q4k.MIDDLE_CODE - shifts).round_().clamp_(0, 15).byte()
+        return q4k.pack(q4k.Groups(drawn, sizes, sizes * shifts))
+
+
+class Q6KLinear(KQuantLinear):
+    name = "q6k_linear"
+    functions = (Q6K_LINEAR,)
+
+    def factors_of_b(self, operands: Operands) -> torch.Tensor:
+        return operands["scale_b"].view(torch.float16)[..., 1::2]  # d
+
+    def packed(
+        self, data: Data, values: torch.Tensor, generator: torch.Generator
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        values = values.unflatten(1, (-1, q4k.BLOCK // q6k.GROUP, q6k.GROUP))
+        sizes, signs = (values.new_empty((*values.shape[:3], 1)) for _ in range(2))
+        fill_scales(sizes, 0.5 if data.whole else 2**-4, data, generator)
+        signs.random_(2, generator=generator).mul_(2).sub_(1)
+        # A size is d times an int8, and d takes another share of it in each block.
+        d = 2 ** values.new_empty((*values.shape[:2], 1, 1)).random_(-6, 0, generator=generator)
+        if not data.whole:
+            values, d = values * 10, (1 + d) * 2**-10
+        drawn = (values * signs + q6k.MIDDLE_CODE).round_().clamp_(0, 63)
+        fields = drawn, (signs * sizes / d).trunc_(), d.half().expand_as(sizes)
+        return q6k.pack(q6k.Groups(*(each.flatten(1, 2) for each in fields)))
 
 
 class Nvfp4Linear(QuantisedProduct):

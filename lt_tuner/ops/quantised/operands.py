@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from lt_tuner.formats import e2m1, nvfp4, q4k, scale_tiles
+from lt_tuner.formats import e2m1, nvfp4, q4k, q6k, scale_tiles
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.ops.blocks import Ranges
 from lt_tuner.ops.quantised.scale_grid import grid_specs, spread
@@ -17,9 +17,7 @@ from lt_tuner.problems import Problem
 from lt_tuner.problems.problem import FP4, FP8, bias_dtype, ceil_div
 from lt_tuner.solvers.base import Operands
 
-
-def is_q4k(problem: Problem) -> bool:
-    return problem.scale_mode == "q4_k"
+K_QUANTS = {"q4_k": q4k, "q6_k": q6k}  # by scale mode
 
 
 def is_fp8(problem: Problem) -> bool:
@@ -48,13 +46,12 @@ def operand_specs(problem: Problem) -> dict[str, Spec]:
         return values | grid_specs(problem) | ({"bias": bias} if problem.has_bias else {})
     for name in (*["a"] * (problem.dtype == FP4), *weights_of(problem)):
         rows = problem.m if name == "a" else problem.n
-        shapes: Sequence[tuple[int, ...]]
-        if is_q4k(problem):
-            shapes, dtype = q4k.packed_shapes(rows, k), torch.float16
+        if layout := K_QUANTS.get(problem.scale_mode):
+            values[name], scales[f"scale_{name}"] = layout.packed_specs(rows, k)
         else:
-            shapes = (batch, rows, k // 2), (batch, nvfp4.scale_count(rows, k, problem.scale_layout))
-            dtype = nvfp4.SCALE_DTYPE
-        values[name], scales[f"scale_{name}"] = map(Spec.dense, shapes, (torch.uint8, dtype))
+            count = nvfp4.scale_count(rows, k, problem.scale_layout)
+            values[name] = Spec.dense((batch, rows, k // 2), torch.uint8)
+            scales[f"scale_{name}"] = Spec.dense((batch, count), nvfp4.SCALE_DTYPE)
     biases = {"bias": Spec.dense((problem.n,), TORCH_DTYPES[problem.out_dtype])} if problem.has_bias else {}
     return values | scales | biases | dict.fromkeys(alphas_of(problem), Spec.dense((), torch.float32))
 
@@ -67,10 +64,12 @@ def decode(problem: Problem, operands: Operands, name: str, at: Ranges, dtype: t
     if is_fp8(problem):
         return codes[at].to(dtype) * spread(scales, problem.scale_mode, f"scale_{name}", at)
     batches, rows, ks = at
-    unit = q4k.STEP if is_q4k(problem) else nvfp4.BLOCK
+    layout = K_QUANTS.get(problem.scale_mode)
+    unit = q4k.STEP if layout else nvfp4.BLOCK
     units = slice(ks.start // unit, ceil_div(ks.stop, unit))
-    if is_q4k(problem):
-        values = q4k.unpack(codes[units, rows], scales[units, rows]).weights(dtype)[None]
+    values: torch.Tensor
+    if layout:
+        values = layout.unpack(codes[units, rows], scales[units, rows]).weights(dtype)[None]
     else:
         codes = codes[batches, rows, units.start * unit // 2 : units.stop * unit // 2]
         factors = nvfp4_scales(problem, scales[batches], rows, units)

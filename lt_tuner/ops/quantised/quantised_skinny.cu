@@ -32,28 +32,18 @@ union Shared {
 };
 extern __shared__ __align__(128) Shared shared[];
 
-// Normalises a stage's x in place. Each lane takes the vectors that it copied.
-struct Normaliser {
-    RmsNorm<HALF, BLOCK_TOKENS> norm;
-    float gains[BLOCK_TOKENS / 2];
+// A block's share of the residual. It is read while the first weights arrive, so that the end need not wait.
+using Residual = OUT[BLOCK_TOKENS][BLOCK_ROWS];
 
-    __device__ void measure(const Matrix& x, const NormNumbers& numbers) {
-        norm = norm.of(x.codes, x.rows, x.k, numbers);
+__device__ inline void load_residual(Residual& to, const Arguments& given, u32 first_row) {
+    const u32 rows = min(u32(given.n[0]) - first_row, BLOCK_ROWS);
 #pragma unroll
-        for (int pair = 0; pair < BLOCK_TOKENS / 2; ++pair)
-            gains[pair] = norm.gain(2 * pair + threadIdx.x / 16 % 2);
+    for (u32 first = 0; first < BLOCK_TOKENS * BLOCK_ROWS; first += WARPS * 32) {
+        const u32 token = (first + threadIdx.x) / BLOCK_ROWS, row = (first + threadIdx.x) % BLOCK_ROWS;
+        if (token < given.m && row < rows)
+            to[token][row] = given.residual[token * given.n[0] + first_row + row];
     }
-
-    __device__ void apply(Stage& stage) const {
-        const Vector weights = stage.vector_of_norm(threadIdx.x % 16);
-#pragma unroll
-        for (int pair = 0; pair < BLOCK_TOKENS / 2; ++pair) {
-            Vector& x = stage.vector_of_x(2 * pair + threadIdx.x / 16 % 2, threadIdx.x % 16);
-            x = norm.apply(x, weights, gains[pair]);
-        }
-        __syncwarp();
-    }
-};
+}
 
 __device__ inline void spill(const float (&acc)[TILES][EIGHTS][4], WarpSums& to, u32 tokens) {
     const u32 group = threadIdx.x % 32 / 4;
@@ -68,7 +58,8 @@ __device__ inline void spill(const float (&acc)[TILES][EIGHTS][4], WarpSums& to,
 }
 
 __device__ inline void store(const Arguments& given, const Sibling& sibling, const float (&alphas)[SIDES],
-                             i64 line, u32 column, const Pack<Four, SIDES>& sums) {
+                             float gain, i64 line, u32 column, const Pack<Four, SIDES>& sums,
+                             const OUT* residual) {
     const u32 n = given.n[sibling.index];
     Pack<OUT, 4> results;
 #pragma unroll
@@ -76,11 +67,11 @@ __device__ inline void store(const Arguments& given, const Sibling& sibling, con
         const auto product = [&](int side) {
             const BIAS* const biases = given.bias[sibling.index + side];
             const float bias = biases && column + at < n ? widen(biases[column + at]) : 0;
-            return sums.at[side].at[at] * Decoder::GAIN * alphas[side] + bias;
+            return sums.at[side].at[at] * (Decoder::GAIN * gain) * alphas[side] + bias;
         };
         float result =
             GATE ? gated(product(0), product(SIDES - 1)) : activate(product(0), Activation(ACTIVATION));
-        if (RESIDUAL && column + at < n) result += widen(given.residual[line * n + column + at]);
+        if (RESIDUAL && column + at < n) result += widen(residual[at]);
         results.at[at] = narrow<OUT>(result);
     }
     OUT* const out = given.out + given.m * sibling.columns_before + line * n + column;
@@ -103,7 +94,7 @@ __device__ inline void multiply(float (&acc)[EIGHTS][4], const Packed& upper, co
     }
 }
 
-// The same for FP8, whose scales multiply a step's sums.
+// The same where scales multiply a step's sums.
 __device__ inline void multiply(float (&acc)[EIGHTS][4], const Packed& upper, const Packed& lower,
                                 const Vector (&x)[EIGHTS][4], const StepScales& scales, int tile) {
     const float of_rows[2] = {scales.of_row(tile, 0), scales.of_row(tile, 1)};
@@ -134,6 +125,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
         Decoder::prefetch(matrix, first_row, min(matrix.rows - first_row, BLOCK_ROWS), at, length);
     };
     slice.start([&](u32 at, u32 length) {
+        if (NORM && blockIdx.x == 0 && threadIdx.x == 0) prefetch(given.norm + 2 * u64(at), 2 * length);
         if constexpr (GATE)
             prefetch_of(matrix_at(0), at, length), prefetch_of(matrix_at(SIDES - 1), at, length);
         else
@@ -151,8 +143,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
 #pragma unroll
     for (int side = 0; side < SIDES; ++side)
         alphas[side] = alpha_of(given.device_alpha[sibling.index + side], given.alpha[sibling.index + side]);
-    Normaliser normaliser;
-    if (NORM) normaliser.measure(inputs.x, given.norm_numbers);
+    __shared__ Residual residual;
+    if (RESIDUAL) load_residual(residual, given, first_row);
+    RmsNorm norm{float(given.norm_numbers.offset)};
 
     float acc[TILES][EIGHTS][4] = {};
 #pragma unroll 1
@@ -165,27 +158,31 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
 #pragma unroll
         for (int tile = 0; tile < TILES; ++tile) {
             await_tiles<UNROLL * TILES - 1>();
-            if (NORM && tile == 0) normaliser.apply(stage);
+            if (IS_FP8<Decoder> && tile == 0) scales = stage.step_scales(inputs, at);
+            if (NORM && tile == 0) norm.apply(stage, scales);
 #pragma unroll
             for (int own = 0; tile == 0 && own < 4 * EIGHTS; ++own)
                 x[own / 4][own % 4] = stage.tokens(own / 4, own % 4);
-            if (IS_FP8<Decoder> && tile == 0) scales = stage.step_scales(inputs, at);
             const Packed upper = stage.weights(tile, 0), lower = stage.weights(tile, 1);
             __syncwarp();
             stage.ask_for(tile, request);
-            if constexpr (IS_FP8<Decoder>)
+            if constexpr (IS_FP8<Decoder> || RESCALED)
                 multiply(acc[tile], upper, lower, x, scales, tile);
             else
                 multiply(acc[tile], upper, lower, x);
         }
     }
 
+    __shared__ Squares<BLOCK_TOKENS> squares;
+    if (NORM) norm.spill(squares.of_warps[warp]);
     await_tiles<0>();
     __syncthreads();
     spill(acc, shared->sums[warp], given.m);
     __syncthreads();
-    reduce_split_k<BLOCK_ROWS / 4>(
-        shared->sums, given.m, slice, [&](u32 token, u32 row, const Pack<Four, SIDES>& totals) {
-            store(given, sibling, alphas, batch * given.m + token, first_row + row, totals);
-        });
+    const auto finish = [&](u32 token, u32 row, const Pack<Four, SIDES>& totals) {
+        const float gain = NORM ? given.norm_numbers.gain(squares.total(token, 1 << slice.split_bits), k) : 1;
+        store(given, sibling, alphas, gain, batch * given.m + token, first_row + row, totals,
+              &residual[token][row]);
+    };
+    reduce_split_k<BLOCK_ROWS / 4>(shared->sums, given.m, slice, finish, NORM ? &squares : nullptr);
 }

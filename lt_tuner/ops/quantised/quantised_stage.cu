@@ -17,17 +17,14 @@ struct Arguments {
     ScaleGrid grid;
 };
 
-// The power of two that brings a row's largest value to the top of fp16's range, as an exponent.
 __device__ inline int headroom(const char* row, u32 k) {
     u32 largest = 0;
 #pragma unroll 4
     for (u32 at = threadIdx.x; at < k / 4; at += THREADS)
 #pragma unroll
         for (u32 bits : load<16>(row + u64(at) * 16, 1).at) largest = max(largest, bits & 0x7fffffff);
-    return min(14 + 127 - int(block_max(largest) >> 23), 126);
+    return fp16_headroom(block_max(largest));
 }
-
-__device__ inline float two_to_the(int power) { return __int_as_float(power + 127 << 23); }
 
 // The four pairs for the eight values at K = `at`.
 template <class X> __device__ Vector pairs_at(const Matrix& x, u32 token, u32 at, float factor) {

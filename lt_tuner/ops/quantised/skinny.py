@@ -55,7 +55,7 @@ def choices(problem: Problem, gpu: Card) -> Choices:
         "rows": _ROWS,
         **schedule_choices(problem, gpu),
         "warps": _WARPS,
-        "unroll": (*_UNROLLS, 3, 4) if is_fp8(problem) else _UNROLLS,
+        "unroll": (*_UNROLLS, 3, 4),
     }
 
 
@@ -165,7 +165,7 @@ def _objection(problem: Problem, gpu: Card, settings: Settings) -> str | None:
     if registers > min(240, _REGISTERS_A_LANE // round_up(settings["warps"], 4)):
         return "the sums do not fit in registers"
     inbox_bytes = fusion.sides * (4 * tokens * rows + 256)
-    squares_bytes = 4 * tokens * settings["warps"] * fusion.norm
-    if _shared_bytes(problem, settings) + inbox_bytes + squares_bytes > most_shared_bytes(gpu):
+    fusion_bytes = 4 * tokens * (settings["warps"] + 8) * fusion.norm + 2 * tokens * rows * fusion.residual
+    if _shared_bytes(problem, settings) + inbox_bytes + fusion_bytes > most_shared_bytes(gpu):
         return "the loads in flight do not fit in shared memory"
     return None

@@ -12,7 +12,7 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
-from lt_tuner.ops.quantised.launch import STEP, Arguments, family, most_shared_bytes
+from lt_tuner.ops.quantised.launch import STEP, Arguments, family, most_shared_bytes, step_bytes
 from lt_tuner.ops.quantised.operands import is_fp8, matrices_of, weights_of
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE
@@ -123,7 +123,10 @@ def _nanoseconds(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> flo
     at_once = min(by_registers, most_shared_bytes(gpu) // tiling.shared_bytes)
     step = hypot(
         blocks * tiling.groups * tiling.tiles * (_TENSOR_A_TOKEN * tiling.tokens + _DECODE),
-        blocks * (tiling.step_bytes + tiling.rows * (STEP if is_fp8(problem) else 80)) / 2**10 * _L2_A_KIB,
+        blocks
+        * (tiling.step_bytes + tiling.rows * (STEP if is_fp8(problem) else max(step_bytes(problem), 80)))
+        / 2**10
+        * _L2_A_KIB,
         ceil_div(blocks, at_once) * (tiling.tiles * _TILE_LATENCY + _LOAD_LATENCY / tiling.unroll),
     )
     total = blocks * _BLOCK_START + step * ceil_div(grid.steps, tiling.unroll * tiling.split) * tiling.unroll
@@ -136,7 +139,7 @@ def _nanoseconds(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> flo
 
 def _registers(problem: Problem, tiling: Tiling, gpu: Card) -> int:
     sums = tiling.tokens if problem.scale_mode in BLOCKWISE else tiling.tokens // 2
-    weights = (36 if is_fp8(problem) else 20) * tiling.unroll
+    weights = 4 * ceil_div(step_bytes(problem), 16) * tiling.unroll
     return tiling.tiles * (sums + weights + 8) + (40 if _has_wgmma(gpu) else 80)
 
 

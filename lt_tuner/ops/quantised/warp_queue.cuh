@@ -7,7 +7,7 @@
 #include "decoders.cuh"
 
 constexpr int TILES = BLOCK_ROWS / 16, TILE_PAIRS = (TILES + 1) / 2, EIGHTS = (BLOCK_TOKENS + 7) / 8;
-constexpr u32 ROW_LANES = 4 * VECTORS, X_BYTES = IS_FP8<IN> ? 1 : 2;
+constexpr u32 ROW_LANES = Decoder::ROW_VECTORS, X_BYTES = IS_FP8<IN> ? 1 : 2;
 
 // Returns when all but the newest PENDING tiles have arrived.
 template <int PENDING> __device__ void await_tiles() {
@@ -22,7 +22,7 @@ struct Inputs {
     const char* norm;  // its weights, with NORM
 };
 
-// Where a lane's share of one step starts, and how many rows or tokens there are from there on.
+// Where a lane's share of one step starts, and how many vectors, rows or tokens there are from there on.
 struct Share {
     const char* first;
     int count;
@@ -42,12 +42,13 @@ __device__ inline float scale_in(u32 word, const Matrix& matrix, u32 row, u32 at
     return matrix.grid.value(word >> u32(matrix.grid.offset(row, at / STEP)) % 4 * 8);
 }
 
-// Those of one FP8 step, which arrive with its first tile. Lane i converts that of row i of each 32 and of
-// token i, and hands it to the lanes that have their sums.
+// What multiplies one step's sums. FP8's scales arrive with its first tile. Lane i converts that of row i of
+// each 32 and of token i, and hands it to the lanes that have their sums.
 struct StepScales {
     float of_rows[TILE_PAIRS], of_tokens[EIGHTS][2];
 
     __device__ float of_row(int tile, int half) const {
+        if (!IS_FP8<Decoder>) return 1;
         return __shfl_sync(WHOLE_WARP, of_rows[tile / 2], tile % 2 * 16 + 8 * half + threadIdx.x % 32 / 4);
     }
 };
@@ -69,7 +70,7 @@ template <class Format, class X> struct StageOf {
               at(start),
               codes(Format::codes_at(block.matrix, block.first_row + lane / ROW_LANES, at) +
                         lane % ROW_LANES * 16,
-                    block.matrix.rows - block.first_row - lane / ROW_LANES,
+                    min(block.matrix.rows - block.first_row, BLOCK_ROWS) * ROW_LANES - lane,
                     at + lane % ROW_LANES * (STEP / ROW_LANES) < block.matrix.k),
               scales(share_of_scales(block.first_row + lane / 2)),
               x(block.x.codes + (u64(lane / 16) * block.x.k + at) * X_BYTES + lane % 16 * 16,
@@ -90,8 +91,8 @@ template <class Format, class X> struct StageOf {
     __device__ Vector& vector_of_x(u32 token, u32 index) {
         return x[token][index ^ index / 8 ^ token % 2 * (IS_FP8<X> ? 4 : 2 / VECTORS)];
     }
-    __device__ Vector& vector_of_codes(int tile, u32 first_row, u32 row, u32 index) {
-        return codes[tile][first_row * ROW_LANES + (row * ROW_LANES + index ^ row % VECTORS * 4)];
+    __device__ Vector& vector_of_codes(int tile, u32 first, u32 index) {
+        return codes[tile][first + (index ^ index / ROW_LANES % VECTORS * 4)];
     }
 
     __device__ Vector& vector_of_norm(u32 index) { return x[BLOCK_TOKENS + NORM - 1][index]; }
@@ -111,10 +112,12 @@ template <class Format, class X> struct StageOf {
         if (IS_FP8<X> && tile == 0 && lane < BLOCK_TOKENS)
             ask_for_scale(&scale_of_x(lane), from.block.x, lane, from.at);
 #pragma unroll
-        for (int row = 0; row < 16; row += 32 / ROW_LANES)
-            cp_async_zfill<16>(&vector_of_codes(tile, row, lane / ROW_LANES, lane % ROW_LANES),
-                               from.codes.first + Format::codes_below(matrix, 16 * tile + row),
-                               16 * tile + row < from.codes.count);
+        for (int first = 0; first < 16 * ROW_LANES; first += 32) {
+            const int before = 16 * ROW_LANES * tile + first;
+            cp_async_zfill<16>(&vector_of_codes(tile, first, lane),
+                               from.codes.first + Format::codes_after(matrix, before),
+                               before < from.codes.count);
+        }
         if constexpr (IS_FP8<Format>) {
 #pragma unroll
             for (int pair = 0; tile == 0 && pair < TILE_PAIRS; ++pair)
@@ -129,11 +132,13 @@ template <class Format, class X> struct StageOf {
     }
 
     __device__ Packed weights(int tile, int half) {
-        const u32 lane = threadIdx.x % 32;
-        Packed packed;
+        const u32 lane = threadIdx.x % 32, first = 8 * half * ROW_LANES, row = lane / 4 * ROW_LANES;
+        typename Format::Packed packed;
 #pragma unroll
         for (int vector = 0; vector < VECTORS; ++vector)
-            packed.codes[vector] = vector_of_codes(tile, 8 * half, lane / 4, 4 * vector + lane % 4);
+            packed.codes[vector] = vector_of_codes(tile, first, row + 4 * vector + lane % 4);
+        if constexpr (SAME<Format, Q6K>)
+            packed.rest = reinterpret_cast<Pack<u32, 2>*>(&vector_of_codes(tile, first, row + 4))[lane % 4];
         packed.scales = IS_FP8<Format> ? 0 : scales[tile][32 * half + lane];
         return packed;
     }
