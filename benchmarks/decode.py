@@ -1,7 +1,7 @@
 """Times compiled models under the backend, beside stock Inductor: `python -m benchmarks.decode`."""
 
 import argparse
-import copy
+import gc
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 import lt_tuner
 from benchmarks import harness, limits
-from benchmarks.decode_cases import CASES, Case, build, step_of, weight_bytes
+from benchmarks.decode_cases import CASES, Case, build, decoded, step_of, weight_bytes
 from benchmarks.decode_rivals import RIVALS, Decoder, Generator, Process
 from benchmarks.models import MOST_ERROR_OVER_STOCK
 
@@ -21,6 +21,7 @@ _ROUNDS, _GENERATIONS = 21, 3
 _READ_BYTES = 2**30
 
 Rivals = dict[str, Process]
+Logits = dict[str, torch.Tensor]
 
 
 def main() -> None:
@@ -35,55 +36,70 @@ def main() -> None:
     cases = [names[name] for name in arguments.case or names]
     with tempfile.TemporaryDirectory() as directory, torch.no_grad():
         os.environ["LT_TUNER_CACHE"] = directory
-        decoders = {case: {name: Process(directory) for name in rivals_of(case)} for case in cases}
+        entries = dict.fromkeys(each for case in cases for each in rivals_of(case))
+        decoders = {each: Process(directory) for each in entries}
         generators = {
-            case: {name: Process(directory) for name in ("stock", "lt-tuner")}
-            for case in cases
-            if arguments.generate and case.batch * case.tokens == 1
+            (case, name): Process(directory)
+            for case, name in entries
+            if arguments.generate and case.batch * case.tokens == 1 and name != "descent"
         }
-        models = {name: build(name, arguments.share) for name in {case.model for case in cases}}
-        expected = {case: in_fp32(models[case.model], case) for case in cases}
-        torch.cuda.empty_cache()
+        models, expected = {}, {}
+        for kind in dict.fromkeys((case.model, case.weights) for case, _ in entries):
+            model = build(*kind, arguments.share)
+            models |= {case: model for case, _ in entries if (case.model, case.weights) == kind}
+            expected |= references(model, [case for case in cases if (case.model, case.weights) == kind])
+            gc.collect()
+            torch.cuda.empty_cache()
+        jobs = [(Generator, *each) for each in generators.items()] + [
+            (Decoder, *each) for each in decoders.items()
+        ]
         with ThreadPoolExecutor(arguments.jobs) as pool:
             for made in [
-                pool.submit(process.make, kind, models[case.model], case, name)
-                for kind, group in ((Generator, generators), (Decoder, decoders))
-                for case in sorted(group, key=lambda case: -weight_bytes(models[case.model]))
-                for name, process in group[case].items()
+                pool.submit(process.make, kind, models[case], case, name)
+                for kind, (case, name), process in sorted(
+                    jobs, key=lambda job: -models[job[1][0]].config.num_hidden_layers
+                )
             ]:
                 made.result()
         read_gb_s = read_rate()
+
+        def measured(case: Case) -> list[object]:
+            rivals = {name: decoders[own, name] for own, name in rivals_of(case)}
+            read_us = weight_bytes(models[case]) / read_gb_s / 1e3
+            return row(
+                case, rivals, read_us, *measure(rivals, expected[case], Path(directory), arguments.budget)
+            )
+
         print(f"\n{harness.machine()}, which reads {read_gb_s:,.0f} GB/s; times in microseconds\n")
         gains = ["over stock", "over descent", "tuned, over stock", "tokens a second", "of bandwidth"]
         harness.print_table(
-            ["case", *RIVALS, *gains, "error / stock's", "memory", "compile time"],
-            (
-                row(
-                    case,
-                    rivals,
-                    weight_bytes(models[case.model]) / read_gb_s / 1e3,
-                    *measure(rivals, expected[case], Path(directory), arguments.budget),
-                )
-                for case, rivals in decoders.items()
-            ),
+            ["case", *RIVALS, *gains, "error / stock's", "memory", "compile time"], map(measured, cases)
         )
         if generators:
             print("\ngenerate(), in tokens a second\n")
-            rows = ([case, *map(generated_a_second, rivals.values())] for case, rivals in generators.items())
-            harness.print_table(["case", "stock", "lt-tuner"], rows)
+            rows = ([*each, generated_a_second(process)] for each, process in generators.items())
+            harness.print_table(["case", "backend", "tokens a second"], rows)
 
 
-def rivals_of(case: Case) -> list[str]:
-    """Coordinate descent makes products of its own only for one row."""
-    return [name for name in RIVALS if name != "descent" or case.batch * case.tokens == 1]
+def rivals_of(case: Case) -> list[tuple[Case, str]]:
+    """Stock always has bf16 weights. Coordinate descent makes products of its own only for one row."""
+    descent = [(case, "descent")] * (case.batch * case.tokens == 1 and not case.weights)
+    return [(case.dense, "stock"), *descent, (case, "lt-tuner")]
 
 
-def in_fp32(model: PreTrainedModel, case: Case) -> torch.Tensor:
-    return step_of(copy.deepcopy(model).float(), case)().cpu()
+def references(model: PreTrainedModel, cases: list[Case]) -> dict[Case, Logits]:
+    """A quantised model has no stock rival with its weights, so plain torch in bf16 stands in for one."""
+    found: dict[Case, Logits] = {case: {} for case in cases}
+    for name, dtype in (("fp32", torch.float32), ("stock", torch.bfloat16)):
+        if wanted := [case for case in cases if case.weights or name == "fp32"]:
+            plain = decoded(model, dtype)
+            for case in wanted:
+                found[case][name] = step_of(plain, case)().cpu()
+    return found
 
 
 def measure(
-    rivals: Rivals, expected: torch.Tensor, directory: Path, budget: float | None
+    rivals: Rivals, expected: Logits, directory: Path, budget: float | None
 ) -> tuple[dict[str, float], float]:
     """Each rival's time, and our distance from a run in fp32 over stock's."""
     graphs = {name: (process, 0) for name, process in rivals.items()}
@@ -92,7 +108,7 @@ def measure(
         rivals["lt-tuner"].call(Decoder.write_misses, misses := directory / "misses.json")
         lt_tuner.search(from_=misses, budget=budget, quiet=True)
         graphs["tuned"], logits["tuned"] = (rivals["lt-tuner"], 1), rivals["lt-tuner"].call(Decoder.capture)
-    errors = {name: (each - expected).norm() for name, each in logits.items()}
+    errors = {name: (each - expected["fp32"]).norm() for name, each in (logits | expected).items()}
     error = float(errors["lt-tuner"].maximum(errors.get("tuned", errors["lt-tuner"])) / errors["stock"])
     if not error <= MOST_ERROR_OVER_STOCK:
         raise ArithmeticError(f"the logits' error is {error:.2f} times stock's")

@@ -1,7 +1,10 @@
-"""Real architectures with random bf16 weights, and the steps that benchmarks/decode.py times on them."""
+"""Real architectures with random weights, and the steps that benchmarks/decode.py times on them."""
 
 import copy
+import tempfile
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,11 +13,17 @@ from transformers import (
     AutoModelForCausalLM,
     BertConfig,
     LlamaConfig,
+    PreTrainedConfig,
     PreTrainedModel,
     StaticCache,
 )
 
+import lt_tuner
+from benchmarks import gguf_files
+from lt_tuner.integrations.layers.base import QuantizedLinear
+
 CACHED_TOKENS, NEW_TOKENS, CACHE_LENGTH = 128, 256, 512
+GGUF = "Q4_K_M"
 
 _LLAMA = {
     "num_attention_heads": 32,
@@ -37,9 +46,14 @@ class Case(NamedTuple):
     model: str
     batch: int
     tokens: int  # that each sequence adds. One is a decode step
+    weights: str = ""  # a format of `quantize`, or GGUF; or empty for bf16
+
+    @property
+    def dense(self) -> "Case":
+        return self._replace(weights="")
 
     def __str__(self) -> str:
-        return f"{self.model}:{self.batch}x{self.tokens}"
+        return f"{self.model}:{self.batch}x{self.tokens}{':' * bool(self.weights)}{self.weights}"
 
 
 CASES = [
@@ -49,18 +63,29 @@ CASES = [
         for size in ((1, 1), (8, 1), (32, 1), (1, 2048))
     ),
     Case("BERT-base", 32, 128),
+    *(Case("Llama-3-8B", 1, tokens, GGUF) for tokens in (1, 2048)),
+    *(Case("Llama-3-8B", batch, 1, weights) for batch in (1, 32) for weights in ("q4k", "nvfp4", "fp8")),
 ]
 
 
-def build(name: str, share: float) -> PreTrainedModel:
+def build(name: str, weights: str, share: float) -> PreTrainedModel:
     """With that share of its layers and its vocabulary."""
     config = copy.deepcopy(CONFIGS[name])
     config.num_hidden_layers = max(1, round(config.num_hidden_layers * share))
     config.vocab_size = round(config.vocab_size * share)
+    if weights == GGUF:
+        with tempfile.TemporaryDirectory() as directory:
+            return lt_tuner.load(write_q4_k_m(config, Path(directory)))
     kind = AutoModel if isinstance(config, BertConfig) else AutoModelForCausalLM
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return kind.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+        model = kind.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+    return lt_tuner.quantize(model, weights) if weights else model
+
+
+def write_q4_k_m(config: PreTrainedConfig, directory: Path) -> Path:
+    gguf_files.write(file := directory / "model.gguf", config, gguf_files.random_tensors(config))
+    return file
 
 
 def random_ids(model: PreTrainedModel, batch: int, tokens: int) -> torch.Tensor:
@@ -74,7 +99,10 @@ def step_of(model: PreTrainedModel, case: Case) -> Step:
     if not model.can_generate():
         return lambda: model(ids).last_hidden_state
     cache = StaticCache(model.config, max_cache_len=max(CACHE_LENGTH, case.tokens))
-    model(random_ids(model, case.batch, CACHED_TOKENS), past_key_values=cache)
+    if case.weights:
+        _fill_at_random(cache, model, case.batch)
+    else:
+        model(random_ids(model, case.batch, CACHED_TOKENS), past_key_values=cache)
     if case.tokens > 1:
         cache.reset()
 
@@ -87,6 +115,28 @@ def step_of(model: PreTrainedModel, case: Case) -> Step:
     return step
 
 
+def _fill_at_random(cache: StaticCache, model: PreTrainedModel, batch: int) -> None:
+    """A prompt would round x to FP8, and that error would hide any of the step's own."""
+    shape = (2, batch, model.config.num_key_value_heads, CACHED_TOKENS, model.config.head_dim)
+    generator = torch.Generator(model.device).manual_seed(0)
+    for index in range(len(cache.layers)):
+        values = torch.randn(shape, generator=generator, device=model.device).bfloat16()
+        cache.update(*values.to(model.dtype), index)
+
+
 def weight_bytes(model: PreTrainedModel) -> int:
     """Those that every step reads."""
-    return sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
+    layers = [each for name, each in model.named_modules(remove_duplicate=False) if "embed" not in name]
+    dense = sum(each.weight.nbytes for each in layers if isinstance(each, torch.nn.Linear))
+    return dense + sum(
+        each.codes.nbytes + each.scales.nbytes for each in layers if isinstance(each, QuantizedLinear)
+    )
+
+
+def decoded(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """A copy in that type, whose quantised layers multiply their decoded weights in torch."""
+    model = copy.deepcopy(model).to(dtype)
+    for layer in model.modules():
+        if isinstance(layer, QuantizedLinear):
+            layer.forward = partial(torch.nn.Linear.forward, layer)
+    return model

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from lt_tuner.formats.k_quant import Q6KWeight
     from lt_tuner.formats.q4k_weight import Q4KWeight
     from lt_tuner.integrations.accelerate import accelerate, restore
+    from lt_tuner.integrations.checkpoints.load import load
+    from lt_tuner.integrations.layers.linear import FP8Linear, NVFP4Linear, Q4KLinear, Q6KLinear
+    from lt_tuner.integrations.quantize import quantize
     from lt_tuner.integrations.record import record
     from lt_tuner.integrations.route_torch import route_torch
     from lt_tuner.store.record import Record
@@ -32,20 +35,26 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CacheError",
+    "FP8Linear",
     "InputError",
     "LtTunerError",
     "LtTunerWarning",
     "MissError",
+    "NVFP4Linear",
     "NoGpuError",
     "Problem",
+    "Q4KLinear",
     "Q4KWeight",
+    "Q6KLinear",
     "Q6KWeight",
     "Record",
     "SearchError",
     "UnsupportedError",
     "accelerate",
     "dispatcher",
+    "load",
     "nvfp4",
+    "quantize",
     "record",
     "restore",
     "route_torch",
@@ -59,6 +68,11 @@ _LAZY = {
     "restore": "lt_tuner.integrations.accelerate",
     "record": "lt_tuner.integrations.record",
     "route_torch": "lt_tuner.integrations.route_torch",
+    "load": "lt_tuner.integrations.checkpoints.load",
+    "quantize": "lt_tuner.integrations.quantize",
+    **dict.fromkeys(
+        ("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear"), "lt_tuner.integrations.layers.linear"
+    ),
     "Record": "lt_tuner.store.record",
     "Q4KWeight": "lt_tuner.formats.q4k_weight",
     "Q6KWeight": "lt_tuner.formats.k_quant",

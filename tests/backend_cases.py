@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+import lt_tuner
 from lt_tuner import dispatcher
+from tests.checkpoint_data import write_gguf
 from tests.fused_data import GATES, weight_of
-from tests.models import tiny_model
+from tests.models import tiny_model, wide_model
 
 K, N = 256, 72
 
@@ -174,6 +176,20 @@ MODEL_FUSIONS = {
     "bert": {"64+64+64": 2, "residual": 4},
     "t5": {"norm 64+64+64": 4, "norm gelu_tanh": 4, "64+64+64+64": 1, "norm": 2, "residual": 10},
 }
+
+
+_QUANTISED = {"norm 256+128+128": 2, "norm silu": 2, "residual": 4, "norm": 1}
+# The same for a wide Llama. In the GGUF file, q has another type than k and v.
+QUANTISED_FUSIONS = {
+    **dict.fromkeys(["q4k", "nvfp4", "fp8"], _QUANTISED),
+    "gguf": {"norm 128+128": 2, "norm silu": 2, "residual": 4, "norm": 3},
+}
+
+
+def quantised_llama(kind, folder, device):
+    if kind == "gguf":
+        return lt_tuner.load(write_gguf(folder / "model.gguf"), device, torch.float16)
+    return lt_tuner.quantize(wide_model("llama").to(device, torch.float16), kind, layers="*_proj")
 
 
 def shown(capsys):

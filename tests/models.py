@@ -37,10 +37,23 @@ FAMILIES = {
 }
 
 
-def tiny_model(family):
+def tiny_model(family, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
     torch.manual_seed(0)
     shared = {"vocab_size": 101, "tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": None}
     kind = {"bert": AutoModelForMaskedLM, "t5": AutoModelForSeq2SeqLM}.get(family, AutoModelForCausalLM)
-    return kind.from_config(AutoConfig.for_model(family, **FAMILIES[family], **shared)).eval()
+    return kind.from_config(AutoConfig.for_model(family, **{**FAMILIES[family], **shared, **changes})).eval()
+
+
+def wide_model(family, **changes):
+    """One that every quantised format can hold."""
+    sizes = {
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+    }
+    sizes = {"gpt2": {"n_embd": 256}, "t5": {"d_model": 256, "d_kv": 128, "d_ff": 512}}.get(family, sizes)
+    return tiny_model(family, **{**sizes, **changes}).requires_grad_(False)

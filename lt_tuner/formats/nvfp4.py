@@ -38,6 +38,12 @@ def check_scales(name: str, scales: object) -> torch.Tensor:
     return scales.view(SCALE_DTYPE)
 
 
+def alpha_for(largest: float) -> float:
+    """The fp32 global scale that gives a value of that size the largest code and scale."""
+    size = float(torch.tensor(largest) / e2m1.LARGEST)
+    return max(float(torch.tensor(size / _LARGEST_SCALE)), torch.finfo().tiny) if size else 1.0
+
+
 def quantize(values: torch.Tensor, *, alpha: float | None = None) -> tuple[torch.Tensor, torch.Tensor, float]:
     """Values (..., K) as bytes (..., K/2), plain scales (..., K/16) and the global scale `alpha`.
 
@@ -51,11 +57,11 @@ def quantize(values: torch.Tensor, *, alpha: float | None = None) -> tuple[torch
         )
     groups = values.detach().float().unflatten(-1, (values.shape[-1] // BLOCK, BLOCK))
     sizes = groups.abs().amax(-1) / e2m1.LARGEST
-    largest = float(sizes.max()) if sizes.numel() else 0.0
+    largest = float(groups.abs().max()) if sizes.numel() else 0.0
     if not isfinite(largest):
         raise InputError("NVFP4 cannot hold infinities or NaN")
     if alpha is None:
-        alpha = max(float(torch.tensor(largest / _LARGEST_SCALE)), torch.finfo().tiny) if largest else 1.0
+        alpha = alpha_for(largest)
     if not isinstance(alpha, int | float) or not 0 < alpha < float("inf"):
         raise InputError(f"alpha must be a positive number, not {alpha!r}")
     scales = (sizes / alpha).clamp(max=_LARGEST_SCALE).to(SCALE_DTYPE)

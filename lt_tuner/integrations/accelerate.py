@@ -3,7 +3,6 @@
 A layer only changes class, to a subclass of the same name, so all that it holds stays where it was.
 """
 
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,8 +18,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
 from lt_tuner.cuda.torch_state import is_plain
-from lt_tuner.errors import InputError, LtTunerWarning
+from lt_tuner.errors import LtTunerWarning
 from lt_tuner.integrations import operators  # noqa: F401 (for torch.compile)
+from lt_tuner.integrations.layers import foreign
+from lt_tuner.integrations.layers.base import QuantizedLinear
+from lt_tuner.integrations.layers.survey import conv1d, is_a_product, layers_of, multiplied_by_owners
 from lt_tuner.ops.call import Function
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR
 from lt_tuner.routing.fast_path import NO_FAST_PATH, FastPath
@@ -34,21 +36,21 @@ _LAST = "_lt_tuner_last"  # the fast path that the layer took last, which saves 
 
 class _Routing(NamedTuple):
     forward: Callable[..., torch.Tensor]
-    function: Function
-    options: tuple[Any, ...]
+    function: Function | None = None  # that `_forward` calls
+    options: tuple[Any, ...] = ()
 
 
 def accelerate(model: Model) -> Model:
-    """Routes the model's `nn.Linear` and transformers `Conv1D` layers through the dispatcher, in place.
+    """Routes `nn.Linear` and transformers' `Conv1D`, FP8 and NVFP4 layers through the dispatcher, in place.
 
     An `LtTunerWarning` names those that were left alone, and why.
     """
-    layers, left_alone = _layers(model), defaultdict[str, list[str]](list)
-    unused = {each.out_proj for each in layers.values() if isinstance(each, nn.MultiheadAttention)}
+    layers, left_alone = layers_of(model), defaultdict[str, list[str]](list)
+    unused = set(multiplied_by_owners(layers))
     for name, layer in layers.items():
-        if _routing(_class_of(layer)):
+        if _routing(_class_of(layer)) and not foreign.obstacle(layer):
             _set_class(layer, _routed(_class_of(layer)))
-        if _is_a_product(layer):
+        if is_a_product(layer):
             left_alone[
                 "its owner multiplies the weight itself" if layer in unused else _obstacle(layer)
             ].append(name)
@@ -67,11 +69,16 @@ def accelerate(model: Model) -> Model:
 
 def restore(model: Model) -> Model:
     """Undoes `accelerate`."""
-    for layer in _layers(model).values():
+    for layer in layers_of(model).values():
         if stock := vars(_class_of(layer)).get(_STOCK):
             _set_class(layer, stock)
             vars(layer).pop(_LAST, None)
     return model
+
+
+def stock_class(layer: nn.Module) -> type:
+    """The one that it had before any `accelerate`."""
+    return vars(type(layer)).get(_STOCK, type(layer))  # type: ignore[no-any-return]
 
 
 def _forward(self: Any, input: torch.Tensor) -> torch.Tensor:
@@ -106,23 +113,12 @@ def _conv1d_forward(self: Any, x: torch.Tensor) -> torch.Tensor:
 _forward.__name__ = _conv1d_forward.__name__ = "forward"
 
 
-def _layers(model: object) -> dict[str, nn.Module]:
-    if not isinstance(model, nn.Module):
-        hint = "; for a pipeline, pass its .model" if hasattr(model, "model") else ""
-        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}{hint}")
-    return dict(model.named_modules())
-
-
-def _conv1d() -> Any:
-    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
-def _is_a_product(layer: nn.Module) -> bool:
-    return isinstance(layer, (nn.Linear, _conv1d() or nn.Linear))
-
-
 def _obstacle(layer: nn.Module) -> str:
     """Why the layer's product does not reach a plan. Empty if it does."""
+    if isinstance(layer, QuantizedLinear):
+        return ""
+    if reason := foreign.obstacle(layer):
+        return reason
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy and has not run yet"
     if _STOCK not in vars(_class_of(layer)):
@@ -162,12 +158,14 @@ def _kept_forwards(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[Ca
 
 
 def _routing(stock: type[nn.Module]) -> _Routing | None:
-    """A subclass with a `forward` of its own, as a quantised layer has, is left alone."""
+    """A subclass with a `forward` of its own is left alone."""
     if issubclass(stock, nn.modules.lazy.LazyModuleMixin):  # which sets its own class on its first call
         return None
     if stock.forward is nn.Linear.forward:
         return _Routing(_forward, LINEAR, (None, None))
-    is_conv1d = _conv1d() and stock.forward is _conv1d().forward
+    if forward := foreign.forward_for(stock):
+        return _Routing(forward)
+    is_conv1d = conv1d() and stock.forward is conv1d().forward
     return _Routing(_conv1d_forward, AFFINE, ()) if is_conv1d else None
 
 

@@ -11,13 +11,16 @@ from lt_tuner.integrations.backend import BACKEND, SHOW_VARIABLE
 from tests.backend_cases import (
     MODEL_FUSIONS,
     PATTERNS,
+    QUANTISED_FUSIONS,
     assert_near,
     check,
     inputs,
     model_step,
     parameters,
+    quantised_llama,
     shown,
 )
+from tests.checkpoint_data import IDS
 from tests.gpu.pinning import GPU
 
 HALF = torch.float16
@@ -71,3 +74,10 @@ def test_a_tiny_model_gives_stock_logits(compiled, dispatcher, capsys, family):
     del found[""]
     assert found == MODEL_FUSIONS[family]
     assert dispatcher.stats()["defaults"] >= found.total()
+
+
+@pytest.mark.parametrize("kind", QUANTISED_FUSIONS)
+def test_a_quantised_model_is_fused(compiled, capsys, tmp_path, kind):
+    model, ids = quantised_llama(kind, tmp_path, GPU), IDS.to(GPU)
+    assert_near(compiled(model)(ids, use_cache=False).logits, model(ids).logits)
+    assert shown(capsys) == QUANTISED_FUSIONS[kind]

@@ -18,15 +18,19 @@ from lt_tuner.routing.router import Router
 from tests.backend_cases import (
     MODEL_FUSIONS,
     PATTERNS,
+    QUANTISED_FUSIONS,
     N,
     assert_near,
     check,
     inputs,
     model_step,
     parameters,
+    quantised_llama,
     shown,
 )
+from tests.checkpoint_data import IDS
 from tests.helpers import use_router
+from tests.models import wide_model
 from tests.unit import cpu_solvers
 
 HALF = torch.float16
@@ -227,3 +231,16 @@ def test_inductor_builds_it_and_its_cache_tells_it_from_stock(counted, monkeypat
         )
         assert (counted.stats()["misses"] > 0) == calls
     assert counters["inductor"]["fxgraph_cache_hit"] == 2
+
+
+@pytest.mark.parametrize("kind", QUANTISED_FUSIONS)
+def test_a_quantised_model_is_fused(compiled, capsys, tmp_path, kind):
+    model, ids = quantised_llama(kind, tmp_path, "cpu"), IDS
+    assert_near(compiled(model)(ids, use_cache=False).logits, model(ids).logits)
+    assert shown(capsys) == QUANTISED_FUSIONS[kind]
+
+
+def test_a_model_that_reads_its_quantised_layers_weight_compiles_whole(compiled):
+    model = lt_tuner.quantize(wide_model("t5", num_layers=1).half(), "q4k", layers="*.wo")
+    arguments = {"input_ids": IDS, "decoder_input_ids": IDS, "use_cache": False}
+    assert_near(compiled(model)(**arguments).logits, model(**arguments).logits)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from benchmarks.decode_cases import CACHED_TOKENS, Case, random_ids, step_of
-from tests.models import tiny_model
+from benchmarks.decode_cases import CACHED_TOKENS, Case, decoded, random_ids, step_of, weight_bytes
+from lt_tuner import quantize
+from tests.models import tiny_model, wide_model
 
 
 @pytest.mark.parametrize(("tokens", "cached"), [(1, CACHED_TOKENS), (200, 0)])
@@ -15,3 +16,12 @@ def test_every_replay_gives_the_logits_of_the_whole_sequence(tokens, cached):
     ids = torch.cat([random_ids(model, 2, cached), random_ids(model, 2, tokens)], 1)
     for _ in range(3):
         torch.testing.assert_close(step(), model(ids).logits[:, -1:])
+
+
+@torch.no_grad()
+def test_a_quantised_step_agrees_with_its_decoded_model_at_every_replay():
+    model, case = quantize(wide_model("llama"), "q4k", layers="*_proj"), Case("llama", 2, 1, "q4k")
+    step, expected = step_of(model, case), step_of(decoded(model, torch.float64), case)()
+    for _ in range(2):
+        torch.testing.assert_close(step(), expected.float())
+    assert weight_bytes(model) < weight_bytes(wide_model("llama")) / 4

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from lt_tuner.errors import InputError
 from lt_tuner.integrations.backend.formulas import Norm, gate_at, is_arithmetic, norm_at
 from lt_tuner.integrations.backend.nodes import (
+    SPLITS,
     at_most,
     aten,
     columns_of,
@@ -230,9 +231,8 @@ def _gate(root: Node, two: frozenset[Node], branches: dict[Node, Single]) -> Lau
 
 def _only_reaches(root: Node, node: Node, inside: set[Node]) -> bool:
     """Whether nothing but `root` needs its value. Views and splits lie between a product and its halves."""
-    passes_on = (aten.split.Tensor, aten.split_with_sizes.default)
     return node is root or all(
-        (user in inside or keeps_rows(user) or user.target in passes_on) and _only_reaches(root, user, inside)
+        (user in inside or keeps_rows(user) or user.target in SPLITS) and _only_reaches(root, user, inside)
         for user in node.users
     )
 

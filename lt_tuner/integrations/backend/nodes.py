@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import (
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _COPIES = (aten.clone.default, aten.alias.default, aten.slice.Tensor, aten.expand.default, CONVERT)
 
@@ -73,7 +74,7 @@ def readers_of(node: Node) -> Iterator[Node]:
 def columns_of(node: Node) -> tuple[Node, range] | None:
     """What it is a slice of, along the last dimension, and where."""
     cut = source_of(node) if node.target is getitem else node
-    if cut.target not in (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default):
+    if cut.target not in ((aten.slice.Tensor,) if cut is node else SPLITS):
         return None
     whole, rest = source_of(cut), list[Any](cut.args[1:])
     dims, width = value_of(whole).dim(), value_of(whole).shape[-1]

@@ -17,11 +17,9 @@ from lt_tuner.solvers.base import Bindings
 def _describe(op: str, tensors: Tensors) -> Call:
     check_tensors("x weight scale bias", tensors)
     (x, weight, scale), has_bias = tensors[:3], len(tensors) > 3
-    if weight.dtype != torch.float8_e4m3fn or weight.dim() != 2:
-        raise InputError(f"weight must be float8_e4m3fn (N, K), not {weight.dtype} {tuple(weight.shape)}")
-    n, k = weight.shape
+    mode, (n, k) = scale_mode_of(weight, scale), weight.shape
     m, dtype = linear_rows(op, tensors, (n, k), has_bias)
-    problem = fp8_linear_problem(op, m, n, k, dtype, has_bias, _scale_mode(scale, n, k))
+    problem = fp8_linear_problem(op, m, n, k, dtype, has_bias, mode)
     call = call_of(problem, tensors, (*x.shape[:-1], n))
     if call.untunable:
         return call
@@ -33,7 +31,10 @@ def _describe(op: str, tensors: Tensors) -> Call:
     return replace(call, ready=ready, bindings=Bindings(scales=scales) if scales else None)
 
 
-def _scale_mode(scale: torch.Tensor, n: int, k: int) -> str:
+def scale_mode_of(weight: torch.Tensor, scale: torch.Tensor) -> str:
+    if weight.dtype != torch.float8_e4m3fn or weight.dim() != 2:
+        raise InputError(f"weight must be float8_e4m3fn (N, K), not {weight.dtype} {tuple(weight.shape)}")
+    n, k = weight.shape
     if scale.dtype not in SCALE_DTYPES:
         raise InputError(f"scale must be float32, bfloat16, float16 or float8_e8m0fnu, not {scale.dtype}")
     blocks = ceil_div(n, 128), ceil_div(k, 128)

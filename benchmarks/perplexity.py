@@ -1,0 +1,47 @@
+"""A real model's perplexity in bf16 and after `quantize`: `python -m benchmarks.perplexity NAME`."""
+
+import argparse
+import warnings
+from math import exp
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import lt_tuner
+from benchmarks import harness
+from lt_tuner.integrations.layers.base import QuantizedLinear
+
+_WINDOW = 512
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--text", type=Path, help="by default, the language reference that `help()` shows")
+    parser.add_argument("--windows", type=int, default=32, help=f"of {_WINDOW} tokens, from the text's start")
+    parser.add_argument("--device", default="cuda")
+    arguments = parser.parse_args()
+    text = arguments.text.read_text(encoding="utf-8") if arguments.text else "".join(topics.values())
+    ids = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt", verbose=False).input_ids
+    windows = ids[0].unfold(0, _WINDOW, _WINDOW)[: arguments.windows, None].to(arguments.device)
+    warnings.simplefilter("ignore", lt_tuner.LtTunerWarning)
+    rows = []
+    for weights in ("bf16", "fp8", "nvfp4", "q4k"):
+        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(
+            arguments.device
+        )
+        if weights != "bf16":
+            lt_tuner.quantize(model, weights)
+        layers = sum(isinstance(each, QuantizedLinear) for each in model.modules())
+        rows.append(
+            [weights, layers, f"{exp(fmean(float(model(each, labels=each).loss) for each in windows)):.2f}"]
+        )
+    harness.print_table(["weights", "quantised layers", "perplexity"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Loads quantised checkpoints into transformers' models."""

@@ -1,0 +1,50 @@
+"""The files of a folder, or of a repository on the Hugging Face Hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import list_repo_files
+from huggingface_hub.errors import HFValidationError
+from transformers.utils.hub import cached_file
+
+from lt_tuner.errors import InputError, first_line
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str | None = None
+
+    def find(self, file: str) -> Path | None:
+        """It is downloaded if need be."""
+        with self._reaching():
+            found = cached_file(
+                self.name, file, revision=self.revision, _raise_exceptions_for_missing_entries=False
+            )
+        return Path(found) if found else None
+
+    def fetch(self, file: str) -> Path:
+        if (found := self.find(file)) is None:
+            raise InputError(f"{self.name} has no file {file!r}")
+        return found
+
+    def gguf_files(self) -> list[str]:
+        folder = Path(self.name)
+        with self._reaching():
+            names = (
+                [each.name for each in folder.iterdir()]
+                if folder.is_dir()
+                else list_repo_files(self.name, revision=self.revision)
+            )
+        return sorted(name for name in names if name.lower().endswith(".gguf"))
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, HFValidationError) as error:
+            raise InputError(
+                f"{self.name!r} is no file, folder or Hub repository that can be read: {first_line(error)}"
+            ) from None

@@ -1,0 +1,1 @@
+"""Quantised layers as `nn.Module`s."""

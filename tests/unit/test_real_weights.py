@@ -1,0 +1,46 @@
+"""Q4_K_M files that llama.cpp makes of real models. They need `llama-quantize` on the PATH, and downloads."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import lt_tuner
+from benchmarks import gguf_files
+from lt_tuner.formats.gguf_file import read_header
+from tests.checkpoint_data import assert_near, by_transformers
+
+TEXT = "The capital of France is Paris, and the capital of Germany is Berlin. The capital of Italy is"
+
+
+@pytest.mark.filterwarnings("ignore:.*are widened")
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("openai-community/gpt2", {"Q4_K", "Q6_K"}),
+        ("HuggingFaceTB/SmolLM2-135M", {"Q4_K", "Q6_K", "Q5_0", "Q8_0"}),
+    ],
+)
+@torch.no_grad()
+def test_the_logits_are_those_of_transformers_dequantised_load(tmp_path, name, kinds):
+    if not shutil.which("llama-quantize"):
+        pytest.skip("needs llama.cpp's llama-quantize, which conda-forge has")
+    try:
+        original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    whole, path = tmp_path / "whole.gguf", tmp_path / "model.gguf"
+    tensors = ((key, each.contiguous().numpy(), None) for key, each in gguf_files.named_parameters(original))
+    gguf_files.write(whole, original.config, tensors)
+    subprocess.run(["llama-quantize", whole, path, "Q4_K_M"], check=True, capture_output=True)
+    whole.unlink()
+    assert {each.kind for each in read_header(path).tensors.values()} >= kinds
+
+    model, ids = lt_tuner.load(path, "cpu"), tokenizer(TEXT, return_tensors="pt").input_ids
+    logits = model(ids).logits.log_softmax(-1)
+    assert_near(logits, by_transformers(path)(ids).logits.log_softmax(-1), 1e-3)
+    assert_near(logits, original(ids).logits.log_softmax(-1), 0.1)
+    assert tokenizer.decode(model.generate(ids, max_new_tokens=1, do_sample=False)[0, -1]) == " Rome"
