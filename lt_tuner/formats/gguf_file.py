@@ -30,8 +30,25 @@ class Entry(NamedTuple):
 
 
 class Header(NamedTuple):
-    fields: dict[str, Any]  # but for arrays
+    fields: dict[str, Any]  # but for arrays of strings, as a tokeniser has
+    types: dict[str, list[Any]]  # of the fields, and of an array's elements
     tensors: dict[str, Entry]
+
+    def write_outline(self, path: Path) -> None:
+        """A file of a few kilobytes, with these fields and the tensors' names."""
+        from gguf import GGUFWriter
+
+        writer = GGUFWriter(path, self.fields["general.architecture"])
+        for name, value in self.fields.items():
+            if not name.startswith(("GGUF.", "general.architecture", "general.alignment")) and value != []:
+                writer.add_key_value(name, value, *self.types[name][:2])
+        writer.add_token_list(["a", "b"])
+        for name in self.tensors:
+            writer.add_tensor(name, numpy.zeros(1, numpy.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
 
 
 def read_header(path: str | os.PathLike[str]) -> Header:
@@ -77,16 +94,12 @@ def _header(file: Path, modified_ns: int, size: int) -> Header:
                 if element == GGUFValueType.STRING:
                     for _ in range(count):
                         end += 8 + struct.unpack_from("<Q", data, end)[0]
-                    return end - start, [], [], [GGUFValueType.ARRAY]
+                    return end - start, [], [], []
             return super()._get_field_parts(start, kind)
 
     try:
         reader = Reader(file)
-        fields = {
-            name: each.contents()
-            for name, each in reader.fields.items()
-            if GGUFValueType.ARRAY not in each.types
-        }
+        fields = {name: each.contents() for name, each in reader.fields.items() if each.types}
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError, struct.error) as error:
         raise InputError(
             f"{file} is cut short, or is no GGUF file that gguf can read: {first_line(error)}"
@@ -95,6 +108,7 @@ def _header(file: Path, modified_ns: int, size: int) -> Header:
         raise InputError(f"{file} is big-endian: convert it with gguf-convert-endian")
     return Header(
         fields,
+        {name: reader.fields[name].types for name in fields},
         {
             each.name: Entry(
                 file,

@@ -40,7 +40,9 @@ def test_the_logits_are_those_of_transformers_dequantised_load(tmp_path, name, k
     assert {each.kind for each in read_header(path).tensors.values()} >= kinds
 
     model, ids = lt_tuner.load(path, "cpu"), tokenizer(TEXT, return_tensors="pt").input_ids
-    logits = model(ids).logits.log_softmax(-1)
-    assert_near(logits, by_transformers(path)(ids).logits.log_softmax(-1), 1e-3)
+    logits, reference = model(ids).logits.log_softmax(-1), by_transformers(path)
+    assert_near(logits, reference(ids).logits.log_softmax(-1), 1e-3)
     assert_near(logits, original(ids).logits.log_softmax(-1), 0.1)
-    assert tokenizer.decode(model.generate(ids, max_new_tokens=1, do_sample=False)[0, -1]) == " Rome"
+    assert torch.equal(
+        *(each.generate(ids, max_new_tokens=2, do_sample=False) for each in (model, reference))
+    )

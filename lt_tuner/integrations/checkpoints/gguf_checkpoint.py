@@ -1,6 +1,7 @@
 """A GGUF file, or all the parts of one, under transformers' names."""
 
 import re
+import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from transformers import modeling_gguf_pytorch_utils as conversions
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from lt_tuner.errors import InputError, LtTunerWarning, UnsupportedError, first_line
-from lt_tuner.formats.gguf_file import Entry, read_header
+from lt_tuner.formats.gguf_file import Entry, Header, read_header
 from lt_tuner.integrations.checkpoints.base import Contents, ReadLayer, is_plain_linear
 from lt_tuner.integrations.checkpoints.source import Source
 from lt_tuner.integrations.layers.base import QuantizedLinear
@@ -57,7 +58,7 @@ class GgufCheckpoint:
             )
         for key, entry in self._entries.items():
             self._check(key, entry)
-        self.config = self._config(fields)
+        self.config = self._config(headers[0])
         processor = conversions.TENSOR_PROCESSORS.get(
             fields["general.architecture"], conversions.TensorProcessor
         )
@@ -103,15 +104,20 @@ class GgufCheckpoint:
                 f"{self._title} is a mixture of experts ({key!r}), which cannot be loaded yet"
             )
 
-    def _config(self, fields: dict[str, Any]) -> Any:
+    def _config(self, header: Header) -> Any:
+        """From an outline of all the parts, since transformers takes many seconds over a tokeniser."""
+        fields = header.fields
         try:
-            config = AutoConfig.from_pretrained(self.files[0].parent, gguf_file=self._title)
-        except (LookupError, OSError, TypeError, ValueError) as error:
+            with tempfile.TemporaryDirectory() as folder:
+                header._replace(tensors=self._entries).write_outline(outline := Path(folder, "outline.gguf"))
+                settings = conversions.load_gguf_checkpoint(outline)["config"]
+            config = AutoConfig.for_model(
+                **{**settings, "vocab_size": self._entries["token_embd.weight"].shape[0]}
+            )
+        except Exception as error:  # the configs' validators have classes of their own
             raise UnsupportedError(
-                f"transformers finds no model in {self._title}: {first_line(error)}"
+                f"transformers finds no model in {self._title}: {type(error).__name__}: {first_line(error)}"
             ) from None
-        if "output.weight" in self._entries:  # transformers has seen only the first part
-            config.tie_word_embeddings = False
         if factors := self._entries.pop(_ROPE_FACTORS, None):
             _scale_rope(config, torch.from_numpy(factors.read()).float(), self.files[0])
         scaling = fields.get(f"{fields['general.architecture']}.rope.scaling.type", "none")
