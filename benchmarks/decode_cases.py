@@ -135,7 +135,9 @@ def weight_bytes(model: PreTrainedModel) -> int:
 
 def decoded(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """A copy in that type, whose quantised layers multiply their decoded weights in torch."""
-    model = copy.deepcopy(model).to(dtype)
+    model = copy.deepcopy(model)
+    if dtype != model.dtype:  # `to` would round RoPE's frequencies too
+        model.to(dtype)
     for layer in model.modules():
         if isinstance(layer, QuantizedLinear):
             layer.forward = partial(torch.nn.Linear.forward, layer)

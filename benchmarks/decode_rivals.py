@@ -60,7 +60,9 @@ class Decoder:
             torch.cuda.reset_peak_memory_stats()
             self._step()
         # The allocator does not count the weights, which are the parent's.
-        self._peak_bytes = torch.cuda.max_memory_allocated() + sum(each.nbytes for each in model.parameters())
+        self._peak_bytes = torch.cuda.max_memory_allocated() + sum(
+            each.nbytes for each in (*model.parameters(), *model.buffers())
+        )
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def costs(self) -> tuple[float, int]:

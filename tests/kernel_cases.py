@@ -89,6 +89,8 @@ FUSED = {
     ],
     "fp8": [
         problem("3x840x1040", op="fused_fp8_linear", scale_mode="128x128", fusion="norm 576+136+128"),
+        problem("1x266x2064", op="fused_fp8_linear", dtype="bf16", scale_mode="row", fusion="norm silu"),
+        problem("7x131x1040", op="fused_fp8_linear", dtype="bf16", scale_mode="128x128", fusion="residual"),
         problem(
             "9x262x4112",
             op="fused_fp8_linear",

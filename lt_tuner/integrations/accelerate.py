@@ -20,7 +20,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from lt_tuner.cuda.torch_state import is_plain
 from lt_tuner.errors import LtTunerWarning
 from lt_tuner.integrations import operators  # noqa: F401 (for torch.compile)
-from lt_tuner.integrations.layers import foreign
+from lt_tuner.integrations.layers import compressed_tensors, foreign
 from lt_tuner.integrations.layers.base import QuantizedLinear
 from lt_tuner.integrations.layers.survey import conv1d, is_a_product, layers_of, multiplied_by_owners
 from lt_tuner.ops.call import Function
@@ -47,8 +47,11 @@ def accelerate(model: Model) -> Model:
     """
     layers, left_alone = layers_of(model), defaultdict[str, list[str]](list)
     unused = set(multiplied_by_owners(layers))
+    compressed_tensors.route(layers.values())
     for name, layer in layers.items():
-        if _routing(_class_of(layer)) and not foreign.obstacle(layer):
+        if _routing(_class_of(layer)) and not (
+            foreign.obstacle(layer) or compressed_tensors.is_quantised(layer)
+        ):
             _set_class(layer, _routed(_class_of(layer)))
         if is_a_product(layer):
             left_alone[
@@ -70,6 +73,7 @@ def accelerate(model: Model) -> Model:
 def restore(model: Model) -> Model:
     """Undoes `accelerate`."""
     for layer in layers_of(model).values():
+        compressed_tensors.restore(layer)
         if stock := vars(_class_of(layer)).get(_STOCK):
             _set_class(layer, stock)
             vars(layer).pop(_LAST, None)
@@ -115,8 +119,10 @@ _forward.__name__ = _conv1d_forward.__name__ = "forward"
 
 def _obstacle(layer: nn.Module) -> str:
     """Why the layer's product does not reach a plan. Empty if it does."""
-    if isinstance(layer, QuantizedLinear):
+    if isinstance(layer, QuantizedLinear) or compressed_tensors.is_routed(layer):
         return ""
+    if compressed_tensors.is_quantised(layer):
+        return "compressed-tensors has decompressed the model, or must do so for another format"
     if reason := foreign.obstacle(layer):
         return reason
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):

@@ -80,7 +80,7 @@ def mark_quantized(model: nn.Module) -> None:
     }
     if layers and hasattr(model, "all_tied_weights_keys"):
         untie(model, layers)
-        model.config.quantization_config = {"quant_method": QUANT_METHOD}  # type: ignore[union-attr]
+        vars(model.config).setdefault("quantization_config", {"quant_method": QUANT_METHOD})
 
 
 def untie(model: Any, layers: Iterable[str]) -> None:

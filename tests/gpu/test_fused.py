@@ -90,6 +90,21 @@ def test_fp16_tokens_and_steps_of_any_size_keep_their_precision_under_a_norm(dis
     case.check()
 
 
+@pytest.mark.parametrize("fusion", ["72 residual", "40 32"])
+def test_bf16_tokens_of_any_size_keep_their_range_beside_fp8_weights(dispatcher, fusion):
+    case = fused_case("row", fusion, (8,), 1024, device=GPU)
+    case.x.mul_(torch.logspace(-100, 100, 8, base=2, device=GPU)[:, None])[:, 128:384].mul_(2**-6)
+    case.check()
+
+
+@pytest.mark.parametrize("kind", ["row", "q4k", "q6k", "plain"])
+@pytest.mark.parametrize("fusion", ["norm silu 18944 18944", "norm 29000", "4096 residual"])
+def test_the_defaults_for_layers_that_fill_the_card(dispatcher, kind, fusion):
+    for m in (1, 16):
+        fused_case(kind, fusion, (m,), 1024, device=GPU).check()
+    assert calls(dispatcher) == (2, 2)
+
+
 def test_each_product_waits_for_what_the_last_kernel_wrote(dispatcher):
     """Each adds its input, one column along, to a residual of zeros. Those are written just before."""
     shift, gain = torch.eye(1024, device=GPU).roll(1, 0).half(), torch.ones(1024, device=GPU).half()

@@ -45,10 +45,8 @@ def test_a_layer_is_routed_and_restored(kind, monkeypatch, recwarn):
     assert type(lt_tuner.restore(layer)) is stock
 
 
-def test_layers_that_cannot_be_routed_are_named():
-    compressed = nn.Linear(8, 8)
-    compressed.quantization_scheme = object()
-    model = nn.Sequential(nn.Linear(8, 8), finegrained_fp8.FP8Linear(8, 8, (64, 64)), compressed)
-    with pytest.warns(LtTunerWarning, match=r"1 of .* 3 .*blocks of \(64, 64\).*lt_tuner\.load"):
+def test_a_layer_that_cannot_be_routed_is_named():
+    model = nn.Sequential(nn.Linear(8, 8), finegrained_fp8.FP8Linear(8, 8, (64, 64)))
+    with pytest.warns(LtTunerWarning, match=r"1 of .* 2 .*blocks of \(64, 64\)"):
         lt_tuner.accelerate(model)
-    assert [type(each) for each in model[1:]] == [finegrained_fp8.FP8Linear, nn.Linear]
+    assert type(model[1]) is finegrained_fp8.FP8Linear

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -59,6 +60,7 @@ def through_a_file(layer):
         lambda layer: layer.type(torch.float16),
         copy.deepcopy,
         through_a_file,
+        lambda layer: pickle.loads(pickle.dumps(layer)),
     ],
 )
 def test_the_state_dict_has_the_formats_own_bytes_whatever_is_done_to_the_layer(kind, change):

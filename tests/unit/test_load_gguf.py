@@ -22,7 +22,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
 def test_the_logits_are_those_of_transformers_and_no_matrix_is_widened(path, family, tied, recwarn):
     model = load(
         write_gguf(path, family, kind_of=_gpt2s if family == "gpt2" else mixed, tie_word_embeddings=tied),
@@ -133,6 +133,11 @@ def replaced(name, shape, kind=None):
 def test_a_file_that_does_not_make_its_model_is_refused(path, change, error, message):
     with pytest.raises(error, match=message):
         load(write_gguf(path, change=change), "cpu")
+
+
+def test_a_config_that_makes_no_model_is_named(path):
+    with pytest.raises(InputError, match="makes no Phi3ForCausalLM: Padding_idx"):
+        load(write_gguf(path, "phi3"), "cpu")  # whose default padding token is beyond this vocabulary
 
 
 def test_a_file_that_is_cut_short_foreign_or_missing_is_named(path):

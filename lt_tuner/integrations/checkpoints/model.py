@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers.utils.logging import tqdm
 
-from lt_tuner.errors import InputError, UnsupportedError
+from lt_tuner.errors import InputError, UnsupportedError, first_line
 from lt_tuner.integrations.checkpoints.base import Checkpoint, Contents, ReadLayer
 from lt_tuner.integrations.checkpoints.gguf_checkpoint import PART, GgufCheckpoint
 from lt_tuner.integrations.checkpoints.quantizer import QuantizationConfig
@@ -42,8 +42,11 @@ def open_checkpoint(name: str, gguf_file: str | None, revision: str | None) -> C
 
 def build(checkpoint: Checkpoint, title: str, device: torch.device, dtype: torch.dtype) -> Any:
     kind = _model_class(checkpoint.config)
-    with torch.device("meta"):
-        skeleton = kind(copy.deepcopy(checkpoint.config))
+    try:
+        with torch.device("meta"):
+            skeleton = kind(copy.deepcopy(checkpoint.config))
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"the config of {title} makes no {kind.__name__}: {first_line(error)}") from None
     contents = checkpoint.contents(skeleton, dtype)
     model, report = kind.from_pretrained(
         None,

@@ -107,6 +107,17 @@ class QuantizedLinear(nn.Module):
         self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
         return super()._apply(keeping_bits, recurse)  # type: ignore[no-any-return]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """torch cannot read back an FP8 tensor that `pickle` wrote."""
+        fp8 = [name for name, each in self.named_buffers() if each.dtype == torch.float8_e4m3fn]
+        as_bytes = {name: self.get_buffer(name).view(torch.uint8) for name in fp8}
+        return {**super().__getstate__(), "_buffers": {**self._buffers, **as_bytes}, "_fp8": fp8}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in vars(self).pop("_fp8"):
+            setattr(self, name, self.get_buffer(name).view(torch.float8_e4m3fn))
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update(zip((prefix + name for name in self.stored), self._standard(), strict=True))
         super()._save_to_state_dict(destination, prefix, keep_vars)

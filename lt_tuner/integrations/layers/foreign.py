@@ -37,11 +37,9 @@ for _each in _FORWARDS.values():
 
 
 def obstacle(layer: torch.nn.Module) -> str:
-    """Why a quantised layer of transformers' making cannot be routed, if so."""
+    """Why one of those layers cannot be routed, if so."""
     if (blocks := getattr(layer, "block_size", None)) and hasattr(layer, "weight_scale_inv"):
         return "" if tuple(blocks) == (128, 128) else f"its scales are for blocks of {tuple(blocks)}"
-    if hasattr(layer, "quantization_scheme"):
-        return "compressed-tensors decompresses it, which lt_tuner.load does not"
     return ""
 
 

@@ -1,9 +1,14 @@
-"""The fused gemv's untuned configs, fitted to whole decoder layers on an H100."""
+"""The fused kernels' untuned configs, fitted to whole decoder layers on an H100."""
 
+from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.ops.matmul.gemv import step_depth
+from lt_tuner.ops.quantised import skinny
+from lt_tuner.ops.quantised.launch import STEP, step_bytes
+from lt_tuner.ops.quantised.operands import is_fp8
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import MOST_TOKENS, fusion_of
 from lt_tuner.problems.problem import ceil_div
@@ -12,6 +17,7 @@ from lt_tuner.solvers.skinny import row_blocks, schedule, splits
 
 _LONG_K = 96  # steps of gemv_mma
 _MANY_WAVES = 2.5  # of blocks of 16 rows
+_SPLIT_COSTS = {1: 1.0, 2: 1.45, 4: 1.65}
 
 
 class _Block(NamedTuple):
@@ -62,3 +68,38 @@ def _no_gate(problem: Problem, waves: float, steps: int) -> _Block:
         return _Block(32, 4, 2, prefetch=2, waves=3)
     rows, warps, unroll = (32, 4, 4) if waves > 1 and is_deep else (16, 8, 2)
     return _Block(rows, warps, unroll, prefetch=2, waves=2)
+
+
+def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
+    """For quantised weights, the best first. Some may not fit the card."""
+    fusion, offered, steps = fusion_of(problem), skinny.choices(problem, gpu), ceil_div(problem.k, STEP)
+    # What the launch before leaves time for. A deep product follows a gate, which is long.
+    most = 16 if problem.k > problem.n else 8 if fusion.gate and is_fp8(problem) else 4
+    prefetch = max(2, power_of_two_below(problem.n * steps * step_bytes(problem) / 3e6, most))
+    shapes = []
+    for rows, split in product(map(int, offered["rows"]), map(int, offered["split"])):
+        waves = ceil_div(row_blocks(problem, rows) * split, gpu.sm_count)
+        if (waves == 1 or (rows <= 64 and split == 1)) and split <= min(4, max(1, steps // 8)):
+            cost = waves * (rows + 4) / split * _SPLIT_COSTS[split] * (1.1 if waves > 1 else 1)
+            shapes.append((cost, rows, split, waves))
+    for _, rows, split, waves in sorted(shapes):
+        own = ceil_div(steps, split)
+        best, unroll = (
+            (8, 1) if fusion.gate or rows > 64 or waves > 1 else _decoding_queue(problem, rows, own)
+        )
+        # An SM needs eight warps to hide the decoding, so a shorter block comes before fewer of them.
+        for warps in (best, 8) if own >= 8 else (power_of_two_below(own, 4) * fusion.sides,):
+            turn = warps // fusion.sides * unroll
+            late = is_fp8(problem) or own > 2 * turn
+            yield schedule(gpu, skinny.name(problem), rows, warps, unroll, steps, split, late, prefetch)
+
+
+def _decoding_queue(problem: Problem, rows: int, steps: int) -> tuple[int, int]:
+    """Warps, and the steps that each has in flight."""
+    if is_fp8(problem) and problem.m > 8:  # more warps would leave too few registers
+        return 8, 1
+    if rows > 32 or fusion_of(problem).norm or steps < 16:
+        return 12 if steps >= 24 else 8, 1
+    if steps < 64 or (rows == 32 and is_fp8(problem)):
+        return 16, 1
+    return 16 if rows == 16 else 12, 2

@@ -93,7 +93,7 @@ class FusedDecodingSolver(KernelSolver):
         return [skinny.choices(problem, gpu)]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        return skinny.guess(problem, gpu)
+        return next(each for each in defaults.for_decoding(problem, gpu) if self.fits(problem, gpu, each))
 
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return skinny.kernel(FusedArguments(problem, single=self._single), gpu, settings)

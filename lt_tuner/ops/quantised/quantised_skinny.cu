@@ -4,9 +4,9 @@
 // Work is shared out as in skinny.cuh. Decoding takes too long for loads to wait on it, though,
 // so each warp has UNROLL steps in flight at all times, and asks for a tile as soon as it has read one.
 #include "mma.cuh"
-#include "rms_norm.cuh"
 #include "skinny.cuh"
 #include "warp_queue.cuh"
+#include "x_prologue.cuh"
 
 struct Arguments {
     OUT* out;
@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
         alphas[side] = alpha_of(given.device_alpha[sibling.index + side], given.alpha[sibling.index + side]);
     __shared__ Residual residual;
     if (RESIDUAL) load_residual(residual, given, first_row);
-    RmsNorm norm{float(given.norm_numbers.offset)};
+    Prologue<IN> prologue{float(given.norm_numbers.offset)};
 
     float acc[TILES][EIGHTS][4] = {};
 #pragma unroll 1
@@ -159,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
         for (int tile = 0; tile < TILES; ++tile) {
             await_tiles<UNROLL * TILES - 1>();
             if (IS_FP8<Decoder> && tile == 0) scales = stage.step_scales(inputs, at);
-            if (NORM && tile == 0) norm.apply(stage, scales);
+            if (tile == 0) prologue.apply(stage, scales);
 #pragma unroll
             for (int own = 0; tile == 0 && own < 4 * EIGHTS; ++own)
                 x[own / 4][own % 4] = stage.tokens(own / 4, own % 4);
@@ -174,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     }
 
     __shared__ Squares<BLOCK_TOKENS> squares;
-    if (NORM) norm.spill(squares.of_warps[warp]);
+    if (NORM) prologue.spill_squares(squares.of_warps[warp]);
     await_tiles<0>();
     __syncthreads();
     spill(acc, shared->sums[warp], given.m);

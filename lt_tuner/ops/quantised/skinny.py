@@ -1,5 +1,6 @@
 """The host's side of quantised_skinny.cu."""
 
+from dataclasses import replace
 from itertools import product
 from math import log
 from operator import itemgetter
@@ -16,11 +17,19 @@ from lt_tuner.problems.fusion import fusion_of
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below, summary_of
-from lt_tuner.solvers.skinny import norm_numbers, row_blocks, schedule, schedule_choices, skinny_kernel
+from lt_tuner.solvers.skinny import (
+    has_clusters,
+    norm_numbers,
+    row_blocks,
+    schedule,
+    schedule_choices,
+    skinny_kernel,
+)
 
 FILE = "quantised_skinny"
 _MOST_TOKENS = 32
-_ROWS = tuple(range(16, 129, 16))
+_ROWS, _FUSED_ROWS = tuple(range(16, 129, 16)), tuple(range(16, 225, 16))
+_MOST_CONVERTED_TOKENS = 8
 _WARPS, _UNROLLS = (1, 2, 4, 8, 12, 16), (1, 2)
 _REGISTERS_A_LANE = 2048  # of a whole SM
 
@@ -52,17 +61,16 @@ def takes(problem: Problem) -> bool:
 def choices(problem: Problem, gpu: Card) -> Choices:
     return {
         "kernel": (name(problem),),
-        "rows": _ROWS,
+        "rows": _FUSED_ROWS if problem.fusion else _ROWS,
         **schedule_choices(problem, gpu),
         "warps": _WARPS,
-        "unroll": (*_UNROLLS, 3, 4),
+        "unroll": (*_UNROLLS, 3, 4) if is_fp8(problem) else _UNROLLS,
     }
 
 
 def guess(problem: Problem, gpu: Card) -> Settings:
     """The least work for the busiest SM, which is mostly one block on each."""
-    sides, offered = fusion_of(problem).sides, choices(problem, gpu)
-    steps = sides * ceil_div(problem.k, STEP)  # that a block's warps share
+    offered, steps = choices(problem, gpu), ceil_div(problem.k, STEP)
     queues, split_cost = (
         (_fp8_queues, _FP8_SPLIT_COST) if is_fp8(problem) else (_four_bit_queues, _SPLIT_COST)
     )
@@ -76,7 +84,7 @@ def guess(problem: Problem, gpu: Card) -> Settings:
         cost = waves * own_steps * (rows + _STEP_COST + _TOKEN_COST * problem.m) + split_cost * (split > 1)
         for warps, unroll, late, prefetch in queues(problem, rows, own_steps, ceil_div(blocks, gpu.sm_count)):
             settings = schedule(gpu, name(problem), rows, warps, unroll, steps, split, late, prefetch)
-            if warps % sides == 0 and not _objection(problem, gpu, settings):
+            if not _objection(problem, gpu, settings):
                 ranked.append((cost, settings))
                 break
     return min(ranked, key=itemgetter(0))[1]
@@ -101,8 +109,7 @@ def _fp8_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> l
     queues = (
         _Queue(warps, unroll, late=True, prefetch=4)
         for warps, unroll in product(_WARPS, _UNROLLS)
-        if warps <= (16 if problem.m <= 8 else 8)
-        and warps * unroll <= max(fusion_of(problem).sides, steps * 2 // 3)
+        if warps <= (16 if problem.m <= 8 else 8) and warps * unroll <= max(1, steps * 2 // 3)
     )
     return sorted(queues, key=misfit)
 
@@ -112,7 +119,10 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     first = siblings[0]
     if reason := _objection(problem, gpu, settings):
         raise UnsupportedError(reason)
-    return skinny_kernel(
+    decoder = {**arguments.decoder, "BLOCKWISE": False}  # it scales every step, so all modes share a binary
+    if problem.fusion and is_fp8(problem) and problem.m <= _MOST_CONVERTED_TOKENS:
+        decoder["HALF"] = "fp16"  # to which FP8 decodes in a fifth of the instructions
+    launch = skinny_kernel(
         problem,
         {**settings, "kernel": FILE},
         blocks_a_batch=row_blocks(problem, rows),
@@ -131,9 +141,14 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
         ),
         shared_bytes=_shared_bytes(problem, settings),
         BLOCK_TOKENS=_tokens(problem),
-        **{**arguments.decoder, "BLOCKWISE": False},  # it scales every step, so all modes share a binary
+        **decoder,
         **arguments.epilogue,
     )
+    if not (problem.fusion and has_clusters(gpu) and launch.blocks <= gpu.sm_count):
+        return launch
+    # Under PDL, blocks pile up on the SMs that fall idle first, and take twice as long there. With over half
+    # of the shared memory, each gets an SM of its own.
+    return replace(launch, shared_bytes=max(launch.shared_bytes, most_shared_bytes(gpu) // 2 + 2**10))
 
 
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
