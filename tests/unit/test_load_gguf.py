@@ -46,7 +46,7 @@ def _gpt2s(name, layers):
 def test_other_types_are_widened_and_their_cost_is_said(path):
     kinds = {"attn_q": Kind.Q5_K, "attn_k": Kind.Q5_0, "token_embd": Kind.Q8_0}
     write_gguf(path, kind_of=lambda name, layers: kinds.get(name.split(".")[-2], Kind.Q4_K))
-    with pytest.warns(LtTunerWarning, match=r"1 Q8_0 and 2 Q5_K and 2 Q5_0 .* 0\.9 MB .* 0\.2 MB") as caught:
+    with pytest.warns(LtTunerWarning, match=r"2 Q5_0 and 2 Q5_K and 1 Q8_0 .* 0\.9 MB .* 0\.2 MB") as caught:
         model = load(path, "cpu")
     assert __file__ in [each.filename for each in caught]
     assert_near(model(IDS).logits, by_transformers(path)(IDS).logits, CLOSE)

@@ -81,7 +81,8 @@ class GgufCheckpoint:
                 keys.setdefault(tied, keys[source])
 
         tensors, layers, readers = {}, {}, dict[str, ReadLayer]()
-        for name, key in keys.items():
+        # The largest first, while the card has room for their blocks beside them.
+        for name, key in sorted(keys.items(), key=lambda each: -prod(self._entries[each[1]].stored_shape)):
             path, _, member = name.rpartition(".")
             module = model.get_submodule(path)
             if self._entries[key].kind in _KEPT and member == "weight" and _can_hold_blocks(module):
@@ -131,8 +132,8 @@ class GgufCheckpoint:
         entry = self._entries[key]
         numbers = numpy.arange(entry.shape[0], dtype=numpy.int32)[:, None]
         moved = self._converted(key, numpy.broadcast_to(numbers, entry.shape))
-        order = torch.from_numpy(numpy.array(moved[0] if is_transposed else moved[:, 0]))
-        return _KEPT[entry.kind](torch.from_numpy(entry.read()).to(device)[order.to(device)])
+        blocks = entry.read()[moved[0] if is_transposed else moved[:, 0]]
+        return _KEPT[entry.kind](torch.from_numpy(blocks).to(device))
 
     def _values(self, key: str) -> NDArray[Any]:
         import gguf
@@ -156,7 +157,7 @@ class GgufCheckpoint:
             if entry.kind not in _FLOATS:
                 by_kind[entry.kind].append(entry)
         if widened := [entry for entries in by_kind.values() for entry in entries]:
-            counts = " and ".join(f"{len(entries)} {kind}" for kind, entries in by_kind.items())
+            counts = " and ".join(f"{len(entries)} {kind}" for kind, entries in sorted(by_kind.items()))
             before = sum(prod(each.stored_shape) for each in widened)
             after = sum(prod(each.shape) for each in widened) * dtype.itemsize
             warnings.warn(
