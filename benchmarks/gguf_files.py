@@ -1,6 +1,6 @@
 """Writes GGUF files of Llama and GPT-2 models, as llama.cpp's converter lays them out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gguf
@@ -27,10 +27,9 @@ def write(
     path: Path,
     config: PreTrainedConfig,
     tensors: Iterator[Tensor],
-    tokens: Sequence[str] = (),
-    merges: Sequence[str] = (),
     **options: object,
 ) -> None:
+    """With a made-up tokeniser of the right size."""
     writer = gguf.GGUFWriter(path, config.model_type, **options)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_block_count(config.num_hidden_layers)
@@ -44,13 +43,12 @@ def write(
         writer.add_feed_forward_length(config.intermediate_size)
         writer.add_head_count_kv(config.num_key_value_heads)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_dimension_count(config.hidden_size // config.num_attention_heads)
+        writer.add_rope_dimension_count(config.head_dim)
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_tokenizer_model("gpt2")
-    writer.add_token_list(tokens or [f"t{index}" for index in range(config.vocab_size)])
-    writer.add_token_merges(
-        merges or [f"t {index}" for index in range(int(_MERGES_A_TOKEN * config.vocab_size))]
-    )
+    writer.add_token_list([f"t{index}" for index in range(config.vocab_size)])
+    writer.add_token_types([gguf.TokenType.NORMAL] * config.vocab_size)
+    writer.add_token_merges([f"t {index}" for index in range(int(_MERGES_A_TOKEN * config.vocab_size))])
     for name, values, kind in tensors:
         writer.add_tensor(name, values, raw_dtype=kind)
     writer.write_header_to_file()

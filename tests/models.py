@@ -43,7 +43,9 @@ def tiny_model(family, **changes):
     torch.manual_seed(0)
     shared = {"vocab_size": 101, "tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": None}
     kind = {"bert": AutoModelForMaskedLM, "t5": AutoModelForSeq2SeqLM}.get(family, AutoModelForCausalLM)
-    return kind.from_config(AutoConfig.for_model(family, **{**FAMILIES[family], **shared, **changes})).eval()
+    return kind.from_config(
+        AutoConfig.for_model(family, **{**FAMILIES.get(family, _DECODER), **shared, **changes})
+    ).eval()
 
 
 def wide_model(family, **changes):

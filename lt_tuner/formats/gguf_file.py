@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from lt_tuner.errors import InputError, UnsupportedError, first_line
 
+_WRITERS_OWN = ("GGUF.", "general.architecture", "general.alignment")
+
 
 class Entry(NamedTuple):
     file: Path
@@ -40,7 +42,8 @@ class Header(NamedTuple):
 
         writer = GGUFWriter(path, self.fields["general.architecture"])
         for name, value in self.fields.items():
-            if not name.startswith(("GGUF.", "general.architecture", "general.alignment")) and value != []:
+            is_long = isinstance(value, list) and name.startswith("tokenizer.")
+            if not (is_long or value == [] or name.startswith(_WRITERS_OWN)):
                 writer.add_key_value(name, value, *self.types[name][:2])
         writer.add_token_list(["a", "b"])
         for name in self.tensors:

@@ -43,6 +43,14 @@ def _gpt2s(name, layers):
     return Kind.Q6_K if "attn_qkv" in name else Kind.Q4_K
 
 
+def test_a_scaled_embedding_is_widened_while_its_tied_head_is_not(path):
+    write_gguf(path, "gemma2", head_dim=256, sliding_window=4096)
+    with pytest.warns(LtTunerWarning, match="1 Q6_K"):
+        model = load(path, "cpu")
+    assert type(model.lm_head) is lt_tuner.Q6KLinear
+    assert_near(model(IDS).logits, by_transformers(path)(IDS).logits, CLOSE)
+
+
 def test_other_types_are_widened_and_their_cost_is_said(path):
     kinds = {"attn_q": Kind.Q5_K, "attn_k": Kind.Q5_0, "token_embd": Kind.Q8_0}
     write_gguf(path, kind_of=lambda name, layers: kinds.get(name.split(".")[-2], Kind.Q4_K))

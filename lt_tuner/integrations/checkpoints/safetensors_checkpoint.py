@@ -184,6 +184,8 @@ def _format_of(
     """The layer's class, and the checkpoint's names for its arguments."""
     if "weight_packed" in members or _DIVIDES in members:
         return NVFP4Linear, ("weight_packed", "weight_scale", _DIVIDES)
+    if "weight_scale_2" in members:
+        return NVFP4Linear, NVFP4Linear.stored
     if (weight := members.get("weight")) and weight.dtype == "U8":
         sizes = (size for size in _K_QUANTS if weight.shape[1:] == [k // q4k.BLOCK * size])
         kind = _K_QUANTS.get(next(sizes, 0), NVFP4Linear)
