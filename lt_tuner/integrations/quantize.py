@@ -71,7 +71,7 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None) -> Mode
     return model
 
 
-def mark_quantized(model: nn.Module) -> None:
+def mark_quantized(model: Any) -> None:
     """Tells transformers that it can neither tie these layers again nor load what it saves of them."""
     layers = {
         name
@@ -80,7 +80,8 @@ def mark_quantized(model: nn.Module) -> None:
     }
     if layers and hasattr(model, "all_tied_weights_keys"):
         untie(model, layers)
-        vars(model.config).setdefault("quantization_config", {"quant_method": QUANT_METHOD})
+        if not getattr(model.config, "quantization_config", None):
+            model.config.quantization_config = {"quant_method": QUANT_METHOD}
 
 
 def untie(model: Any, layers: Iterable[str]) -> None:
