@@ -36,6 +36,8 @@ def main() -> None:
         )
         if weights != "bf16":
             lt_tuner.quantize(model, weights)
+        if model.device.type == "cpu":  # where bf16 products may take fifty times as long
+            model.float()
         layers = sum(isinstance(each, QuantizedLinear) for each in model.modules())
         rows.append(
             [weights, layers, f"{exp(fmean(float(model(each, labels=each).loss) for each in windows)):.2f}"]
