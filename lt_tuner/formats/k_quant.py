@@ -117,4 +117,4 @@ class Q6KWeight(KQuantWeight):
 def row_ranges(n: int, k: int) -> list[slice]:
     """Few enough rows at a time that the temporaries stay small."""
     step = max(1, _WEIGHTS_AT_ONCE // max(k, 1))
-    return [slice(first, first + step) for first in range(0, n if k else 0, step)]
+    return [slice(first, min(first + step, n)) for first in range(0, n if k else 0, step)]

@@ -56,15 +56,15 @@ def quantize(values: torch.Tensor, *, alpha: float | None = None) -> tuple[torch
             f"the last dimension must be a multiple of 16, but the shape is {tuple(values.shape)}"
         )
     groups = values.detach().float().unflatten(-1, (values.shape[-1] // BLOCK, BLOCK))
-    sizes = groups.abs().amax(-1) / e2m1.LARGEST
-    largest = float(groups.abs().max()) if sizes.numel() else 0.0
+    sizes = groups.abs().amax(-1)
+    largest = float(sizes.max()) if sizes.numel() else 0.0
     if not isfinite(largest):
         raise InputError("NVFP4 cannot hold infinities or NaN")
     if alpha is None:
         alpha = alpha_for(largest)
     if not isinstance(alpha, int | float) or not 0 < alpha < float("inf"):
         raise InputError(f"alpha must be a positive number, not {alpha!r}")
-    scales = (sizes / alpha).clamp(max=_LARGEST_SCALE).to(SCALE_DTYPE)
+    scales = (sizes / e2m1.LARGEST / alpha).clamp(max=_LARGEST_SCALE).to(SCALE_DTYPE)
     steps = scales.float().unsqueeze(-1)
     codes = torch.where(steps > 0, groups / alpha / steps, 0)
     return e2m1.pack(codes.flatten(-2)), scales, float(alpha)

@@ -1,6 +1,6 @@
 """A linear layer for each format. Each is made from the tensors of its `state_dict`, or by `quantize`."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,7 +13,7 @@ from lt_tuner.integrations.layers.base import HALVES, QuantizedLinear, multiply
 from lt_tuner.ops.call import Function, check_tensors, check_together
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, scale_mode_of
 from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
-from lt_tuner.problems.scale_modes import BLOCKS
+from lt_tuner.ops.quantised.scale_grid import spread
 
 _E4M3 = torch.float8_e4m3fn
 
@@ -37,6 +37,13 @@ class KQuantLinear(QuantizedLinear):
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
         return multiply(self._function, (), x, self.codes, self.scales, self.bias, x_dtypes=self._x_dtypes)
+
+    def _groups(self, rows: slice | torch.Tensor) -> Any:
+        return self._kind._format.unpack(self.codes[:, rows], self.scales[:, rows])
+
+    def _decoded(self, rows: slice | torch.Tensor) -> torch.Tensor:
+        weights: torch.Tensor = self._groups(rows).weights(torch.float32)
+        return weights
 
     def _standard(self) -> tuple[torch.Tensor, ...]:
         width = self.in_features // q4k.BLOCK * self._kind._format.BLOCK_BYTES
@@ -65,11 +72,8 @@ class Q4KLinear(KQuantLinear):
         blocks = [fit_blocks(weights[rows].float()) for rows in row_ranges(*weights.shape)]
         return cls(torch.cat(blocks), dtype=weights.dtype)
 
-    def _decoded(self, rows: slice | torch.Tensor) -> torch.Tensor:
-        return q4k.unpack(self.codes[:, rows], self.scales[:, rows]).weights(torch.float32)
-
     def _blocks(self, rows: slice) -> torch.Tensor:
-        codes = q4k.unpack(self.codes[:, rows], self.scales[:, rows]).codes
+        codes = self._groups(rows).codes
         return q4k.with_codes(codes.new_tensor(self._headers[rows]), codes.unflatten(1, (-1, 8)))
 
     def _copy(self, other: QuantizedLinear, assign: bool) -> None:
@@ -80,11 +84,8 @@ class Q4KLinear(KQuantLinear):
 class Q6KLinear(KQuantLinear):
     _kind, _function = Q6KWeight, Q6K_LINEAR
 
-    def _decoded(self, rows: slice | torch.Tensor) -> torch.Tensor:
-        return q6k.unpack(self.codes[:, rows], self.scales[:, rows]).weights(torch.float32)
-
     def _blocks(self, rows: slice) -> torch.Tensor:
-        return q6k.write_blocks(q6k.unpack(self.codes[:, rows], self.scales[:, rows]))
+        return q6k.write_blocks(self._groups(rows))
 
 
 class NVFP4Linear(QuantizedLinear):
@@ -168,10 +169,8 @@ class FP8Linear(QuantizedLinear):
         return multiply(FP8_LINEAR, (), x, self.codes, self.scales, self.bias)
 
     def _decoded(self, rows: slice) -> torch.Tensor:
-        _, (down, along) = BLOCKS[self._mode]
-        row, k = (torch.arange(size, device=self.codes.device) for size in self.codes.shape)
-        grid: torch.Tensor = torch.atleast_2d(self.scales)
-        return self.codes[rows].float() * grid[row[rows, None] // down, k // along]
+        at = slice(0, 1), rows, slice(0, self.in_features)
+        return self.codes[rows].float() * spread(torch.atleast_2d(self.scales), self._mode, "scale_b", at)
 
     def _standard(self) -> tuple[torch.Tensor, ...]:
         return self.codes, self.scales
