@@ -2,6 +2,8 @@
 
 import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import lru_cache
 from math import prod
@@ -27,12 +29,13 @@ class Entry(NamedTuple):
 
     def read(self) -> NDArray[Any]:
         """Not through a memory map, whose pages would stay in the process's memory."""
-        count = prod(self.stored_shape)
-        return numpy.fromfile(self.file, self.dtype, count, offset=self.offset).reshape(self.stored_shape)
+        with _reading(self.file):
+            values = numpy.fromfile(self.file, self.dtype, prod(self.stored_shape), offset=self.offset)
+        return values.reshape(self.stored_shape)
 
 
 class Header(NamedTuple):
-    fields: dict[str, Any]  # but for arrays of strings, as a tokeniser has
+    fields: dict[str, Any]  # but for arrays of strings, and the tokeniser's other arrays
     types: dict[str, list[Any]]  # of the fields, and of an array's elements
     tensors: dict[str, Entry]
 
@@ -42,8 +45,7 @@ class Header(NamedTuple):
 
         writer = GGUFWriter(path, self.fields["general.architecture"])
         for name, value in self.fields.items():
-            is_long = isinstance(value, list) and name.startswith("tokenizer.")
-            if not (is_long or value == [] or name.startswith(_WRITERS_OWN)):
+            if value != [] and not name.startswith(_WRITERS_OWN):
                 writer.add_key_value(name, value, *self.types[name][:2])
         writer.add_token_list(["a", "b"])
         for name in self.tensors:
@@ -54,13 +56,19 @@ class Header(NamedTuple):
         writer.close()
 
 
-def read_header(path: str | os.PathLike[str]) -> Header:
+@contextmanager
+def _reading(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def read_header(path: str | os.PathLike[str]) -> Header:
+    with _reading(path):
         file = Path(path).expanduser().resolve()
         status = file.stat()
         return _header(file, status.st_mtime_ns, status.st_size)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def read_blocks(path: str | os.PathLike[str], name: str, kind: str) -> torch.Tensor:
@@ -102,7 +110,13 @@ def _header(file: Path, modified_ns: int, size: int) -> Header:
 
     try:
         reader = Reader(file)
-        fields = {name: each.contents() for name, each in reader.fields.items() if each.types}
+        fields = {
+            name: bytes(each.parts[-1]).decode(errors="replace")
+            if each.types == [GGUFValueType.STRING]
+            else each.contents()
+            for name, each in reader.fields.items()
+            if each.types and not (GGUFValueType.ARRAY in each.types and name.startswith("tokenizer."))
+        }
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError, struct.error) as error:
         raise InputError(
             f"{file} is cut short, or is no GGUF file that gguf can read: {first_line(error)}"

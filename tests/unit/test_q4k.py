@@ -10,6 +10,7 @@ import torch
 
 from lt_tuner import InputError, Q4KWeight, UnsupportedError
 from lt_tuner.formats import k_quant
+from lt_tuner.formats.gguf_file import read_header
 from lt_tuner.formats.q4k_fit import fit_blocks
 from tests.four_bit_data import q4k_blocks
 
@@ -153,6 +154,19 @@ def test_a_file_that_is_missing_foreign_or_cut_anywhere_is_named(tmp_path):
     for path in (tmp_path, tmp_path / "absent", big_endian, *tmp_path.glob("[0-9]*")):
         with pytest.raises(InputError, match=path.name):
             Q4KWeight.from_gguf(path, "blk.0.attn_q.weight")
+
+
+def test_metadata_that_is_no_utf8_does_not_hide_a_tensor(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf")
+    path.write_bytes(path.read_bytes().replace(b"llama", b"ll\xe1ma"))
+    assert torch.equal(Q4KWeight.from_gguf(path, "blk.0.attn_q.weight").dequantize(torch.float64), WEIGHTS)
+
+
+def test_a_file_that_goes_after_its_header_is_read_is_named(tmp_path):
+    entry = read_header(path := write_gguf(tmp_path / "model.gguf")).tensors["norm.weight"]
+    path.unlink()
+    with pytest.raises(InputError, match=r"cannot read .*model\.gguf"):
+        entry.read()
 
 
 def test_without_gguf_the_extra_is_named(tmp_path, monkeypatch):
