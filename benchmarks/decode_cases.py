@@ -15,12 +15,14 @@ from transformers import (
     LlamaConfig,
     PreTrainedConfig,
     PreTrainedModel,
+    Qwen3MoeConfig,
     StaticCache,
 )
 
 import lt_tuner
 from benchmarks import gguf_files
 from lt_tuner.integrations.layers.base import QuantizedLinear
+from lt_tuner.integrations.layers.experts import is_experts
 
 CACHED_TOKENS, NEW_TOKENS, CACHE_LENGTH = 128, 256, 512
 GGUF = "Q4_K_M"
@@ -37,6 +39,7 @@ CONFIGS = {
     ),
     "Llama-3-8B": LlamaConfig(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, **_LLAMA),
     "BERT-base": BertConfig(),
+    "Qwen3-30B-A3B": Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True),
 }
 
 Step = Callable[[], torch.Tensor]
@@ -65,6 +68,7 @@ CASES = [
     Case("BERT-base", 32, 128),
     *(Case("Llama-3-8B", 1, tokens, GGUF) for tokens in (1, 2048)),
     *(Case("Llama-3-8B", batch, 1, weights) for batch in (1, 32) for weights in ("q4k", "nvfp4", "fp8")),
+    Case("Qwen3-30B-A3B", 1, 1),
 ]
 
 
@@ -128,8 +132,15 @@ def weight_bytes(model: PreTrainedModel) -> int:
     """Those that every step reads."""
     layers = [each for name, each in model.named_modules(remove_duplicate=False) if "embed" not in name]
     dense = sum(each.weight.nbytes for each in layers if isinstance(each, torch.nn.Linear))
-    return dense + sum(
-        each.codes.nbytes + each.scales.nbytes for each in layers if isinstance(each, QuantizedLinear)
+    chosen = (
+        each.nbytes * layer.config.num_experts_per_tok // len(each)
+        for layer in filter(is_experts, layers)
+        for each in layer.parameters()
+    )
+    return (
+        dense
+        + sum(chosen)
+        + sum(each.codes.nbytes + each.scales.nbytes for each in layers if isinstance(each, QuantizedLinear))
     )
 
 

@@ -42,6 +42,8 @@ def search(
     scale_layout: str | None = None,
     dim: int | None = None,
     fusion: str | None = None,
+    experts: int | None = None,
+    top_k: int | None = None,
     upgrade: PathLike | None = None,
     budget: float | None = None,
     total_budget: float | None = None,
@@ -72,6 +74,8 @@ def search(
         scale_layout=scale_layout,
         dim=dim,
         fusion=fusion,
+        experts=experts,
+        top_k=top_k,
     )
     files = [] if from_ is None else [from_] if isinstance(from_, str | os.PathLike) else from_
     workload = Workload(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from lt_tuner import Q4KWeight, Q6KWeight, dispatcher
+from tests.experts_data import layer_inputs
 from tests.four_bit_data import nvfp4_matrix, q4k_blocks, q6k_blocks
 from tests.helpers import integers
 
@@ -49,6 +50,11 @@ CASES = {
     "w8a16_linear": Case(
         lambda *given: dispatcher.fp8_linear(*given, quantize_x=False),
         lambda m: (integers(m, K), integers(N, K, dtype=FP8), torch.tensor(0.5)),
+    ),
+    "experts": Case(dispatcher.experts, lambda m: layer_inputs(m, 64, 24, 4, 2)),
+    "grouped_matmul": Case(
+        dispatcher.grouped_matmul,
+        lambda m: (integers(m, K), integers(3, K, N), torch.tensor([1, 1, m], dtype=torch.int32)),
     ),
     "cumsum": Case(lambda x: dispatcher.cumsum(x, 0), lambda m: (integers(m, N),)),
     "nvfp4_gemv": Case(

@@ -17,6 +17,14 @@ def scan(shape, dtype, out_dtype=None):
     return problem(shape, op="cumsum", dim=1, dtype=dtype, out_dtype=out_dtype)
 
 
+def experts(shape, count, top_k, **options):
+    return problem(shape, op="experts", experts=count, top_k=top_k, **options)
+
+
+def grouped(shape, groups, **options):
+    return problem(shape, op="grouped_matmul", experts=groups, **options)
+
+
 GEMV = [
     problem("1x1000x4104", layout="nt", dtype="bf16"),
     problem("2x77x1001", layout="nt", epilogue="bias_relu"),
@@ -115,6 +123,28 @@ FUSED = {
         problem("4x140x4160", op="fused_nvfp4_linear", dtype="bf16", fusion="norm gelu residual"),
     ],
 }
+EXPERTS = [
+    experts("1x1536x2056", 40, 8, dtype="bf16"),
+    experts("5x154x1001", 7, 3, fusion="gelu"),
+    experts("700x400x328", 70, 4, dtype="bf16", fusion="gelu_tanh"),
+    experts("333x272x136", 3, 2),
+    experts("40x150x72", 300, 18, dtype="bf16"),
+    experts("2x512x1040", 9, 6, dtype="bf16", scale_mode="128x128"),
+    experts("4x416x2064", 8, 2, scale_mode="row"),
+    experts("1x96x80", 4, 1, dtype="bf16", scale_mode="tensor"),
+    experts("300x768x400", 6, 2, scale_mode="128x128"),
+    experts("260x160x272", 5, 3, dtype="bf16", scale_mode="row"),
+    experts("3x74x131", 5, 2, dtype="bf16", scale_mode="row"),
+]
+GROUPED = [
+    grouped("1000x520x264", 5, dtype="bf16", layout="nt"),
+    grouped("777x328x1001", 3, dtype="bf16"),
+    grouped("900x200x136", 67),
+    grouped("150x131x77", 4),
+    grouped("300x1001x72", 2, layout="nt"),
+    problem("130x20001x136", layout="nt", epilogue="bias_gelu_tanh"),
+    problem("600x131x520", layout="nt", dtype="bf16"),
+]
 SCAN = [
     scan("1x1023", "fp32"),
     scan("1x1500001", "fp32"),
@@ -155,6 +185,8 @@ KERNEL_CASES = [
     *(("four_bit", each) for each in FOUR_BIT),
     *(("fp8", each) for each in FP8),
     *((name, each) for name, problems in FUSED.items() for each in problems),
+    *(("experts", each) for each in EXPERTS),
+    *(("tiled", each) for each in GROUPED),
 ]
 
 

@@ -35,6 +35,24 @@ FAMILIES = {
         "feed_forward_proj": "gated-gelu",
     },
 }
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": {**_DECODER, **_EXPERTS},
+    "qwen3_moe": {**_DECODER, **_EXPERTS, "moe_intermediate_size": 128, "head_dim": 32},
+    "deepseek_v3": {
+        **_DECODER,
+        "num_key_value_heads": 2,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "moe_intermediate_size": 40,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+    },
+}
+_SIZES = FAMILIES | MIXTURES | {"gpt_oss": {**_DECODER, **_EXPERTS, "head_dim": 32}}
 
 
 def tiny_model(family, **changes):
@@ -44,7 +62,7 @@ def tiny_model(family, **changes):
     shared = {"vocab_size": 101, "tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": None}
     kind = {"bert": AutoModelForMaskedLM, "t5": AutoModelForSeq2SeqLM}.get(family, AutoModelForCausalLM)
     return kind.from_config(
-        AutoConfig.for_model(family, **{**FAMILIES.get(family, _DECODER), **shared, **changes})
+        AutoConfig.for_model(family, **{**_SIZES.get(family, _DECODER), **shared, **changes})
     ).eval()
 
 

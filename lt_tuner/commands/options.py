@@ -76,9 +76,13 @@ Fusion = Annotated[
     str | None,
     _problem(
         help="For the fused operations, a list: norm; widths such as 4096+1024+1024, or a gate "
-        "(silu, gelu, gelu_tanh); residual."
+        "(silu, gelu, gelu_tanh); residual. For experts, the gate."
     ),
 ]
+Experts = Annotated[
+    str | None, _problem(metavar="COUNT", help="For experts and grouped_matmul: how many there are.")
+]
+TopK = Annotated[str | None, _problem(metavar="COUNT", help="For experts: how many each token has.")]
 
 Cache = Annotated[
     Path | None,
@@ -113,6 +117,8 @@ _PROBLEM_OPTIONS = {
     "scale_layout": ScaleLayout,
     "dim": Dim,
     "fusion": Fusion,
+    "experts": Experts,
+    "top_k": TopK,
 }
 
 

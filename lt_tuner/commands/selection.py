@@ -22,13 +22,13 @@ class Selection:
         entries = replace(workload, shapes=()).entries(given)
         self.calls = CallCounts(entries) if entries else None  # from files and a model, where those are given
         rule = RULES[op := parse_op(given.op)]
-        of_sizes = ProblemOptions(op=rule.fuses or op, dim=given.dim)
+        of_sizes = ProblemOptions(op=None if rule.has_experts else rule.fuses or op, dim=given.dim)
         self._sizes = [make_problem(each, of_sizes) for each in workload.shapes]
         self._required = {
             name: parse(value) for name, parse in OPTION_PARSERS.items() if (value := getattr(given, name))
         }
         if given.op:
-            self._required["op"] = op if rule.fuses else make_problem("2x1x256", given).op
+            self._required["op"] = op if rule.fuses or rule.has_experts else make_problem("2x1x256", given).op
         self._layout = str(self._required.pop("layout", rule.layout or ""))
 
     def wants(self, problem: Problem) -> bool:

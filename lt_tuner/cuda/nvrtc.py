@@ -36,6 +36,9 @@ class Variant(NamedTuple):
         plain = {macro: int(value) if isinstance(value, int) else value for macro, value in defines.items()}
         return cls(source_files()[f"{name}.cu"], tuple(sorted(plain.items())))
 
+    def with_defines(self, **defines: int | str) -> "Variant":
+        return self.of(self.path.stem, **dict(self.defines), **defines)
+
 
 def check_capability(capability: tuple[int, int]) -> None:
     if capability < OLDEST:

@@ -8,6 +8,7 @@ Nothing here tunes, and nothing happens before the first call.
 import torch
 
 from lt_tuner.dispatcher.fused import FP8Weight, NVFP4Weight, fused_linear, gated_linear, multi_linear
+from lt_tuner.dispatcher.mixtures import experts, grouped_matmul
 from lt_tuner.errors import InputError
 from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight
 from lt_tuner.formats.q4k_weight import Q4KWeight
@@ -35,9 +36,11 @@ __all__ = [
     "Stats",
     "configure",
     "cumsum",
+    "experts",
     "fp8_linear",
     "fused_linear",
     "gated_linear",
+    "grouped_matmul",
     "linear",
     "matmul",
     "multi_linear",

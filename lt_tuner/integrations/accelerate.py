@@ -13,16 +13,24 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
+from torch.overrides import TorchFunctionMode
 
 from lt_tuner.cuda.torch_state import is_plain
 from lt_tuner.errors import LtTunerWarning
-from lt_tuner.integrations import operators  # noqa: F401 (for torch.compile)
-from lt_tuner.integrations.layers import compressed_tensors, foreign
-from lt_tuner.integrations.layers.base import QuantizedLinear
-from lt_tuner.integrations.layers.survey import conv1d, is_a_product, layers_of, multiplied_by_owners
+from lt_tuner.integrations import experts_interface, operators  # noqa: F401 (the latter for torch.compile)
+from lt_tuner.integrations.layers import compressed_tensors, experts, foreign
+from lt_tuner.integrations.layers.packed import PackedModule
+from lt_tuner.integrations.layers.survey import (
+    conv1d,
+    is_a_product,
+    layers_of,
+    multiplied_by_owners,
+    routers_in,
+)
 from lt_tuner.ops.call import Function
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR
 from lt_tuner.routing.fast_path import NO_FAST_PATH, FastPath
@@ -41,14 +49,19 @@ class _Routing(NamedTuple):
 
 
 def accelerate(model: Model) -> Model:
-    """Routes `nn.Linear` and transformers' `Conv1D`, FP8 and NVFP4 layers through the dispatcher, in place.
+    """Routes `nn.Linear`, and transformers' `Conv1D`, FP8, NVFP4, experts and routers, in place.
 
     An `LtTunerWarning` names those that were left alone, and why.
     """
     layers, left_alone = layers_of(model), defaultdict[str, list[str]](list)
     unused = set(multiplied_by_owners(layers))
     compressed_tensors.route(layers.values())
+    for router in routers_in(layers).values():
+        if _STOCK not in vars(_class_of(router)):
+            _set_class(router, _routed(_class_of(router)))
     for name, layer in layers.items():
+        if experts.is_experts(layer) and not experts.obstacle(layer):
+            experts_interface.route(layer)
         if _routing(_class_of(layer)) and not (
             foreign.obstacle(layer) or compressed_tensors.is_quantised(layer)
         ):
@@ -74,6 +87,7 @@ def restore(model: Model) -> Model:
     """Undoes `accelerate`."""
     for layer in layers_of(model).values():
         compressed_tensors.restore(layer)
+        experts_interface.restore(layer)
         if stock := vars(_class_of(layer)).get(_STOCK):
             _set_class(layer, stock)
             vars(layer).pop(_LAST, None)
@@ -113,14 +127,29 @@ def _conv1d_forward(self: Any, x: torch.Tensor) -> torch.Tensor:
     return _forward(self, x)
 
 
+class _LinearIsOurs(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs:
+            return ROUTER.dispatch(LINEAR, (None, None), [each for each in args if each is not None], None)
+        return func(*args, **kwargs or {})
+
+
+def _router_forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Each model's router has a `forward` of its own, with one `F.linear` among its steps."""
+    with _LinearIsOurs():
+        return self._lt_tuner_stock.forward(self, *arguments, **keywords)
+
+
 # A bound method is pickled by its name.
-_forward.__name__ = _conv1d_forward.__name__ = "forward"
+_forward.__name__ = _conv1d_forward.__name__ = _router_forward.__name__ = "forward"
 
 
 def _obstacle(layer: nn.Module) -> str:
     """Why the layer's product does not reach a plan. Empty if it does."""
-    if isinstance(layer, QuantizedLinear) or compressed_tensors.is_routed(layer):
+    if isinstance(layer, PackedModule) or compressed_tensors.is_routed(layer):
         return ""
+    if experts.is_experts(layer):
+        return experts.obstacle(layer)
     if compressed_tensors.is_quantised(layer):
         return "compressed-tensors has decompressed the model, or must do so for another format"
     if reason := foreign.obstacle(layer):
@@ -177,8 +206,7 @@ def _routing(stock: type[nn.Module]) -> _Routing | None:
 
 @cache
 def _routed(stock: type) -> type[nn.Module]:
-    routing = _routing(stock)
-    assert routing is not None
+    routing = _routing(stock) or _Routing(_router_forward)
     members = {
         "forward": routing.forward,
         "__module__": stock.__module__,  # by which torch.fx knows a leaf

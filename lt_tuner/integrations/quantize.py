@@ -11,8 +11,11 @@ from torch import nn
 from lt_tuner.cuda.torch_state import is_plain
 from lt_tuner.errors import InputError, UnsupportedError
 from lt_tuner.integrations.accelerate import restore, stock_class
+from lt_tuner.integrations.layers import experts
 from lt_tuner.integrations.layers.base import QuantizedLinear
+from lt_tuner.integrations.layers.fp8_experts import FP8Experts
 from lt_tuner.integrations.layers.linear import FP8Linear, NVFP4Linear, Q4KLinear
+from lt_tuner.integrations.layers.packed import PackedModule
 from lt_tuner.integrations.layers.survey import (
     conv1d,
     is_a_product,
@@ -20,6 +23,7 @@ from lt_tuner.integrations.layers.survey import (
     matrix_of,
     multiplied_by_owners,
     warn_of,
+    weight_names,
 )
 from lt_tuner.problems import spelling
 
@@ -38,6 +42,7 @@ _LARGEST_Q4K = 2**14  # so that a group's scale and middle stay within fp16
 def quantize(model: Model, format: str, *, layers: Choice | None = None) -> Model:
     """Converts the model's linear layers to "q4k", "nvfp4" or "fp8", in place and one at a time.
 
+    "fp8" also converts transformers' layers of experts.
     `layers` chooses them: by patterns of their names, such as "*.mlp.*", or by a function of (name, layer).
     By default it is all but the output head. An `LtTunerWarning` names any others that are left, and why.
     """
@@ -58,7 +63,8 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None) -> Mode
         by_reason[reasons.get(layer) or _obstacle(kind, layer)].append(name)
     converted, title = by_reason.pop("", []), type(model).__name__
     for name in converted:
-        _check_values(kind, name or title, products[name].weight)
+        for weight in _weights_of(products[name]):
+            _check_values(kind, name or title, weight)
     try:
         for name in converted:
             _convert(kind, name or title, products[name])
@@ -74,9 +80,7 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None) -> Mode
 def mark_quantized(model: Any) -> None:
     """Tells transformers that it can neither tie these layers again nor load what it saves of them."""
     layers = {
-        name
-        for name, each in model.named_modules(remove_duplicate=False)
-        if isinstance(each, QuantizedLinear)
+        name for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, PackedModule)
     }
     if layers and hasattr(model, "all_tied_weights_keys"):
         untie(model, layers)
@@ -121,20 +125,27 @@ def _heads(modules: dict[str, Any]) -> list[nn.Module]:
 
 def _obstacle(kind: type[QuantizedLinear], layer: Any) -> str:
     """Why it cannot be converted. Empty if it can."""
-    if isinstance(layer, QuantizedLinear):
+    if isinstance(layer, PackedModule) or experts.is_fp8(layer):
         return "it is quantised already"
-    if stock_class(layer) not in (nn.Linear, conv1d()):
+    if experts.is_experts(layer):
+        if reason := experts.other_formula(layer) if kind is FP8Linear else 'experts take only "fp8"':
+            return reason
+    elif stock_class(layer) not in (nn.Linear, conv1d()):
         return f"{type(layer).__name__} is no plain nn.Linear or Conv1D"
     if "forward" in vars(layer):
         return "something has replaced its forward, as a device_map does"
-    weight = layer._parameters.get("weight")
+    weight = _weights_of(layer)[0]
     if not is_plain(weight) or weight.is_meta or weight.element_size() < 2 or not weight.is_floating_point():
         return "its weight is no plain floating-point parameter"
     if not weight.numel():
         return "it is empty"
-    if matrix_of(layer).shape[1] % kind.k_multiple:
+    if kind.k_multiple > 1 and matrix_of(layer).shape[1] % kind.k_multiple:
         return f"its number of inputs is no multiple of {kind.k_multiple}"
     return ""
+
+
+def _weights_of(layer: nn.Module) -> list[Any]:
+    return [layer._parameters.get(name) for name in weight_names(layer)]
 
 
 def _check_values(kind: type[QuantizedLinear], name: str, weight: Any) -> None:
@@ -145,7 +156,10 @@ def _check_values(kind: type[QuantizedLinear], name: str, weight: Any) -> None:
 
 def _convert(kind: type[Q4KLinear | NVFP4Linear | FP8Linear], name: str, layer: nn.Module) -> None:
     try:
-        quantized = kind.quantize(matrix_of(layer))
+        stacks = [each.detach() for each in _weights_of(layer)]
+        quantized = (
+            FP8Experts.quantize(*stacks) if experts.is_experts(layer) else kind.quantize(matrix_of(layer))
+        )
     except torch.OutOfMemoryError:
         raise UnsupportedError(
             f"there is too little memory to quantise {name}. The layers before it are converted: "

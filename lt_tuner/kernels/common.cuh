@@ -57,7 +57,8 @@ template <class T> __device__ u32 fma_x2(u32 first, u32 second, u32 addend = 0x8
 }
 
 // Neighbouring elements that move in as few instructions as the hardware allows.
-template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack {
+template <class T, int COUNT>
+struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * (COUNT & -COUNT) : 16) Pack {
     T at[COUNT];
 };
 

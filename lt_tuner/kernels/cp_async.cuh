@@ -34,7 +34,38 @@ template <int PENDING> __device__ void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// A CUtensorMap, as cuda/tensor_map.py makes it.
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
 #if __CUDA_ARCH__ >= 900
+// Counts as one arrival, once this thread's earlier cp.async have landed.
+__device__ inline void cp_async_mbarrier_arrive(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void prefetch_tensor_map(const TensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// What is read only `once` should not push out of L2 what will be read again.
+__device__ inline u64 l2_policy(bool once) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return once ? first : normal;
+}
+
+// One box of a map with three dimensions, the innermost first. Zeros arrive for what lies outside.
+__device__ inline void tma_load(u32 to, const TensorMap& map, u32 x, u32 y, u32 z, u32 barrier, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
+        : "memory");
+}
+
 // Ordinary writes to shared memory need it before TMA or wgmma reads them.
 __device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

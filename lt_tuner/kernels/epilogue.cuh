@@ -3,6 +3,7 @@
 #include "common.cuh"
 
 enum Activation : i64 { NONE, RELU, GELU_TANH };  // in the order of ACTIVATIONS in problems/problem.py
+enum class Gate { NONE, SILU, GELU, GELU_TANH };  // in the order of GATES in problems/fusion.py
 
 __device__ inline float activate(float value, Activation activation) {
     if (activation == RELU) return value < 0 ? 0 : value;  // keeps NaN, as torch does
@@ -11,6 +12,12 @@ __device__ inline float activate(float value, Activation activation) {
 }
 
 __device__ inline float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
+
+__device__ inline float gated(Gate kind, float gate, float up) {
+    if (kind == Gate::SILU) return silu(gate) * up;
+    if (kind == Gate::GELU) return 0.5f * gate * erfcf(-0.7071067812f * gate) * up;
+    return activate(gate, GELU_TANH) * up;
+}
 
 // A global scale is a number, or lies on the device.
 __device__ inline float alpha_of(const float* on_device, double number) {

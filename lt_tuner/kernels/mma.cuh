@@ -47,3 +47,13 @@ __device__ inline Vector ldmatrix_x4(u32 address) {
                  : "memory");
     return x;
 }
+
+// The same where each 8x8 matrix is stored transposed.
+__device__ inline Vector ldmatrix_x4_trans(u32 address) {
+    Vector x;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
+                 : "r"(address)
+                 : "memory");
+    return x;
+}

@@ -23,6 +23,16 @@ __device__ void lane_sums(const float (&values)[COUNT], Keep keep, int first = 0
     }
 }
 
+// Each lane's value joined with those of all lower lanes.
+template <class Join> __device__ u32 warp_scan(u32 value, Join join) {
+#pragma unroll
+    for (u32 distance = 1; distance < 32; distance *= 2) {
+        const u32 lower = __shfl_up_sync(WHOLE_WARP, value, distance);
+        if (threadIdx.x % 32 >= distance) value = join(lower, value);
+    }
+    return value;
+}
+
 __device__ inline u32 half_warp_max(u32 value) {
     const bool upper = threadIdx.x & 16;
     const u32 below = __reduce_max_sync(WHOLE_WARP, upper ? 0 : value);

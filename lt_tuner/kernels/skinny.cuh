@@ -1,5 +1,6 @@
 // The frame of every product with few tokens: a block owns a few rows of weights, and its warps share K.
-// With `split` above 1, so do the blocks of a cluster (split-K). All sums are added in a fixed order.
+// With `split` above 1, so do the blocks of a cluster (split-K), except among experts. All sums are added in
+// a fixed order.
 #pragma once
 #include "fusion.cuh"
 #include "mbarrier.cuh"
@@ -21,7 +22,7 @@ template <u32 DEPTH, u32 STEPS> struct Slice {
               rank = blockIdx.x - (cluster << split_bits);
     const u32 batch = cluster / u32(schedule.blocks_a_batch), block = cluster % u32(schedule.blocks_a_batch);
     const u32 warp = threadIdx.x / 32, k = schedule.k,
-              first = (rank * SIDE_WARPS + (GATE ? warp % SIDE_WARPS : warp)) * TURN,
+              first = (rank * SIDE_WARPS + (SIDES > 1 ? warp % SIDE_WARPS : warp)) * TURN,
               stride = SIDE_WARPS * TURN << split_bits;
 
     // Returns when the inputs may be read. All threads call `prefetch(at, length)` for each stretch of K.
@@ -95,7 +96,7 @@ __device__ void reduce_split_k(const Pack<float, WIDTH> (&sums)[WARPS][TOKENS][P
         return total;
     };
 #if __CUDA_ARCH__ >= 900
-    if (const u32 split_bits = slice.split_bits, rank = slice.rank; split_bits) {
+    if (const u32 split_bits = slice.split_bits, rank = slice.rank; !TOP && split_bits) {
         // The blocks take runs of packs in turn, and the others write theirs into its shared memory.
         constexpr u32 RUN = WIDTH == 1 ? 32 : 1;  // so that a warp's narrow stores go to one place
         __shared__ Sum inbox[TOKENS * COUNT + MOST_SPLITS * RUN];
@@ -135,10 +136,13 @@ __device__ void reduce_split_k(const Pack<float, WIDTH> (&sums)[WARPS][TOKENS][P
 //   load(at, ahead) -> Loaded, for the lane's step at K = at + ahead, where `ahead` is a constant
 //   add(Loaded), tokens() that are real, spill(sums[TOKENS][ROWS]) and store(token, row, a sum for each side)
 //   spill_squares(squares[TOKENS]), with NORM. Its sums lack the norm's gain, which needs all of x
+//   its warp's `slot` and the type of its Result, with experts
 template <class Part, class Arguments> __device__ void skinny_product(const Arguments& arguments) {
     const Slice<Part::DEPTH, UNROLL> slice{arguments.schedule};
-    const u32 k = slice.k, first = slice.first, stride = slice.stride;
+    u32 k = slice.k;
+    const u32 first = slice.first, stride = slice.stride;
     Part part(arguments, slice.batch, slice.block);
+    if constexpr (TOP > 0) k = part.slot.is_empty ? 0 : k;
     slice.start([&](u32 at, u32 length) { part.prefetch(at, length); });
 
     // Each turn ends with the next one's loads. Within a turn, ptxas would move each load down to its use.
@@ -148,6 +152,8 @@ template <class Part, class Arguments> __device__ void skinny_product(const Argu
         for (int step = 0; step < UNROLL; ++step) loaded[step] = part.load(at, step * Part::DEPTH);
     };
     load_turn(first);
+    __shared__ SlotWeights slot_weights;
+    if constexpr (SUMS_SLOTS) slot_weights.load(arguments.routing, part.slot);
 #pragma unroll 1
     for (u32 next = first + stride; next - stride < k; next += stride) {
         if (LATE && next >= k) pdl_launch_dependents();
@@ -168,6 +174,10 @@ template <class Part, class Arguments> __device__ void skinny_product(const Argu
             gain = arguments.norm_numbers.gain(squares.total(token, 1 << slice.split_bits), k);
         if constexpr (GATE)
             part.store(token, row, gain * totals.at[0].at[0], gain * totals.at[1].at[0]);
+        else if constexpr (SUMS_SLOTS)
+            part.store(token, row, slot_weights.sum<typename Part::Result>([&](int side) {
+                return totals.at[side].at[0];
+            }));
         else
             part.store(token, row, gain * totals.at[0].at[0]);
     };

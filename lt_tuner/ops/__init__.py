@@ -2,8 +2,10 @@
 
 from lt_tuner.ops.base import Operation
 from lt_tuner.ops.cumsum.op import Cumsum
+from lt_tuner.ops.experts.op import Experts
 from lt_tuner.ops.fp8_linear.op import Fp8Linear, W8A16Linear
 from lt_tuner.ops.fused.op import FusedProduct
+from lt_tuner.ops.grouped.op import GroupedMatmul
 from lt_tuner.ops.matmul.op import Matmul
 from lt_tuner.ops.nvfp4_gemv.op import Nvfp4Gemv
 from lt_tuner.ops.quantised.op import Nvfp4DualGemm, Nvfp4Linear, Nvfp4Matmul, Q4KLinear, Q6KLinear
@@ -21,6 +23,8 @@ _ALL = (
     Nvfp4DualGemm,
     Fp8Linear,
     W8A16Linear,
+    Experts,
+    GroupedMatmul,
 )
 OPERATIONS: dict[str, Operation] = {kind.name: kind() for kind in _ALL}
 OPERATIONS |= {

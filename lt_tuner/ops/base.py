@@ -10,6 +10,7 @@ from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import Spec
 from lt_tuner.ops.call import Function, Request, Translate
 from lt_tuner.problems import Problem
+from lt_tuner.problems.experts import experts_in_use
 from lt_tuner.solvers.base import Operands, Solver, TorchSolver
 from lt_tuner.store.record import Record
 
@@ -103,4 +104,16 @@ class Operation(ABC):
         return None
 
     def bytes_moved(self, problem: Problem) -> int:
-        return sum(spec.nbytes for spec in (*self.operand_specs(problem).values(), self.output_spec(problem)))
+        specs = self.operand_specs(problem)
+        others = (spec for name, spec in specs.items() if name not in self.rotated(problem))
+        return sum(spec.nbytes for spec in (*others, self.output_spec(problem))) + self.rotated_bytes_read(
+            problem
+        )
+
+    def rotated_bytes_read(self, problem: Problem) -> int:
+        """By one call, which on average takes only some of a stack of experts."""
+        specs, share = (
+            self.operand_specs(problem),
+            experts_in_use(problem) / problem.experts if problem.experts else 1,
+        )
+        return round(share * sum(specs[name].nbytes for name in self.rotated(problem)))

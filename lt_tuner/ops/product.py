@@ -107,7 +107,7 @@ class ProductOperation(Operation):
         """Draws a, times `unit`, then b and the bias."""
         for side, draw, factor in (("a", data.draw_a, unit), ("b", data.draw_b, 1.0)):
             matrix = _along_k(operands, side)
-            for batches, rows, ks in blocks(problem.batch, matrix.shape[1], problem.k):
+            for batches, rows, ks in blocks(len(matrix), matrix.shape[1], problem.k):
                 values = draw(Block(batches, rows, ks, generator))
                 if problem.dtype == FP4:
                     matrix[batches, rows, _packed(ks)] = e2m1.pack(values)

@@ -62,6 +62,8 @@ class Problem:
     fusion: str = ""  # as problems/fusion.py spells it
     first_m: int | None = None
     batch_invariant: bool = False
+    experts: int = 0  # or groups, each with weights of its own
+    top_k: int = 0  # experts for each token
 
     @property
     def rows(self) -> range:
@@ -95,6 +97,8 @@ class Problem:
             (self.fast_accum, "fast_accum"),
             (self.epilogue != "none", self.epilogue),
             (bool(self.fusion), self.fusion),
+            (bool(self.experts), f"experts={self.experts}"),
+            (bool(self.top_k), f"top_k={self.top_k}"),
             (self.batch_invariant, "batch_invariant"),
         )
         return " ".join([self.op, self.shape, self.dtype, *(text for on, text in details if on)])

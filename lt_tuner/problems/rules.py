@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 
 from lt_tuner.errors import InputError
-from lt_tuner.problems import fusion, spelling
+from lt_tuner.problems import experts, fusion, spelling
 from lt_tuner.problems.limits import MAX_RANGE_M, MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import (
     BITS,
@@ -56,6 +56,8 @@ class ProblemOptions:
     scale_layout: object = None
     dim: object = None
     fusion: object = None
+    experts: object = None
+    top_k: object = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Rule:
     x_dtypes: tuple[str, ...] = ()  # where it takes no others, the default first
     implied: Mapping[str, str] = field(default_factory=dict)  # its problems' values that no option spells
     fuses: str = ""  # the operation whose products it runs together
+    has_experts: bool = False  # its weights are a stack
+    has_top_k: bool = False  # of which each token takes several
 
 
 def make_problem(shape: spelling.Shape, options: ProblemOptions | None = None) -> Problem:
@@ -80,6 +84,10 @@ def make_problem(shape: spelling.Shape, options: ProblemOptions | None = None) -
     if _spelled_fusion(options.fusion or "") and not problem.fusion:
         raise InputError(
             f"{problem.op} takes no fusion: choose the operation from {', '.join(FUSED.values())}"
+        )
+    if not problem.experts and any(_count(name, getattr(options, name)) for name in ("experts", "top_k")):
+        raise InputError(
+            f"{problem.op} takes no experts or top_k: choose the operation experts or grouped_matmul"
         )
     return problem if first_m is None else over_range(problem, first_m)
 
@@ -121,7 +129,9 @@ def _objection(problem: Problem, batch_invariant: bool) -> str | None:
     """Every M is verified on the first rows of one set of operands."""
     if not RULES[problem.op].has_tokens:
         return "its M is not a number of tokens"
-    if problem.fusion and batch_invariant:
+    if problem.experts and not problem.top_k and batch_invariant:
+        return "a row's place decides its group"
+    if RULES[problem.op].fuses and batch_invariant:
         return "tune its ordinary products so, and they run in its place"
     if problem.m > MAX_RANGE_M:
         return f"each M is verified, so the limit is {MAX_RANGE_M:,}"
@@ -236,6 +246,42 @@ def _fused(single: str, sizes: Sequence[int], options: ProblemOptions) -> Proble
     if reason := fusion.objection(problem):
         raise InputError(f"{problem} cannot be tuned: {reason}")
     return problem
+
+
+def _experts(sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    mode = _given(options.scale_mode, spelling.parse_scale_mode, "none")
+    if mode not in ("none", *FP8_LINEAR_MODES):
+        raise InputError(f"experts take the scale modes {', '.join(FP8_LINEAR_MODES)} for FP8, not {mode}")
+    count, top_k = (_required("experts", name, getattr(options, name)) for name in ("experts", "top_k"))
+    gate = _spelled_fusion(options.fusion or "silu")
+    m, n, k = _three(sizes)
+    return _stacked(
+        experts.experts_problem(m, n, k, _x_dtype("experts", options), count, top_k, gate, mode), options
+    )
+
+
+def _grouped_matmul(sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    groups = _required("grouped_matmul", "experts", options.experts)
+    (m, n, k), layout = _three(sizes), _given(options.layout, spelling.parse_layout, "nn")
+    problem = experts.grouped_problem(m, n, k, _x_dtype("grouped_matmul", options), groups, layout)
+    return _stacked(problem, replace(options, layout=None))
+
+
+def _stacked(problem: Problem, options: ProblemOptions) -> Problem:
+    if reason := experts.objection(problem):
+        raise InputError(f"{problem} cannot be tuned: {reason}")
+    return _with_nothing_ignored(problem, options)
+
+
+def _required(op: str, name: str, value: object) -> int:
+    if not (count := _count(name, value)):
+        raise InputError(f"{op} needs the option {name}, as in --{name.replace('_', '-')} 8")
+    return count
+
+
+def _count(name: str, value: object) -> int:
+    """Other operations' problems have 0."""
+    return 0 if value is None or str(value).strip() in ("0", "0.0") else spelling.parse_size(name, value)
 
 
 def _spelled_fusion(value: object) -> str:
@@ -388,6 +434,8 @@ RULES = {
     **_quantised_rule("nvfp4_dual_gemm", "dualgemm", FP4),
     "fp8_linear": Rule(partial(_fp8_linear, "fp8_linear"), x_dtypes=("fp16", "bf16")),
     "w8a16_linear": Rule(partial(_fp8_linear, "w8a16_linear"), "w8a16", x_dtypes=("fp16", "bf16")),
+    "experts": Rule(_experts, "moe", x_dtypes=("fp16", "bf16"), has_experts=True, has_top_k=True),
+    "grouped_matmul": Rule(_grouped_matmul, "groupedmm", x_dtypes=("fp16", "bf16"), has_experts=True),
 }
 # An operation -> the one that fuses its products. So few rows of x are never quantised.
 FUSED = {
@@ -420,4 +468,6 @@ OPTION_PARSERS: dict[str, Callable[[object], object]] = {
     "fast_accum": partial(spelling.parse_switch, "fast_accum"),
     "batch": partial(spelling.parse_size, "batch"),
     "fusion": _spelled_fusion,
+    "experts": partial(_count, "experts"),
+    "top_k": partial(_count, "top_k"),
 }

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 
+from lt_tuner.problems.experts import expert_size, experts_in_use, slots
 from lt_tuner.problems.problem import BITS, Problem
 from lt_tuner.problems.rules import RULES, over_range
 
@@ -44,9 +45,15 @@ def estimated_us(problem: Problem) -> float:
     if RULES[problem.op].is_scan:
         return _LAUNCH_US + m * n * k * (BITS[problem.dtype] + BITS[problem.out_dtype]) / 8 / _BYTES_A_US
     a_bits = BITS[problem.dtype]
-    nbytes = (m * k * a_bits + n * k * BITS.get(problem.dtype_b, 4) + m * n * BITS[problem.out_dtype]) / 8
+    read, multiplied = n * k, m * n * k
+    if problem.experts:
+        read, multiplied = (
+            round(experts_in_use(problem) * expert_size(problem)),
+            slots(problem) * expert_size(problem),
+        )
+    nbytes = (m * k * a_bits + read * BITS.get(problem.dtype_b, 4) + m * n * BITS[problem.out_dtype]) / 8
     rate = _FP32_FLOP_A_US if problem.dtype == "fp32" else _16_BIT_FLOP_A_US * 16 / max(a_bits, 8)
-    return _LAUNCH_US + problem.batch * max(nbytes / _BYTES_A_US, 2 * m * n * k / rate)
+    return _LAUNCH_US + problem.batch * max(nbytes / _BYTES_A_US, 2 * multiplied / rate)
 
 
 def merged(entries: Iterable[WorkloadEntry]) -> list[WorkloadEntry]:

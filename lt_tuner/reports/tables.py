@@ -15,6 +15,7 @@ from lt_tuner.store.record import Rival, Target
 
 # Also after a semicolon, at which many locales' spreadsheets start a cell.
 _FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[=+\-@])')
+_LAST_OPTIONS = ("fusion", "experts", "top_k")
 _FIGURES = ["calls", "torch", "heuristic", "winner", "gain", "saved", "of limit"]
 
 
@@ -40,7 +41,7 @@ def _csv_row(target: Target, entry: Entry) -> dict[str, object]:
         "m": problem.m,
         "n": problem.n,
         "k": problem.k,
-        **{name: _option(problem, name) for name in OPTION_PARSERS if name != "fusion"},
+        **{name: _option(problem, name) for name in OPTION_PARSERS if name not in _LAST_OPTIONS},
         "dim": 1 if RULES[problem.op].is_scan else None,
         "count": max(1, round(entry.calls)),  # a shape file's counts are whole, and 0 drops the row
         "exact_count": _rounded(entry.calls),
@@ -64,7 +65,7 @@ def _csv_row(target: Target, entry: Entry) -> dict[str, object]:
         "floor_us": _rounded(entry.floor and entry.floor.time_us),
         "tried": record.effort.tried,
         "rejected": sum(record.effort.rejected.values()),
-        "fusion": problem.fusion,
+        **{name: getattr(problem, name) or "" for name in _LAST_OPTIONS},
     }
 
 

@@ -126,7 +126,7 @@ class PlanRoute(Route):
         self._plan = self._plan_for_copies = loaded.plan
         if call.bindings and (bind := loaded.plan.bind):
             self._plan = self._plan_for_copies = bind(Bindings(call.bindings.numbers))
-            if call.ready and (call.bindings.batch_strides or call.bindings.scales):
+            if call.ready and (call.bindings.batch_strides or call.bindings.specs):
                 self._plan = bind(call.bindings)
         self._index = device.index if device.type == "cuda" else None
         is_its_own = loaded.problem == call.problem and not loaded.is_torch

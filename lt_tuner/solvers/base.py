@@ -31,7 +31,7 @@ class Bindings(NamedTuple):
 
     numbers: Mapping[str, float] = {}  # for scalars that are no tensors, and so have no address
     batch_strides: Mapping[str, int] = {}  # in elements, where they may not be dense
-    scales: Mapping[str, Spec] = {}  # FP8's, as (rows, steps of K), where their strides or types are others
+    specs: Mapping[str, Spec] = {}  # of FP8's scales and of routing, where their strides or types are others
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,10 @@ class KernelSolver(Solver):
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         """Raises UnsupportedError if the settings do not go together."""
 
+    def kernels(self, problem: Problem, gpu: Card, settings: Settings) -> list[Kernel]:
+        """All that are worth compiling ahead, where a plan has several."""
+        return [self.kernel(problem, gpu, settings)]
+
     def fits(self, problem: Problem, gpu: Card, settings: Settings) -> bool:
         with suppress(UnsupportedError):
             return bool(self.kernel(problem, gpu, settings))
@@ -163,4 +167,5 @@ class KernelSpace(Space):
     def _compile_ahead(self, upcoming: Iterable[Settings]) -> None:
         arch = nvrtc.architecture(self._gpu.capability)
         for settings in upcoming:
-            nvrtc.compile_ahead(self._solver.kernel(self._problem, self._gpu, settings).variant, arch)
+            for kernel in self._solver.kernels(self._problem, self._gpu, settings):
+                nvrtc.compile_ahead(kernel.variant, arch)

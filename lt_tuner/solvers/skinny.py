@@ -89,11 +89,12 @@ def skinny_kernel(
     """
     warps, unroll, split = settings["warps"], settings["unroll"], settings["split"]
     fusion = fusion_of(problem)
-    if warps % fusion.sides:
+    sides = fusion.sides if fusion.gate else problem.top_k or 1
+    if warps % sides:
         raise UnsupportedError("a gate's two matrices need as many warps each")
     if 4 * warps * outputs > (shared_bytes or _MOST_SUMS_BYTES):
         raise UnsupportedError("the warps' sums do not fit in shared memory")
-    if warps // fusion.sides * unroll * split * depth >= 2 * max(problem.k, depth):
+    if warps // sides * unroll * split * depth >= 2 * max(problem.k, depth):
         raise UnsupportedError("K is too short for so many warps")
     blocks = problem.batch * blocks_a_batch * split
     turns = ceil_div(settings["prefetch"] * 2**20, warps * unroll * step_bytes)  # among all blocks

@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from lt_tuner.errors import InputError
-from lt_tuner.problems import Problem, ProblemOptions
+from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.problem import EPILOGUE_NAMES, FP4
 from lt_tuner.problems.scale_modes import RECIPES, Scale, fitting_modes, modes_for
 from lt_tuner.problems.spelling import parse_layout
@@ -15,8 +15,9 @@ from lt_tuner.workloads.operands import Matrix, known_dtype, product_of
 _PLAIN = ("aten::mm", "aten::bmm", "aten::_int_mm")
 _ADDING = ("aten::addmm", "aten::baddbmm", "aten::_addmm_activation")
 _SCALED = ("aten::_scaled_mm", "aten::_scaled_mm_v2")
-_UNREAD = ("aten::mv", "aten::addmv", "aten::addbmm", "aten::_grouped_mm", "aten::_scaled_grouped_mm")
-PRODUCTS = frozenset(_PLAIN + _ADDING + _SCALED + _UNREAD)
+_UNREAD = ("aten::mv", "aten::addmv", "aten::addbmm", "aten::_scaled_grouped_mm")
+_GROUPED = "aten::_grouped_mm"
+PRODUCTS = frozenset((*_PLAIN, *_ADDING, *_SCALED, *_UNREAD, _GROUPED))
 
 _TYPES = {
     "c10::Half": "fp16",
@@ -47,6 +48,8 @@ def aten_problem(name: str, recorded: Mapping[str, Any], options: ProblemOptions
     if name in _UNREAD:
         raise InputError(name)
     inputs = [_Input(*each) for each in zip_longest(*(recorded.get(key) or () for key in RECORDED))]
+    if name == _GROUPED:
+        return _grouped(*inputs[:2])
     first = 1 if name in _ADDING else 0
     letters = "nt" if name in (*_SCALED, "aten::_int_mm") else parse_layout(options.layout or "nn")
     a, b = _matrix(inputs[first], letters[0], tf32), _matrix(inputs[first + 1], letters[1], tf32)
@@ -75,6 +78,16 @@ def _matrix(tensor: _Input, letter: str, tf32: bool) -> Matrix:
     *outer, row_stride, column_stride = tensor.strides or ((columns, 1) if letter == "n" else (1, rows))
     dtype = "tf32" if tf32 and dtype == "fp32" else dtype
     return Matrix(dtype, rows, columns, row_stride, column_stride, batch, outer[0] if outer else None)
+
+
+def _grouped(a: _Input, b: _Input) -> Problem:
+    if (len(a.sizes), len(b.sizes)) != (2, 3):
+        raise InputError(f"{_GROUPED} of other than rows in groups")
+    layout = "nt" if b.strides and b.strides[1] == 1 else "nn"
+    said = ProblemOptions(
+        op="grouped_matmul", dtype=known_dtype(a.type, _TYPES), layout=layout, experts=b.sizes[0]
+    )
+    return make_problem((a.sizes[0], b.sizes[2], a.sizes[1]), said)
 
 
 def _output(value: str | None) -> str | None:

@@ -15,7 +15,19 @@ from lt_tuner.ops.matmul.rewrites.solver import RewriteSolver
 from lt_tuner.ops.quantised.fp8_operands import plan_around
 from lt_tuner.solvers.base import Bindings, ListedSpace, Plan, Solver
 from tests.gpu.pinning import GPU
-from tests.kernel_cases import FOUR_BIT, FP8, FP8_OPERANDS, FUSED, GEMV, NVFP4, REWRITES, SCAN, some_configs
+from tests.kernel_cases import (
+    EXPERTS,
+    FOUR_BIT,
+    FP8,
+    FP8_OPERANDS,
+    FUSED,
+    GEMV,
+    GROUPED,
+    NVFP4,
+    REWRITES,
+    SCAN,
+    some_configs,
+)
 
 OURS = f"regex=^({'|'.join(path.stem for path in source_files().values() if path.suffix == '.cu')})$"
 TOOLS = ("memcheck", "racecheck")
@@ -28,6 +40,8 @@ GROUPS = [
     *(("fp8", FP8[at::3]) for at in range(3)),
     ("fp8_operands", FP8_OPERANDS),
     *FUSED.items(),
+    *(("experts", EXPERTS[at::2]) for at in range(2)),
+    ("tiled", GROUPED),
     ("rewrite", REWRITES),
 ]
 
@@ -59,6 +73,8 @@ def launch_all(name, problems):
     for tuned in problems:
         operation = OPERATIONS[tuned.op]
         out, operands = operation.output_spec(tuned).zeros(GPU), operation.zeros(tuned, GPU)
+        if tuned.experts:  # whose routing decides what is read and written
+            operation.gates(tuned)[2].fill(operands, torch.Generator(GPU))
         for plan in plans_of(name, tuned):
             print(f"{tuned}: {plan.summary}", flush=True)
             workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=GPU)

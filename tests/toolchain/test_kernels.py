@@ -43,7 +43,7 @@ def test_every_kernel_compiles_with_no_warning_and_takes_the_bytes_that_it_is_gi
     for name, tuned in KERNEL_CASES:
         solver = OPERATIONS[tuned.op].solvers[name]
         configs = some_configs(name, tuned, card, 1)[1:]
-        kernels += [solver.kernel(tuned, card, config) for config in configs]
+        kernels += [each for config in configs for each in solver.kernels(tuned, card, config)]
         if name in ("four_bit", "fp8") and not tuned.fusion:
             kernels.append(stage_kernel(Arguments(tuned, Bindings()), configs[-1]))
     assert {kernel.variant.path for kernel in kernels} == set((ROOT / "lt_tuner").rglob("*.cu"))

@@ -34,6 +34,8 @@ KINDS = [
         for batch, layout in ((1, "tiled"), (2, "plain"))
     ),
     *({"op": op, "fusion": "norm residual", "epilogue": "bias"} for op in FUSED.values()),
+    *({"op": "experts", "experts": 3, "top_k": 2, "scale_mode": mode} for mode in ("none", "tensor", "row")),
+    *({"op": "grouped_matmul", "experts": 3, "layout": layout} for layout in ("nn", "nt")),
 ]
 
 
@@ -41,6 +43,7 @@ KINDS = [
 @pytest.mark.parametrize("options", KINDS, ids=lambda options: "-".join(map(str, options.values())))
 def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, options):
     (m, n, k), op = map(int, shape.split("x")), options.get("op", "")
+    n *= 1 + (op == "experts")
     wanted = problem(
         (m, 1 if op == "nvfp4_gemv" else n, 16 * k if op.startswith("q") or "fused" in op else k), **options
     )
@@ -54,7 +57,7 @@ def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, op
 
 
 def test_every_operation_has_an_example():
-    assert {problem("8x1x256", **options).op for options in KINDS} == set(OPERATIONS)
+    assert {problem((8, 1 + ("top_k" in each), 256), **each).op for each in KINDS} == set(OPERATIONS)
 
 
 class LaunchTimer(cpu_solvers.CostTimer):

@@ -10,7 +10,9 @@ import pytest
 from lt_tuner import InputError, LtTunerWarning
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.problems.ranges import parse_tokens
+from lt_tuner.problems.workload_entry import estimated_us
 from lt_tuner.workloads.model import model_demands
+from tests.kernel_cases import experts
 
 transformers = pytest.importorskip("transformers")
 
@@ -97,9 +99,42 @@ def test_head_dim_and_ranges_of_tokens(read):
     assert found["matmul 1x512x256 bf16 nt"] == found["matmul 2-64x256x512 bf16 nt"] == 2
 
 
-def test_fused_experts_are_counted_and_said(read):
-    with pytest.warns(LtTunerWarning, match="4 weights of MixtralExperts"):
-        assert sum(read({**SMALL, "model_type": "mixtral"}).values()) == 2 * 4 + 1
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({}, "experts 8x640x256 fp16 nt silu experts=8 top_k=2"),
+        ({"tp": 2, "dtype": "bf16"}, "experts 8x320x256 bf16 nt silu experts=8 top_k=2"),
+        ({"op": "nvfp4_linear"}, "experts 8x640x256 fp16 nt silu experts=8 top_k=2"),
+        (
+            {"op": "fp8_linear", "scale_mode": "row"},
+            "experts 8x640x256 fp16 nt b=fp8_e4m3 scale=row silu experts=8 top_k=2",
+        ),
+    ],
+)
+def test_experts_and_routers_are_listed(read, options, key):
+    plan = {
+        "layers.*.mlp.experts.gate_up_proj": "packed_colwise",
+        "layers.*.mlp.experts.down_proj": "rowwise",
+    }
+    found = read({**SMALL, "model_type": "mixtral", "base_model_tp_plan": plan}, **options)
+    assert found[key] == found[f"matmul 8x8x256 {key.split()[2]} nt"] == 2
+    assert sum(found.values()) == 2 * 6 + 1
+
+
+def test_a_router_that_widens_is_fp32_and_experts_have_their_share(read):
+    found = read({"model_type": "deepseek_v3", "dtype": "bfloat16", "num_hidden_layers": 4})
+    assert (
+        found["matmul 8x256x7168 fp32 nt"]
+        == found["experts 8x4096x7168 bf16 nt silu experts=256 top_k=8"]
+        == 1
+    )
+    one, many = (estimated_us(experts(f"{m}x1536x2048", 128, 8)) for m in (1, 128))
+    assert (round(one), round(many)) == (27, 405)
+
+
+def test_experts_of_another_formula_are_said(read):
+    with pytest.warns(LtTunerWarning, match="2 layers of experts left to transformers, since .* biases"):
+        assert read({**SMALL, "model_type": "gpt_oss"})["matmul 8x128x256 fp16 nt bias"] >= 2
 
 
 def test_an_operation_applies_to_the_layers_that_can_have_it(read):

@@ -14,7 +14,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 
-from lt_tuner.integrations import operators  # noqa: F401 (the pass calls them)
+from lt_tuner.integrations import experts_interface, operators  # noqa: F401 (the pass calls the operators)
 from lt_tuner.integrations.backend.launches import find_launches
 from lt_tuner.integrations.backend.rewrite import rewrite
 from lt_tuner.problems.spelling import parse_switch
@@ -26,7 +26,7 @@ _HOOK = "joint_custom_pre_pass"
 
 
 class _Backend:
-    __name__ = "lt_tuner"
+    __name__ = experts_interface.NAME
 
     def __call__(
         self,
@@ -35,6 +35,7 @@ class _Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Any:
+        experts_interface.route_under_backend()  # for later graphs, if transformers has come since
         inductor = torch._TorchCompileInductorWrapper(mode, options, None)
         values = [node.meta.get("example_value") for node in module.graph.nodes]
         if any(isinstance(value, torch.Tensor) and value.grad_fn for value in values):
@@ -96,3 +97,4 @@ class _Pass(CustomGraphPass):
 
 
 BACKEND = _Backend()
+experts_interface.route_under_backend()

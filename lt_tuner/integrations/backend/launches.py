@@ -30,6 +30,7 @@ from lt_tuner.integrations.backend.nodes import (
 )
 from lt_tuner.ops.call import Call, Function, Request
 from lt_tuner.ops.fused.call import SINGLES, RMSNorm, request
+from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
 from lt_tuner.problems import Problem
 from lt_tuner.problems.alignment import unaligned_sizes
@@ -151,6 +152,8 @@ def _single(node: Node) -> Single | None:
         return None
     if function := _OURS.get(node.target.name()):
         return Single(node, function, tuple(arguments[1:]), arguments[0])
+    if node.target == aten._grouped_mm.default and from_aten(*map(value_of, arguments)):
+        return Single(node, GROUPED_MATMUL, (), arguments[:3])
     if node.target not in (aten.mm.default, aten.addmm.default):
         return None
     *bias, x, b = arguments
@@ -177,7 +180,7 @@ def _may_be_a_sibling(single: Single) -> bool:
 
 def _is_worth_routing(launch: Launch) -> bool:
     """Inductor pads a large unaligned product, which beats torch until a search has found better."""
-    if launch.is_fused or launch.singles[0].node.target not in (aten.mm.default, aten.addmm.default):
+    if launch.is_fused or str(launch.singles[0].node.target).startswith("lt_tuner."):
         return True
     call = _described(launch)
     if not call or not call.problem or call.untunable:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from lt_tuner.integrations.layers.base import QuantizedLinear
+from lt_tuner.integrations.layers.packed import PackedModule
 from lt_tuner.integrations.layers.survey import conv1d
 
-ReadLayer = Callable[[torch.device], QuantizedLinear]
+ReadLayer = Callable[[torch.device], PackedModule]
 
 
 class Contents(NamedTuple):

@@ -102,7 +102,7 @@ class GgufCheckpoint:
             )
         if "_exps." in key:
             raise UnsupportedError(
-                f"{self._title} is a mixture of experts ({key!r}), which cannot be loaded yet"
+                f"{self._title} is a mixture of experts ({key!r}), and only FP8 experts can be loaded"
             )
 
     def _config(self, header: Header) -> Any:

@@ -19,6 +19,7 @@ from lt_tuner.integrations.checkpoints.safetensors_checkpoint import (
 )
 from lt_tuner.integrations.checkpoints.source import Source
 from lt_tuner.integrations.layers.embedding import KQuantEmbedding
+from lt_tuner.integrations.layers.experts import is_experts
 from lt_tuner.integrations.layers.survey import listed, matrix_of
 from lt_tuner.integrations.quantize import mark_quantized
 
@@ -95,9 +96,12 @@ def _add_layers(model: nn.Module, contents: Contents, title: str, device: torch.
             layer = made[read] = made.get(read) or read(device)
         except InputError as error:
             raise InputError(f"{name} of {title}: {error}") from None
-        wanted = tuple(matrix_of(module).shape)
-        if (found := (layer.out_features, layer.in_features)) != wanted:
+        wanted = tuple((module.gate_up_proj if is_experts(module) else matrix_of(module)).shape)
+        if (found := layer._sizes()[0]) != wanted:
             raise InputError(f"{name} of {title} has weights of {found}, where the config gives {wanted}")
+        if is_experts(module):
+            layer.take_place_of(module)
+            continue
         layer.dtype = module.weight.dtype
         if isinstance(module, nn.Embedding):
             model.set_submodule(name, KQuantEmbedding(layer, module.padding_idx))

@@ -7,6 +7,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from lt_tuner.errors import InputError
+from lt_tuner.integrations.layers.survey import weight_names
 from lt_tuner.integrations.quantize import QUANT_METHOD, untie
 
 
@@ -29,7 +30,8 @@ class Quantizer(HfQuantizer):
         untie(model, layers)
         for layer in map(model.get_submodule, layers):
             # No longer a parameter, it stays on the meta device for any code that looks at it.
-            layer.weight = layer._parameters.pop("weight").detach()
+            for name in weight_names(layer):
+                setattr(layer, name, layer._parameters.pop(name).detach())
         return model
 
     def is_serializable(self) -> bool:

@@ -3,14 +3,13 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import AutoConfig, GenerationConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -19,9 +18,14 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from lt_tuner.errors import InputError, UnsupportedError, first_line
 from lt_tuner.formats import q4k, q6k
 from lt_tuner.integrations.checkpoints.base import Contents, ReadLayer, is_plain_linear
+from lt_tuner.integrations.checkpoints.fp8_experts import Place, experts_reader, fp8_linear
+from lt_tuner.integrations.checkpoints.safetensors_files import Unread, read, tensors_of
 from lt_tuner.integrations.checkpoints.source import Source
 from lt_tuner.integrations.layers.base import QuantizedLinear
+from lt_tuner.integrations.layers.experts import is_experts, other_formula
+from lt_tuner.integrations.layers.fp8_experts import FP8Experts
 from lt_tuner.integrations.layers.linear import FP8Linear, NVFP4Linear, Q4KLinear, Q6KLinear
+from lt_tuner.integrations.layers.packed import PackedModule
 from lt_tuner.integrations.layers.survey import matrix_of
 from lt_tuner.integrations.quantize import QUANT_METHOD
 
@@ -42,16 +46,6 @@ _UNUSED = (
 )
 _DIVIDES = "weight_global_scale"
 _K_QUANTS: dict[int, type[QuantizedLinear]] = {q4k.BLOCK_BYTES: Q4KLinear, q6k.BLOCK_BYTES: Q6KLinear}
-
-
-class _Unread:
-    def __init__(self, file: Path, key: str, header: Any) -> None:
-        self.file, self.key, self.dtype, self.shape = file, key, header.get_dtype(), header.get_shape()
-
-    def __getitem__(self, everything: object) -> torch.Tensor:
-        """The file is mapped anew, or its pages would stay in the process's memory."""
-        with safe_open(self.file, "pt") as opened:
-            return opened.get_tensor(self.key).clone()  # type: ignore[no-any-return]
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -90,20 +84,27 @@ class SafetensorsCheckpoint:
         index = source.find("model.safetensors.index.json")
         names = read_json(index).get("weight_map", {}).values() if index else ["model.safetensors"]
         self.files = [source.fetch(name) for name in dict.fromkeys(names)]
-        self._tensors = {each.key: each for file in self.files for each in _tensors_of(file)}
+        self._tensors = {each.key: each for file in self.files for each in tensors_of(file)}
 
     def contents(self, model: Any, dtype: torch.dtype) -> Contents:
-        names, by_owner = _Names(model), defaultdict[str, dict[str, _Unread]](dict)
+        names, by_owner = _Names(model), defaultdict[str, dict[str, Unread]](dict)
         for key in filter(names.is_needed, self._tensors):
             owner, _, member = key.rpartition(".")
             by_owner[owner][member] = self._tensors[key]
-        tensors, layers = dict[str, _Unread](), {}
+        tensors, layers = dict[str, Unread](), dict[str, ReadLayer]()
+        of_experts = defaultdict[str, dict[Place, list[Unread]]](dict)
         for owner, members in by_owner.items():
-            if any(map(_is_quantised, members.values())):
+            if not any(map(_is_quantised, members.values())):
+                tensors |= {each.key: each for each in members.values()}
+            elif found := names.place_among_experts(owner):
+                of_experts[found[0]][found[1]] = self._expert_matrix(owner, members)
+            else:
                 path = names.module_for(owner)
                 layers[path] = self._reader(owner, members, model.get_submodule(path) if path else None)
-                members = {name: each for name, each in members.items() if name == "bias"}
-            tensors |= {each.key: each for each in members.values()}
+                tensors |= {each.key: each for name, each in members.items() if name == "bias"}
+        for path, matrices in of_experts.items():
+            title = f"{path} of {self._title}"
+            layers[path] = experts_reader(title, _usual_experts(title, model.get_submodule(path)), matrices)
         return Contents(tensors, layers)
 
     def _check(self, settings: Mapping[str, Any]) -> None:
@@ -123,18 +124,41 @@ class SafetensorsCheckpoint:
             if size not in (None, [128, 128], "128x128"):
                 raise UnsupportedError(f"{self._title} has scales for blocks of {size!r}, and not of 128x128")
 
-    def _reader(self, owner: str, members: dict[str, _Unread], module: Any) -> ReadLayer:
-        if not (is_plain_linear(module) or (type(module) is nn.Embedding and self._method == QUANT_METHOD)):
+    def _reader(self, owner: str, members: dict[str, Unread], module: Any) -> ReadLayer:
+        is_ours = self._method == QUANT_METHOD
+        if is_ours and is_experts(module):
+            _usual_experts(f"{owner} of {self._title}", module)
+            return partial(_read_layer, FP8Experts, self._picked(owner, members, FP8Experts.stored))
+        if not (is_plain_linear(module) or (is_ours and type(module) is nn.Embedding)):
             raise UnsupportedError(
                 f"{owner!r} of {self._title} is quantised, but is no plain linear layer of the model. "
-                "Quantised experts and embeddings cannot be loaded yet"
+                "Quantised embeddings cannot be loaded, and nor can experts that are stored in one tensor"
             )
         kind, wanted = _format_of(members, matrix_of(module).shape[1], self._method)
+        return partial(_read_layer, kind, self._picked(owner, members, wanted, "bias"))
+
+    def _expert_matrix(self, owner: str, members: dict[str, Unread]) -> list[Unread]:
+        kind, wanted = _format_of(members, 0, self._method)
+        if kind is not FP8Linear:
+            raise UnsupportedError(
+                f"{self._title} has 4-bit experts, such as {owner!r}; only FP8 ones can be loaded"
+            )
+        return list(self._picked(owner, members, wanted).values())
+
+    def _picked(
+        self, owner: str, members: dict[str, Unread], wanted: Sequence[str], *others: str
+    ) -> dict[str, Unread]:
         if absent := [f"{owner}.{name}" for name in wanted if name not in members]:
             raise InputError(f"{self._title} lacks {' and '.join(absent)}; that layer has {sorted(members)}")
-        if unknown := [name for name in members if name not in (*wanted, "bias")]:
+        if unknown := [name for name in members if name not in (*wanted, *others)]:
             raise UnsupportedError(f"{self._title} has {f'{owner}.{unknown[0]}'!r}, whose meaning is unknown")
-        return partial(_read_layer, kind, {name: members[name] for name in wanted})
+        return {name: members[name] for name in wanted}
+
+
+def _usual_experts(title: str, module: Any) -> Any:
+    if reason := other_formula(module) if is_experts(module) else "it is no layer of experts that we know":
+        raise UnsupportedError(f"{title} is quantised, and cannot be loaded, since {reason}")
+    return module
 
 
 class _Names:
@@ -153,24 +177,31 @@ class _Names:
 
     def module_for(self, owner: str) -> str:
         """Empty if its weight has no place in the model, or is merged or split on the way."""
-        key, converter = self._renamed(f"{owner}.weight")
-        return key.removesuffix(".weight") if key in self._keys and not converter else ""
+        for weight in (".weight", ".down_proj"):
+            key, converter = self._renamed(owner + weight, convert=weight == ".weight")
+            if key in self._keys and not converter:
+                return key.removesuffix(weight)
+        return ""
 
-    def _renamed(self, key: str) -> tuple[str, str | None]:
+    def place_among_experts(self, owner: str) -> tuple[str, Place] | None:
+        """If transformers would stack its weight with those of other experts, their layer and its place."""
+        key, pattern = self._renamed(f"{owner}.weight")
+        converter = next((each for each in self._converters if pattern in each.source_patterns), None)
+        numbers, (path, _, stack) = re.findall(r"\.(\d+)(?=\.)", owner), key.rpartition(".")
+        if not (converter and numbers and key in self._keys):
+            return None
+        steps = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
+        if steps != [("MergeModulelist", 0), ("Concatenate", 1)][: len(converter.source_patterns)]:
+            return None
+        return path, Place(stack, int(numbers[-1]), converter.source_patterns.index(pattern))
+
+    def _renamed(self, key: str, convert: bool = True) -> tuple[str, str | None]:
         return rename_source_key(
-            key, self._renamings, self._converters, self._model.base_model_prefix, self._keys
+            key, self._renamings, self._converters * convert, self._model.base_model_prefix, self._keys
         )
 
 
-def _tensors_of(file: Path) -> list[_Unread]:
-    try:
-        with safe_open(file, "pt") as opened:
-            return [_Unread(file, key, opened.get_slice(key)) for key in list(opened.keys())]
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{file} is cut short, or is no safetensors file: {first_line(error)}") from None
-
-
-def _is_quantised(tensor: _Unread) -> bool:
+def _is_quantised(tensor: Unread) -> bool:
     """Or else a sign that its owner is."""
     member = tensor.key.rpartition(".")[2]
     is_weight = member == "weight" and tensor.dtype not in _FLOATS
@@ -179,7 +210,7 @@ def _is_quantised(tensor: _Unread) -> bool:
 
 
 def _format_of(
-    members: Mapping[str, _Unread], k: int, method: str
+    members: Mapping[str, Unread], k: int, method: str
 ) -> tuple[type[QuantizedLinear], tuple[str, ...]]:
     """The layer's class, and the checkpoint's names for its arguments."""
     if "weight_packed" in members or _DIVIDES in members:
@@ -195,10 +226,8 @@ def _format_of(
     return FP8Linear, ("weight", "weight_scale_inv" if method == "fp8" and not is_single else "weight_scale")
 
 
-def _read_layer(kind: Any, members: Mapping[str, _Unread], device: torch.device) -> QuantizedLinear:
-    tensors = {name: each[...].to(device) for name, each in members.items()}
+def _read_layer(kind: Any, members: Mapping[str, Unread], device: torch.device) -> PackedModule:
+    tensors = dict(zip(members, read(members.values(), device), strict=True))
     if _DIVIDES in tensors:
         tensors[_DIVIDES] = tensors[_DIVIDES].float().reciprocal()
-    if kind is FP8Linear and (scale := tensors.get("weight_scale")) is not None and scale.dim() == 4:
-        tensors["weight_scale"] = scale.squeeze((1, 3))  # as ModelOpt stores those of blocks
-    return kind(*tensors.values())  # type: ignore[no-any-return]
+    return (fp8_linear if kind is FP8Linear else kind)(*tensors.values())

@@ -10,6 +10,7 @@ from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight, row_ranges
 from lt_tuner.formats.q4k_fit import fit_blocks
 from lt_tuner.formats.q4k_weight import Q4KWeight
 from lt_tuner.integrations.layers.base import HALVES, QuantizedLinear, multiply
+from lt_tuner.integrations.layers.packed import PackedModule
 from lt_tuner.ops.call import Function, check_tensors, check_together
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, scale_mode_of
 from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
@@ -76,7 +77,7 @@ class Q4KLinear(KQuantLinear):
         codes = self._groups(rows).codes
         return q4k.with_codes(codes.new_tensor(self._headers[rows]), codes.unflatten(1, (-1, 8)))
 
-    def _copy(self, other: QuantizedLinear, assign: bool) -> None:
+    def _copy(self, other: PackedModule, assign: bool) -> None:
         super()._copy(other, assign)
         self._headers = other._headers  # type: ignore[assignment]
 

@@ -11,7 +11,9 @@ from torch import nn
 
 from lt_tuner.errors import InputError, LtTunerWarning, printable
 from lt_tuner.integrations.layers import foreign
-from lt_tuner.integrations.layers.base import QuantizedLinear
+from lt_tuner.integrations.layers.experts import is_experts
+from lt_tuner.integrations.layers.fp8_experts import FP8Experts
+from lt_tuner.integrations.layers.packed import PackedModule
 
 _MOST_NAMES = 8
 
@@ -29,14 +31,35 @@ def conv1d() -> Any:
 
 
 def is_a_product(layer: nn.Module) -> bool:
-    is_known = isinstance(layer, (nn.Linear, QuantizedLinear, conv1d() or nn.Linear))
+    is_known = isinstance(layer, (nn.Linear, PackedModule, conv1d() or nn.Linear)) or is_experts(layer)
     return is_known or any(map(foreign.forward_for, type(layer).__mro__[:2]))
+
+
+def weight_names(layer: nn.Module) -> tuple[str, ...]:
+    return ("gate_up_proj", "down_proj") if is_experts(layer) else ("weight",)
 
 
 def matrix_of(layer: Any) -> torch.Tensor:
     """Its weight as (N, K), which Conv1D stores the other way round."""
     weight: torch.Tensor = layer.weight.detach()
     return weight.T if isinstance(layer, conv1d() or ()) else weight
+
+
+def routers_in(layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """The modules beside a layer of experts that hold a matrix, but are no linear layers."""
+    blocks = {
+        name.rpartition(".")[0]
+        for name, each in layers.items()
+        if is_experts(each) or isinstance(each, FP8Experts)
+    }
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if name
+        and name.rpartition(".")[0] in blocks
+        and not (is_a_product(layer) or isinstance(layer, nn.Embedding))
+        if (weight := layer._parameters.get("weight")) is not None and weight.dim() == 2
+    }
 
 
 def multiplied_by_owners(layers: Mapping[str, nn.Module]) -> list[nn.Module]:

@@ -28,7 +28,7 @@ def _describe(op: str, tensors: Tensors) -> Call:
         not has_bias or tensors[3].dtype == x.dtype
     )
     scales = other_grids(problem, scale_b=grid)
-    return replace(call, ready=ready, bindings=Bindings(scales=scales) if scales else None)
+    return replace(call, ready=ready, bindings=Bindings(specs=scales) if scales else None)
 
 
 def scale_mode_of(weight: torch.Tensor, scale: torch.Tensor) -> str:

@@ -168,7 +168,7 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
         worth_copying=only_x_is_padded and is_skinny(problem),
         bindings=Bindings(
             {**numbers, "eps": float(unfused.eps), "offset": float(unfused.offset)},
-            scales=joined([each.scales for each in bindings]),
+            specs=joined([each.specs for each in bindings]),
         ),
     )
 

@@ -32,9 +32,9 @@ class FusedArguments(Arguments):
 
     @property
     def siblings(self) -> Sequence[Arguments]:
-        numbers, _, scales = self.bindings
+        numbers, _, specs = self.bindings
         return [
-            Arguments(problem, Bindings(of_single(numbers, index), scales=of_single(scales, index)))
+            Arguments(problem, Bindings(of_single(numbers, index), specs=of_single(specs, index)))
             for index, problem in enumerate(singles_of(self.problem))
         ]
 

@@ -12,6 +12,7 @@ struct Arguments {
     const OUT* bias[SIBLINGS];
     const char* norm;
     const OUT* residual;
+    Routing routing;
     i64 m, n[SIBLINGS];
     i64 x_stride, weights_stride;  // of their rows, in elements
     Activation activation;
@@ -92,8 +93,10 @@ template <int WEIGHT_VECTORS, int X_VECTORS> struct Step {
 // One block's operands. A "row" of weights is one output feature, however they are stored.
 template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
     static constexpr int ROWS = ROW_COUNT, TOKENS = TOKEN_COUNT;
+    using Result = OUT;
     const Arguments& arguments;
     const Sibling sibling;
+    const Slot slot;
     const i64 m, n, k, x_stride, weights_stride, batch, first_row;
     const char* const all_x;
     const char* const all_weights;
@@ -103,6 +106,7 @@ template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
     __device__ Block(const Arguments& given, u32 batch_index, u32 block)
         : arguments(given),
           sibling(given.n, ROWS, block),
+          slot(given.routing, batch_index),
           m(given.m),
           n(given.n[sibling.index]),
           k(given.schedule.k),
@@ -110,14 +114,20 @@ template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
           weights_stride(PADDED ? given.weights_stride : (K_MAJOR ? k : n)),
           batch(batch_index),
           first_row(i64(sibling.block) * ROWS),
-          all_x(given.x + batch * m * k * SIZE),
-          all_weights(given.weights[sibling.of_warp()] + batch * n * k * SIZE) {}
+          all_x(given.x + slot.of_x * m * k * SIZE),
+          all_weights(given.weights[sibling.of_warp()] +
+                      slot.of_weights * n * k * SIZE * (TOP ? SIBLINGS : 1)) {}
 
     __device__ void prefetch(u32 at, int length) const {
         const int rows = min(n - first_row, i64(ROWS));
         if (NORM && blockIdx.x == 0 && threadIdx.x == 0)
             ::prefetch(arguments.norm + at * SIZE, length * SIZE);
-        if (K_MAJOR) {
+        if (TOP) {
+            for (int row = lane * SIDE_WARPS + threadIdx.x / 32 % SIDE_WARPS; row < rows;
+                 row += SIDE_WARPS * 32)
+                ::prefetch(all_weights + ((first_row + row) * k + at) * SIZE,
+                           slot.is_empty ? 0 : length * SIZE);
+        } else if (K_MAJOR) {
             for (int row = lane * WARPS + threadIdx.x / 32; row < rows; row += WARPS * 32)
 #pragma unroll
                 for (int side = 0; side < SIDES; ++side)
@@ -140,7 +150,7 @@ template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
             return arguments.bias[matrix] ? value + widen(arguments.bias[matrix][column]) : value;
         };
         sum = biased(sibling.index, sum);
-        sum = GATE ? gated(sum, biased(SIDES - 1, up)) : activate(sum, arguments.activation);
+        sum = GATE ? gated(Gate(GATE), sum, biased(SIBLINGS - 1, up)) : activate(sum, arguments.activation);
         const i64 at = m * sibling.columns_before + (batch * m + token) * n + column;
         arguments.out[at] = narrow<OUT>(RESIDUAL ? sum + widen(arguments.residual[at]) : sum);
     }

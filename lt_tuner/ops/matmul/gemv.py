@@ -111,7 +111,7 @@ def gemv_kernel(problem: Problem, settings: Settings, bindings: Bindings, a: int
         outputs=rows * tokens,
         depth=step_depth(kernel, problem),
         step_bytes=rows * step_depth(kernel, problem) * size,
-        pointers=4 + 2 * len(fusion.widths),
+        pointers=6 + 2 * len(fusion.widths),
         constants=(
             problem.m,
             *fusion.widths,

@@ -9,6 +9,7 @@ from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import TORCH_DTYPES
 from lt_tuner.ops import scripts
 from lt_tuner.ops.call import Request
+from lt_tuner.ops.grouped.solver import UnalignedSolver
 from lt_tuner.ops.matmul.aten import CONTAINING, EQUIVALENT
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
 from lt_tuner.ops.matmul.gemv import GemvSolver
@@ -20,7 +21,7 @@ from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Operands, Solver
 from lt_tuner.solvers.cublaslt.solver import CublasLtSolver
 
-_SOLVERS = (CublasLtSolver(), GemvSolver(), RewriteSolver(CublasLtSolver()))
+_SOLVERS = (CublasLtSolver(), GemvSolver(), RewriteSolver(CublasLtSolver()), UnalignedSolver())
 
 
 class Matmul(ProductOperation):

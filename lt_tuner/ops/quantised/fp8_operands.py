@@ -33,7 +33,7 @@ def rewritten(problem: Problem, bindings: Bindings) -> dict[str, int]:
     return codes | {
         name: spec.nbytes
         for name, spec in grid_specs(inner).items()
-        if name in bindings.scales or given.get(name) != spec
+        if name in bindings.specs or given.get(name) != spec
     }
 
 

@@ -15,12 +15,15 @@ struct Arguments {
     const float* device_alpha[SIBLINGS];
     const char* norm;
     const OUT* residual;
+    Routing routing;
     double alpha[SIBLINGS];
     i64 m, n[SIBLINGS], stride_x, stride_codes, stride_scales;  // strides are in bytes
     ScaleGrid x_grid, grid[SIBLINGS];
     NormNumbers norm_numbers;
     Schedule schedule;
 };
+
+constexpr int MATRICES = GATE ? 2 : 1;  // that a block has a bias and an alpha for
 
 using Four = Pack<float, 4>;
 // The padding keeps the tokens that a warp writes at once in different banks.
@@ -57,20 +60,21 @@ __device__ inline void spill(const float (&acc)[TILES][EIGHTS][4], WarpSums& to,
     }
 }
 
-__device__ inline void store(const Arguments& given, const Sibling& sibling, const float (&alphas)[SIDES],
-                             float gain, i64 line, u32 column, const Pack<Four, SIDES>& sums,
-                             const OUT* residual) {
+__device__ inline void store(const Arguments& given, const Sibling& sibling, const float (&alphas)[MATRICES],
+                             const SlotWeights& slot_weights, float gain, i64 line, u32 column,
+                             const Pack<Four, SIDES>& sums, const OUT* residual) {
     const u32 n = given.n[sibling.index];
     Pack<OUT, 4> results;
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
         const auto product = [&](int side) {
-            const BIAS* const biases = given.bias[sibling.index + side];
+            const BIAS* const biases = given.bias[sibling.index + side % MATRICES];
             const float bias = biases && column + at < n ? widen(biases[column + at]) : 0;
-            return sums.at[side].at[at] * (Decoder::GAIN * gain) * alphas[side] + bias;
+            return sums.at[side].at[at] * (Decoder::GAIN * gain) * alphas[side % MATRICES] + bias;
         };
-        float result =
-            GATE ? gated(product(0), product(SIDES - 1)) : activate(product(0), Activation(ACTIVATION));
+        float result = GATE         ? gated(Gate(GATE), product(0), product(SIDES - 1))
+                       : SUMS_SLOTS ? slot_weights.sum<OUT>(product)
+                                    : activate(product(0), Activation(ACTIVATION));
         if (RESIDUAL && column + at < n) result += widen(residual[at]);
         results.at[at] = narrow<OUT>(result);
     }
@@ -112,13 +116,14 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     const Sibling sibling(given.n, BLOCK_ROWS, slice.block);
     const u32 batch = slice.batch, first_row = sibling.block * BLOCK_ROWS, warp = slice.warp;
     const u32 k = slice.k, first = slice.first, stride = slice.stride;
+    const Slot slot(given.routing, batch);
     const auto matrix_at = [&](u32 index) {
-        return Matrix{given.codes[index] + batch * given.stride_codes,
-                      given.scales[index] + batch * given.stride_scales, u32(given.n[index]), k,
+        return Matrix{given.codes[index] + slot.of_weights * given.stride_codes,
+                      given.scales[index] + slot.of_weights * given.stride_scales, u32(given.n[index]), k,
                       given.grid[index]};
     };
     const Inputs inputs{matrix_at(sibling.of_warp()),
-                        {given.x + batch * given.stride_x, given.x_scales, u32(given.m), k, given.x_grid},
+                        {given.x + slot.of_x * given.stride_x, given.x_scales, u32(given.m), k, given.x_grid},
                         first_row,
                         given.norm};
     const auto prefetch_of = [&](const Matrix& matrix, u32 at, u32 length) {
@@ -126,7 +131,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     };
     slice.start([&](u32 at, u32 length) {
         if (NORM && blockIdx.x == 0 && threadIdx.x == 0) prefetch(given.norm + 2 * u64(at), 2 * length);
-        if constexpr (GATE)
+        if constexpr (TOP > 0) {
+            // All warps cannot share out each matrix, since each knows only its own expert.
+            const u32 rows = slot.is_empty ? 0 : min(inputs.matrix.rows - first_row, BLOCK_ROWS);
+            for (u32 row = threadIdx.x % (32 * SIDE_WARPS); row < rows; row += 32 * SIDE_WARPS)
+                prefetch(Decoder::codes_at(inputs.matrix, first_row + row, at), length);
+        } else if constexpr (GATE)
             prefetch_of(matrix_at(0), at, length), prefetch_of(matrix_at(SIDES - 1), at, length);
         else
             prefetch_of(inputs.matrix, at, length);
@@ -139,17 +149,20 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
 #pragma unroll
         for (int tile = 0; tile < TILES; ++tile) stages[place].ask_for(tile, request);
     }
-    float alphas[SIDES];
+    float alphas[MATRICES];
 #pragma unroll
-    for (int side = 0; side < SIDES; ++side)
+    for (int side = 0; side < MATRICES; ++side)
         alphas[side] = alpha_of(given.device_alpha[sibling.index + side], given.alpha[sibling.index + side]);
     __shared__ Residual residual;
     if (RESIDUAL) load_residual(residual, given, first_row);
+    __shared__ SlotWeights slot_weights;
+    if (SUMS_SLOTS) slot_weights.load(given.routing, slot);
     Prologue<IN> prologue{float(given.norm_numbers.offset)};
 
     float acc[TILES][EIGHTS][4] = {};
 #pragma unroll 1
-    for (u32 at = first, place = 0; at < k; at += stride, place = place + 1 < UNROLL ? place + 1 : 0) {
+    for (u32 at = first, place = 0; at < k && !slot.is_empty;
+         at += stride, place = place + 1 < UNROLL ? place + 1 : 0) {
         if (LATE && at + stride >= k) pdl_launch_dependents();
         Stage& stage = stages[place];
         const Stage::Request request(inputs, at + UNROLL * stride);
@@ -181,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     __syncthreads();
     const auto finish = [&](u32 token, u32 row, const Pack<Four, SIDES>& totals) {
         const float gain = NORM ? given.norm_numbers.gain(squares.total(token, 1 << slice.split_bits), k) : 1;
-        store(given, sibling, alphas, gain, batch * given.m + token, first_row + row, totals,
+        store(given, sibling, alphas, slot_weights, gain, batch * given.m + token, first_row + row, totals,
               &residual[token][row]);
     };
     reduce_split_k<BLOCK_ROWS / 4>(shared->sums, given.m, slice, finish, NORM ? &squares : nullptr);

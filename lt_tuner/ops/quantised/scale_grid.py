@@ -36,7 +36,7 @@ def other_grids(problem: Problem, **grids: torch.Tensor) -> dict[str, Spec]:
 
 def grid_constants(problem: Problem, bindings: Bindings, name: str) -> tuple[int, ...]:
     """A `ScaleGrid`, which is zeros where the problem has no such grid."""
-    grids = {**grid_specs(problem), **bindings.scales} if problem.dtype_b in FP8 else {}
+    grids = {**grid_specs(problem), **bindings.specs} if problem.dtype_b in FP8 else {}
     if (spec := grids.get(name)) is None:
         return 0, 0, 0, 0
     rows, _ = BLOCKS[problem.scale_mode][_SIDES.index(name)]

@@ -116,11 +116,11 @@ def _fp8_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> l
 
 def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     problem, rows, siblings = arguments.problem, settings["rows"], arguments.siblings
-    first = siblings[0]
+    first, is_fused = siblings[0], problem.fusion or problem.top_k
     if reason := _objection(problem, gpu, settings):
         raise UnsupportedError(reason)
     decoder = {**arguments.decoder, "BLOCKWISE": False}  # it scales every step, so all modes share a binary
-    if problem.fusion and is_fp8(problem) and problem.m <= _MOST_CONVERTED_TOKENS:
+    if is_fused and is_fp8(problem) and problem.m <= _MOST_CONVERTED_TOKENS:
         decoder["HALF"] = "fp16"  # to which FP8 decodes in a fifth of the instructions
     launch = skinny_kernel(
         problem,
@@ -129,7 +129,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
         outputs=rows * _tokens(problem),
         depth=STEP,
         step_bytes=rows * step_bytes(problem),
-        pointers=5 + 4 * len(siblings),
+        pointers=7 + 4 * len(siblings),
         constants=(
             *(alpha for each in siblings for alpha in each.alpha_numbers),
             problem.m,
@@ -144,7 +144,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
         **decoder,
         **arguments.epilogue,
     )
-    if not (problem.fusion and has_clusters(gpu) and launch.blocks <= gpu.sm_count):
+    if not (is_fused and has_clusters(gpu) and launch.blocks <= gpu.sm_count):
         return launch
     # Under PDL, blocks pile up on the SMs that fall idle first, and take twice as long there. With over half
     # of the shared memory, each gets an SM of its own.

@@ -127,7 +127,7 @@ def _describe(
         worth_copying=True,  # torch needs the same copies
         in_float64=product.in_float64,
         asks_cublas=not empty and not _refusal(problem),
-        bindings=Bindings(scales=grids) if grids else None,
+        bindings=Bindings(specs=grids) if grids else None,
     )
 
 

@@ -17,7 +17,7 @@ _MOST_COPIES = 128
 
 def copies_to_rotate(operation: Operation, problem: Problem, cache_bytes: int) -> int:
     """How many copies of the rotated operands it takes for each to have left the cache by its next turn."""
-    nbytes = _rotated_bytes(operation, problem)
+    nbytes = operation.rotated_bytes_read(problem)
     if operation.bytes_moved(problem) - nbytes >= _CACHES_ROTATED * cache_bytes:
         return 1
     return min(_MOST_COPIES, ceil_div(_CACHES_ROTATED * cache_bytes, nbytes))

@@ -1,0 +1,128 @@
+"""Two launches of the skinny kernels: a gate for each slot, and then down and the sum for each token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from lt_tuner.cuda.device import Card, card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.ops.experts.operands import routing_defines, scale_constants
+from lt_tuner.ops.matmul.gemv import gemv_kernel, step_depth
+from lt_tuner.ops.quantised import skinny
+from lt_tuner.ops.quantised.launch import STEP, Arguments
+from lt_tuner.ops.quantised.operands import is_fp8
+from lt_tuner.problems import Problem
+from lt_tuner.problems.experts import slots
+from lt_tuner.problems.fusion import MOST_TOKENS
+from lt_tuner.problems.problem import ceil_div
+from lt_tuner.solvers.base import Bindings, Plan
+from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below, summary_of
+from lt_tuner.solvers.skinny import has_clusters
+
+NAME = "experts_skinny"
+FILES = ("gemv_rows", skinny.FILE)
+_MOST_WARPS = 16
+
+
+def takes(problem: Problem) -> bool:
+    whole_vectors = not is_fp8(problem) or problem.k % 16 == problem.n // 2 % 16 == 0
+    return problem.m <= MOST_TOKENS and problem.top_k <= _MOST_WARPS and whole_vectors
+
+
+def choices(problem: Problem, gpu: Card) -> Choices:
+    """Warps are counted for each matrix: gate, up, or a slot's down."""
+    rows = (16, 32, 48, 64) if is_fp8(problem) else (1, 2, 4, 8)
+    return {
+        "kernel": (NAME,),
+        "rows": rows,
+        "warps": (1, 2, 4, 8),
+        "unroll": (1, 2, 4),
+        "late": (0, 1),
+        "prefetch": (0, 8, 16, 32) if has_clusters(gpu) else (0,),
+        "down_rows": rows,
+        "down_warps": (1, 2, 4, 8),
+        "down_unroll": (1, 2, 3, 4),
+        "down_late": (0, 1),
+        "down_prefetch": (0, 8, 16, 32) if has_clusters(gpu) else (0,),
+    }
+
+
+def guess(problem: Problem, gpu: Card) -> Settings:
+    depth = STEP if is_fp8(problem) else step_depth("gemv_rows", problem)
+    steps, down_steps = ceil_div(problem.k, depth), ceil_div(problem.n // 2, depth)
+    rows = 16 if is_fp8(problem) else 4
+    return {
+        "kernel": NAME,
+        "rows": rows,
+        "warps": power_of_two_below(steps / 4, 4),
+        "unroll": power_of_two_below(steps, 2),
+        "late": 0,
+        "prefetch": 0,
+        "down_rows": rows,
+        "down_warps": power_of_two_below(min(down_steps / 4, 8 / problem.top_k), 8),
+        "down_unroll": power_of_two_below(down_steps, 2),
+        "down_late": 0,
+        "down_prefetch": 16 * has_clusters(gpu),
+    }
+
+
+def kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings) -> list[Kernel]:
+    gate = replace(problem, m=1, batch=slots(problem))
+    down = replace(problem, m=1, n=problem.k, k=problem.n // 2, batch=problem.m, fusion="")
+    found = []
+    for name, prefix, product, sides in (("gate_up", "", gate, 2), ("down", "down_", down, problem.top_k)):
+        own = {each: settings[prefix + each] for each in ("rows", "warps", "unroll", "late", "prefetch")}
+        own |= {"warps": sides * own["warps"], "split": 1}
+        if own["warps"] > _MOST_WARPS:
+            raise UnsupportedError(f"a block may have {_MOST_WARPS} warps")
+        if is_fp8(problem):
+            kernel = skinny.kernel(_ExpertArguments(product, scales=scale_constants(problem, name)), gpu, own)
+        else:
+            kernel = gemv_kernel(product, {**own, "kernel": "gemv_rows"}, Bindings())
+        found.append(
+            replace(kernel, variant=kernel.variant.with_defines(**routing_defines(problem, bindings)))
+        )
+    return found
+
+
+def plan(problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
+    gate, down = (each.launcher(device) for each in kernels(problem, card(device.index), settings, bindings))
+    up = problem.n // 2 * problem.k * (1 if is_fp8(problem) else 2)
+
+    # The nulls are for biases, a norm and a residual.
+    def launch(stream: int, hidden: int, out: int, x: int, first: int, second: int, *routing: int) -> None:
+        gate(stream, hidden, x, first, first + up, 0, 0, 0, 0, *routing)
+        down(stream, out, hidden, second, 0, 0, 0, *routing)
+
+    up_scales = scale_constants(problem, "gate_up")[0] // 2 if problem.scale_mode in ("row", "128x128") else 0
+
+    # Here they are also for x's scales and for alphas.
+    def launch_fp8(stream: int, hidden: int, out: int, x: int, first: int, second: int, *others: int) -> None:
+        ids, weights, scales, second_scales = others
+        gate(stream, hidden, x, 0, first, first + up, scales, scales + up_scales, *(0,) * 6, ids, weights)
+        down(stream, out, hidden, 0, second, second_scales, *(0,) * 4, ids, weights)
+
+    chosen = launch_fp8 if is_fp8(problem) else launch
+    return Plan.of_launch(chosen, device, summary_of(settings), slots(problem) * problem.n)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ExpertArguments(Arguments):
+    scales: tuple[int, ...]
+    sides: int = 0
+
+    @property
+    def siblings(self) -> Sequence[Arguments]:
+        if not self.problem.fusion:
+            return [self]
+        return [replace(self, problem=replace(self.problem, n=self.problem.n // 2, fusion=""), sides=2)] * 2
+
+    def grid(self, name: str) -> tuple[int, ...]:
+        return self.scales[1:] if name == "scale_b" else (0,) * 4
+
+    def strides(self, *names: str) -> list[int]:
+        """From one row of x to the next, and from one expert to the next."""
+        problem = self.problem
+        return [2 * problem.k, (self.sides or 1) * problem.n * problem.k, self.scales[0]]

@@ -1,0 +1,126 @@
+"""Four launches: a sort of the slots by expert, the tile kernel for each matrix, and the weighted sum."""
+
+from itertools import accumulate
+
+import torch
+
+from lt_tuner.cuda.device import Card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.cuda.nvrtc import Variant
+from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
+from lt_tuner.ops.experts.operands import routing_defines, scale_constants
+from lt_tuner.ops.grouped import tiled
+from lt_tuner.ops.grouped.tiled import GroupedProduct
+from lt_tuner.problems import Problem
+from lt_tuner.problems.experts import experts_in_use, slots
+from lt_tuner.problems.problem import ceil_div, round_up
+from lt_tuner.solvers.base import Bindings, Plan
+from lt_tuner.solvers.kernel import Choices, Settings, summary_of
+
+NAME = "experts_tiled"
+FILES = (tiled.FILE, "sort_slots", "sum_slots")
+_SUM_THREADS = 128
+
+
+def choices() -> Choices:
+    return {
+        "kernel": (NAME,),
+        "rows": tiled.ROWS[1:],
+        "tokens": tiled.TOKENS,
+        "down_rows": tiled.ROWS,
+        "down_tokens": tiled.TOKENS,
+    }
+
+
+def guess(problem: Problem, gpu: Card) -> Settings:
+    settings: Settings = {"kernel": NAME}
+    for prefix, product in _products(problem).items():
+        rows = tiled.guess_rows(product, gpu, experts_in_use(problem))
+        settings |= {f"{prefix}rows": rows, f"{prefix}tokens": tiled.guess_tokens(product, gpu, rows)}
+    return settings
+
+
+def kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings) -> list[Kernel]:
+    products = [
+        tiled.kernel(each, gpu, *_tile(settings, prefix)) for prefix, each in _products(problem).items()
+    ]
+    return [*products, _sort(problem, bindings), _sum(problem, bindings)]
+
+
+def plan(problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
+    gate, down = (
+        tiled.launcher(each, device, *_tile(settings, prefix)) for prefix, each in _products(problem).items()
+    )
+    sort, add_up = (each(problem, bindings).launcher(device) for each in (_sort, _sum))
+    count = slots(problem)
+    sizes = 4 * problem.experts, 4 * count, 4 * count, count * problem.n, 2 * count * problem.k
+    *starts, workspace_bytes = accumulate((round_up(size, WORKSPACE_ALIGNMENT) for size in sizes), initial=0)
+
+    def launch(
+        stream: int,
+        workspace: int,
+        out: int,
+        x: int,
+        first: int,
+        second: int,
+        ids: int,
+        weights: int,
+        *scales: int,
+    ) -> None:
+        offsets, tokens, places, hidden, results = [workspace + start for start in starts]
+        first_scales, second_scales = scales or (0, 0)
+        sort(stream, offsets, tokens, places, ids)
+        gate(stream, hidden, x, first, first_scales, 0, offsets, tokens)
+        down(stream, results, hidden, second, second_scales, 0, offsets)
+        add_up(stream, out, results, places, weights)
+
+    return Plan.of_launch(launch, device, summary_of(settings), workspace_bytes)
+
+
+def _tile(settings: Settings, prefix: str) -> tuple[int, int]:
+    return settings[f"{prefix}rows"], settings[f"{prefix}tokens"]
+
+
+def _products(problem: Problem) -> dict[str, GroupedProduct]:
+    """By the prefix of their settings."""
+    m, inner, dtype, groups = slots(problem), problem.n // 2, problem.dtype, problem.experts
+    first, second = (scale_constants(problem, name) for name in ("gate_up", "down"))
+    return {
+        "": GroupedProduct(
+            m=m,
+            n=inner,
+            k=problem.k,
+            dtype=dtype,
+            groups=groups,
+            scales=first,
+            gate=problem.fusion,
+            gathers=True,
+        ),
+        "down_": GroupedProduct(m=m, n=problem.k, k=inner, dtype=dtype, groups=groups, scales=second),
+    }
+
+
+def _sort(problem: Problem, bindings: Bindings) -> Kernel:
+    variant, threads = (
+        Variant.of("sort_slots", **routing_defines(problem, bindings)),
+        round_up(slots(problem), 128),
+    )
+    return Kernel(variant, blocks=1, threads=min(threads, 1024), pointers=4, constants=(slots(problem),))
+
+
+def _sum(problem: Problem, bindings: Bindings) -> Kernel:
+    width = 1 if problem.k % 8 else 8
+    defines = {
+        "OUT": problem.dtype,
+        "WIDTH": width,
+        "THREADS": _SUM_THREADS,
+        **routing_defines(problem, bindings),
+    }
+    blocks = ceil_div(problem.k // width, _SUM_THREADS)
+    return Kernel(
+        Variant.of("sum_slots", **defines),
+        blocks=problem.m * blocks,
+        threads=_SUM_THREADS,
+        pointers=4,
+        constants=(problem.k // width, blocks),
+    )

@@ -1,0 +1,64 @@
+"""The layer's operands, and how its kernels are told of their scales and routing."""
+
+from math import prod
+
+import torch
+
+from lt_tuner.formats.spec import DTYPE_NAMES, TORCH_DTYPES, Spec
+from lt_tuner.ops.quantised.scale_grid import spread
+from lt_tuner.problems import Problem
+from lt_tuner.problems.scale_modes import grid_shapes
+from lt_tuner.solvers.base import Bindings
+from lt_tuner.solvers.kernel import C_TYPES
+
+MATRICES = ("gate_up", "down")
+
+
+def matrix_shape(problem: Problem, name: str) -> tuple[int, int]:
+    """Of one expert."""
+    return (problem.n, problem.k) if name == "gate_up" else (problem.k, problem.n // 2)
+
+
+def grid_shape(scale_mode: str, shape: tuple[int, int]) -> tuple[int, int]:
+    return grid_shapes(scale_mode, (1, *shape))[1]
+
+
+def operand_specs(problem: Problem) -> dict[str, Spec]:
+    shapes = {name: matrix_shape(problem, name) for name in MATRICES}
+    specs = {
+        "a": Spec.dense((1, problem.m, problem.k), TORCH_DTYPES[problem.dtype]),
+        **{
+            name: Spec.dense((problem.experts, *each), TORCH_DTYPES[problem.dtype_b])
+            for name, each in shapes.items()
+        },
+        "ids": Spec.dense((problem.m, problem.top_k), torch.int64),
+        "weights": Spec.dense((problem.m, problem.top_k), torch.float32),
+    }
+    for name, shape in shapes.items() if problem.scale_mode != "none" else ():
+        specs[f"scale_{name}"] = Spec.dense(
+            (problem.experts, *grid_shape(problem.scale_mode, shape)), torch.float32
+        )
+    return specs
+
+
+def scale_constants(problem: Problem, name: str) -> tuple[int, ...]:
+    """The bytes from one expert's scales to the next, and their `ScaleGrid`. Empty for 16-bit weights."""
+    if problem.scale_mode == "none":
+        return ()
+    rows, steps = grid = grid_shape(problem.scale_mode, matrix_shape(problem, name))
+    row_bits = 7 if problem.scale_mode == "128x128" else 0
+    return 4 * prod(grid), row_bits, 4 * steps * (rows > 1), 4 * (steps > 1), 0
+
+
+def routing_defines(problem: Problem, bindings: Bindings) -> dict[str, int | str]:
+    """The macros of routing.cuh."""
+    specs = {**operand_specs(problem), **bindings.specs}
+    ids, weights = (C_TYPES[DTYPE_NAMES[specs[name].dtype]] for name in ("ids", "weights"))
+    return {"TOP": problem.top_k, "EXPERTS": problem.experts, "ID": ids, "ROUTING_WEIGHT": weights}
+
+
+def decoded(codes: torch.Tensor, grid: torch.Tensor, scale_mode: str, rows: slice) -> torch.Tensor:
+    """Those rows of one expert's FP8 matrix, in fp32."""
+    return codes[rows].float() * spread(
+        grid, scale_mode, "scale_b", (slice(0, 1), rows, slice(0, codes.shape[1]))
+    )

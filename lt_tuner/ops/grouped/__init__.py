@@ -1,0 +1,1 @@
+"""Products whose rows come in groups, each with weights of its own."""

@@ -1,0 +1,101 @@
+// Multiplies one stage of grouped_tiled: a warp's 16 rows of each of its warpgroup's tiles, by the first
+// WIDTH tokens. When `multiply` returns, the stage before is finished with. `acc` is laid out as wgmma leaves
+// it, and may be read after `wait_for_products`.
+#pragma once
+#include "grouped_operands.cuh"
+#include "mma.cuh"
+#include "wgmma.cuh"
+#ifdef FORMAT
+#include "decoders.cuh"
+#endif
+
+constexpr int ACC_COUNT = BLOCK_TOKENS / 2;
+using Sums = float[TILES][ACC_COUNT];
+
+// A lane's pairs for row g or g + 8 of its warp's, over 32 of K.
+__device__ inline Vector fragment(const char* tile, u32 half, u32 word) {
+    const u32 lane = threadIdx.x % 32, eight = threadIdx.x / 32 % 4 * 2 + half;
+#ifdef FORMAT
+    // x lies in its own order, so a lane's pairs of codes are 8 bytes apart.
+    Vector pairs;
+#pragma unroll
+    for (u32 at = 0; at < 4; ++at) {
+        const char* const two =
+            tile + swizzled(8 * eight + lane / 4, 2 * word + at / 2) + at % 2 * 8 + lane % 4 * 2;
+        pairs.at[at] = Decoder::decode_pair(*reinterpret_cast<const unsigned short*>(two));
+    }
+    return pairs;
+#else
+    if (K_MAJOR)
+        return ldmatrix_x4(shared_address(tile) + swizzled(8 * eight + lane % 8, 4 * word + lane / 8));
+    return ldmatrix_x4_trans(shared_address(tile) + swizzled(32 * word + lane, eight));
+#endif
+}
+
+#if TMA
+template <int WIDTH> __device__ void fence_sums(Sums& acc) {
+#pragma unroll
+    for (auto& tile : acc) fence_registers(reinterpret_cast<float (&)[WIDTH / 2]>(tile));
+}
+
+template <int WIDTH> __device__ void multiply(Sums& acc, const char* tiles, const char* x) {
+    const u64 of_x = wgmma_descriptor(shared_address(x), 0);
+    if constexpr (DECODES) {
+#pragma unroll
+        for (u32 word = 0; word < DEPTH / 32; ++word)
+#pragma unroll
+            for (int tile = 0; tile < TILES; ++tile) {
+                const u64 of_word = of_x + (word / 2 * PLANE_BYTES + word % 2 * 64) / 16;
+                Vector upper = fragment(tiles + tile * TILE_BYTES, 0, word);
+                Vector lower = fragment(tiles + tile * TILE_BYTES, 1, word);
+                auto& sums = reinterpret_cast<float (&)[WIDTH / 2]>(acc[tile]);
+                fence_registers(upper), fence_registers(lower), fence_registers(sums);
+                wgmma_fence();
+                wgmma<HALF>(sums, upper.at[0], lower.at[0], upper.at[1], lower.at[1], of_word);
+                wgmma<HALF>(sums, upper.at[2], lower.at[2], upper.at[3], lower.at[3], of_word + 2);
+                wgmma_commit();
+                wgmma_wait<1>();  // this pair runs while the next is decoded
+            }
+    } else {
+        const u64 of_tiles = wgmma_descriptor(shared_address(tiles), 0);
+        fence_sums<WIDTH>(acc);
+        wgmma_fence();
+#pragma unroll
+        for (u32 at = 0; at < DEPTH; at += 16)
+#pragma unroll
+            for (int tile = 0; tile < TILES; ++tile)
+                wgmma<HALF, K_MAJOR>(reinterpret_cast<float (&)[WIDTH / 2]>(acc[tile]),
+                                     of_tiles + (tile * TILE_BYTES + at * (K_MAJOR ? 2 : LINE)) / 16,
+                                     of_x + at / 8);
+        wgmma_commit();
+        wgmma_wait<1>();
+    }
+}
+
+template <int WIDTH> __device__ void wait_for_products(Sums& acc) {
+    wgmma_wait<0>();
+    fence_sums<WIDTH>(acc);
+}
+#else
+template <int WIDTH> __device__ void multiply(Sums& acc, const char* tiles, const char* x) {
+    const u32 lane = threadIdx.x % 32;
+#pragma unroll
+    for (u32 word = 0; word < DEPTH / 32; ++word) {
+        Vector rows[2 * TILES];
+#pragma unroll
+        for (int row = 0; row < 2 * TILES; ++row)
+            rows[row] = fragment(tiles + row / 2 * TILE_BYTES, row % 2, word);
+        const u32 first =
+            shared_address(x) + word / 2 * PLANE_BYTES + swizzled(lane % 8, word % 2 * 4 + lane / 8);
+#pragma unroll
+        for (int eight = 0; eight < WIDTH / 8; ++eight) {
+            const Vector tokens = ldmatrix_x4(first + 8 * LINE * eight);
+#pragma unroll
+            for (int tile = 0; tile < TILES; ++tile)
+                mma_sync<HALF>(&acc[tile][4 * eight], rows[2 * tile], rows[2 * tile + 1], tokens);
+        }
+    }
+}
+
+template <int WIDTH> __device__ void wait_for_products(Sums&) {}
+#endif

@@ -1,0 +1,148 @@
+// out = activation(x @ weights + bias), where each group of x's rows has weights of its own. With a GATE, the
+// weights are two matrices, one above the other, and out = gate(x @ first) * (x @ second).
+//
+// The weights are the tensor cores' rows and the tokens their columns, so a tile can be as narrow as its
+// group. With ZERO_REST, rows past the last group are zeroed. WHOLE says that n is a multiple of 8.
+#include "epilogue.cuh"
+#include "grouped_mma.cuh"
+#include "grouped_pipeline.cuh"
+
+// A row of weights that exists, for one that may not.
+__device__ inline u32 within(const Arguments& given, u32 row) {
+    return min(row, (u32(given.n) << bool(GATE)) - 1);
+}
+
+__device__ inline float scale_of(const Arguments& given, const Tile& tile, u32 row, u32 step) {
+    return given.grid.load(given.scales + tile.group * given.stride_scales, within(given, row), step);
+}
+
+// Long loops come in fewer widths, or they would be slow to compile.
+__device__ constexpr int narrower(int width) {
+    if (!TMA) return width / 32 * 16;
+    return DECODES && width > 32 ? (width - 1) & ~31 : width - 16;
+}
+
+// wgmma's width is part of the instruction, so there is a loop for each.
+template <int WIDTH>
+__device__ void main_loop(Sums& acc, Pipeline& pipeline, const Arguments& given, const Tile& tile,
+                          u32 warpgroup) {
+    constexpr int NARROWER = narrower(WIDTH);
+    if constexpr (NARROWER > 0)
+        if (tile.tokens <= NARROWER) return main_loop<NARROWER>(acc, pipeline, given, tile, warpgroup);
+#pragma unroll 1
+    for (u32 step = 0; step < steps_of(given); ++step) {
+        Sums of_step = {};
+        float scales[TILES];  // a tile lies within one block of them
+#pragma unroll
+        for (int at = 0; BLOCKWISE && at < TILES; ++at)
+            scales[at] = scale_of(given, tile, first_row_of(given, tile, warpgroup * TILES + at), step);
+        const char* const stage = pipeline.acquire(given, step);
+        if (BLOCKWISE) pipeline.release_last(step);
+        multiply<WIDTH>(BLOCKWISE ? of_step : acc, stage + warpgroup * TILES * TILE_BYTES,
+                        stage + WEIGHTS_BYTES);
+        if constexpr (BLOCKWISE) {
+            wait_for_products<WIDTH>(of_step);
+#pragma unroll
+            for (int at = 0; at < TILES; ++at)
+#pragma unroll
+                for (int own = 0; own < WIDTH / 2; ++own) acc[at][own] += of_step[at][own] * scales[at];
+        } else {
+            pipeline.release_last(step);
+        }
+    }
+    wait_for_products<WIDTH>(acc);
+}
+
+__device__ inline void warpgroup_sync(u32 warpgroup) {
+    if (TMA)
+        asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+    else
+        __syncthreads();
+}
+
+// From RESULTS tiles whose lines are tokens. A warp writes neighbouring bytes however a row is aligned.
+__device__ inline void write_out(const Arguments& given, const char* tiles, u32 first_token, u32 tokens,
+                                 u32 first_column) {
+    constexpr u32 WIDTH = WHOLE ? 8 : 1, LANES = RESULTS * TILE_ROWS / WIDTH;
+    using Piece = Pack<HALF, WIDTH>;
+    const u32 column = threadIdx.x % LANES * WIDTH, n = given.n;
+    if (first_column + column >= n) return;
+    const char* const from = tiles + column / TILE_ROWS * TILE_BYTES + column % 8 * 2;
+    HALF* const to = given.out + u64(first_token) * n + first_column + column;
+#pragma unroll(WHOLE ? 2 : 8)
+    for (u32 token = threadIdx.x % 128 / LANES; token < tokens; token += 128 / LANES)
+        *reinterpret_cast<Piece*>(to + u64(token) * n) =
+            *reinterpret_cast<const Piece*>(from + swizzled(token, column % TILE_ROWS / 8));
+}
+
+// A lane has few columns of many tokens, so the results are turned in shared memory, 64 tokens at a time.
+__device__ inline void store(const Sums& acc, const Arguments& given, const Tile& tile, u32 warpgroup,
+                             char* tiles) {
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+    float scales[TILES][2], biases[TILES][2];
+#pragma unroll
+    for (int at = 0; at < 2 * TILES; ++at) {
+        const u32 row =
+            first_row_of(given, tile, warpgroup * TILES + at / 2) + 16 * warp + at % 2 * 8 + lane / 4;
+        scales[at / 2][at % 2] = DECODES && !BLOCKWISE ? scale_of(given, tile, row, 0) : 1;
+        biases[at / 2][at % 2] = BIASED ? widen(given.bias[within(given, row)]) : -0.0f;
+    }
+#pragma unroll
+    for (u32 first = 0; first < BLOCK_TOKENS; first += TILE_ROWS) {
+        if (first >= tile.tokens) break;
+        warpgroup_sync(warpgroup);
+#pragma unroll
+        for (u32 own = first / 2; own < min(first + TILE_ROWS, BLOCK_TOKENS) / 2; ++own) {
+            if (own % 8 == 0 && 2 * own >= tile.tokens) break;
+            const u32 token = own / 4 * 8 - first + lane % 4 * 2 + own % 2, half = own / 2 % 2;
+            const auto product = [&](int at) { return acc[at][own] * scales[at][half] + biases[at][half]; };
+#pragma unroll
+            for (int at = 0; at < RESULTS; ++at)
+                *reinterpret_cast<HALF*>(tiles + at * TILE_BYTES + swizzled(token, 2 * warp + half) +
+                                         lane / 4 * 2) =
+                    narrow<HALF>(GATE ? gated(Gate(GATE), product(0), product(TILES - 1))
+                                      : activate(product(at), Activation(ACTIVATION)));
+        }
+        warpgroup_sync(warpgroup);
+        write_out(given, tiles, tile.first_token + first, min(tile.tokens - first, TILE_ROWS),
+                  tile.first_column + warpgroup * RESULTS * TILE_ROWS);
+    }
+}
+
+__device__ inline void consume(const Arguments& given, u32 warpgroup) {
+    Pipeline pipeline;
+    Scheduler scheduler = scheduler_of(given);
+    for (Tile tile; scheduler.next(tile);) {
+        Sums acc = {};
+        pipeline.start(given, tile);
+        main_loop<BLOCK_TOKENS>(acc, pipeline, given, tile, warpgroup);
+        store(acc, given, tile, warpgroup, pipeline.last_stage() + warpgroup * TILES * TILE_BYTES);
+        pipeline.finish();
+    }
+    using Piece = Pack<HALF, WHOLE ? 8 : 1>;
+    const u64 pieces = given.n * sizeof(HALF) / sizeof(Piece);
+    for (u64 at = scheduler.first_token * pieces + blockIdx.x * CONSUMERS + threadIdx.x;
+         ZERO_REST && at < given.m * pieces; at += gridDim.x * CONSUMERS)
+        reinterpret_cast<Piece*>(given.out)[at] = {};
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    grouped_tiled(const __grid_constant__ Arguments given) {
+    const u32 warpgroup =
+        __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);  // which the compiler knows to be uniform
+    Pipeline::set_up(given);
+    pdl_wait(), pdl_launch_dependents();
+#if TMA
+    // Three warpgroups start with 168 registers a thread, too few for the largest tiles.
+    constexpr bool TRADES = GROUPS == 2 && (TILES * ACC_COUNT << BLOCKWISE) > 112;
+    if (warpgroup == GROUPS) {
+        if constexpr (TRADES) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+        Pipeline().produce(given);
+    } else {
+        if constexpr (TRADES) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+        consume(given, warpgroup);
+    }
+#else
+    consume(given, warpgroup);
+#endif
+}

@@ -1,0 +1,84 @@
+"""The operation's operands, test data, reference and solvers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import torch
+
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.spec import TORCH_DTYPES, Spec
+from lt_tuner.ops.base import Gate
+from lt_tuner.ops.call import Request
+from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
+from lt_tuner.ops.grouped.in_torch import group_ends, grouped_product, stays_on_device
+from lt_tuner.ops.grouped.routings import Routing, empty, even, skewed
+from lt_tuner.ops.grouped.solver import GroupedSolver
+from lt_tuner.ops.product import ProductOperation
+from lt_tuner.ops.product_data import Data
+from lt_tuner.problems import Problem
+from lt_tuner.solvers.base import Operands, Solver
+
+
+class GroupedMatmul(ProductOperation):
+    name = "grouped_matmul"
+    functions = (GROUPED_MATMUL,)
+    aten = {"_grouped_mm": from_aten}  # noqa: RUF012
+
+    def __init__(self, solvers: Sequence[Solver] = (GroupedSolver(),)) -> None:
+        super().__init__(solvers)
+
+    def operand_specs(self, problem: Problem) -> dict[str, Spec]:
+        dtype = TORCH_DTYPES[problem.dtype]
+        return {
+            "a": Spec.dense((1, problem.m, problem.k), dtype),
+            "b": Spec.matrices(problem.experts, problem.k, problem.n, problem.layout[1], dtype),
+            "offsets": Spec.dense((problem.experts,), torch.int32),
+        }
+
+    def gates(self, problem: Problem) -> list[Gate]:
+        first, *others = self.gate_data(problem)
+        routed = [
+            (first, even),
+            (replace(first, name="skewed"), skewed),
+            (replace(first, name="empty"), empty),
+        ]
+        return [
+            Gate(data.name, partial(self.fill, problem, data, routing=routing), data.rtol, data.atol)
+            for data, routing in (*routed, *((each, even) for each in others))
+        ]
+
+    def fill(
+        self,
+        problem: Problem,
+        data: Data,
+        operands: Operands,
+        generator: torch.Generator,
+        routing: Routing = even,
+    ) -> None:
+        self.fill_matrices(problem, data, operands, generator, data.unit)
+        ids = routing(problem.m, 1, problem.experts, generator).flatten()
+        counts = (ids[:, None] == torch.arange(problem.experts, device=ids.device)).sum(0)
+        operands["offsets"].copy_(counts.cumsum(0))
+        if routing is empty:
+            operands["a"][0, int(counts.sum()) :] = torch.nan
+            operands["b"].masked_fill_(counts[:, None, None] == 0, torch.nan)
+
+    def reference(self, problem: Problem, operands: Operands, out: torch.Tensor) -> None:
+        out.zero_()
+        for group, (start, end) in enumerate(
+            pairwise([0, *group_ends(operands["offsets"], problem.m).tolist()])
+        ):
+            if start < end:
+                own = {"a": operands["a"][:, start:end], "b": operands["b"][group : group + 1]}
+                super().reference(problem.at(end - start), own, out[:, start:end])
+
+    def example(self, problem: Problem, operands: Operands) -> Request:
+        return GROUPED_MATMUL, (), (operands["a"][0], operands["b"], operands["offsets"])
+
+    def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
+        a, b = operands["a"][0], operands["b"]
+        if a.is_cuda and not stays_on_device(a, b):
+            raise UnsupportedError("torch reads the offsets on the host for this type or size")
+        return out[0].copy_(grouped_product(a, b, group_ends(operands["offsets"], problem.m)))

@@ -1,0 +1,179 @@
+"""The host's side of grouped_tiled.cu."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import gcd, sqrt
+
+import torch
+
+from lt_tuner.cuda import tensor_map
+from lt_tuner.cuda.device import Card, card
+from lt_tuner.cuda.kernel import MOST_BLOCKS, Kernel
+from lt_tuner.cuda.nvrtc import Variant
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.ops.quantised.launch import most_shared_bytes
+from lt_tuner.problems.fusion import GATES
+from lt_tuner.problems.problem import ACTIVATIONS, ceil_div, round_up
+
+FILE = "grouped_tiled"
+ROWS = (64, 128, 256)
+TOKENS = (16, 32, 48, 64, 96, 128, 160, 176, 192, 256)
+
+_MOST_STAGES = 8
+_POINTERS = 7
+_MOST_SUMS = 192  # of a thread
+_MOST_DECODED_SUMS, _MOST_MMA_SYNC_SUMS = 128, 96  # beside which operands pass through registers
+
+X = {"EVICT": 1, "FENCE": 1, "stages": 8, "promotion": 3}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedProduct:
+    """One launch's work: `m` rows in `groups`, each times its own weights, for `n` columns of results."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str
+    groups: int = 1
+    k_major: bool = True
+    gate: str | None = None
+    activation: str | None = None
+    has_bias: bool = False
+    gathers: bool = False
+    zeroes_rest: bool = False
+    # For FP8 weights, the bytes from one group's scales to the next, and then a `ScaleGrid`.
+    scales: tuple[int, ...] = ()
+
+    @property
+    def is_blockwise(self) -> bool:
+        return bool(self.scales and self.scales[1])
+
+    @property
+    def weight_rows(self) -> int:
+        return self.n * (2 if self.gate else 1)
+
+    @property
+    def lines(self) -> tuple[int, int]:
+        """The bytes of each line of one group's weights as they are stored, and the number of lines."""
+        length, count = (self.k, self.weight_rows) if self.k_major else (self.weight_rows, self.k)
+        return length * (1 if self.scales else 2), count
+
+    def uses_tma(self, gpu: Card) -> bool:
+        return gpu.capability == (9, 0) and self.lines[0] % 16 == self.k % 8 == 0
+
+    def tiles(self, rows: int, tokens: int) -> int:
+        """The most that any grouping makes."""
+        parts = min(self.m, (self.m + self.groups * (tokens - 1)) // tokens)
+        return parts * ceil_div(self.weight_rows, rows)
+
+
+def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel:
+    """A tile has so many `rows` of weights, of both matrices under a gate, and up to so many `tokens`."""
+    if reason := _objection(product, gpu, rows, tokens):
+        raise UnsupportedError(reason)
+    groups, tiles = _warpgroups(product, rows)
+    stages, uses_tma = _stages(product, gpu, rows, tokens), product.uses_tma(gpu)
+    decoder = {"FORMAT": "fp8_e4m3", "ACCESS": 16, "TILED": False} if product.scales else {}
+    constants = product.m, product.n, product.k, product.groups, *(product.scales or (0,) * 5)
+    # With over half of an SM's shared memory, each block has an SM of its own, however early it starts.
+    shared_bytes = max(
+        stages * (_stage_bytes(product, rows, tokens) + 16), most_shared_bytes(gpu) // 2 + 2**10
+    )
+    return Kernel(
+        Variant.of(
+            FILE,
+            HALF=product.dtype,
+            TMA=uses_tma,
+            GROUPS=groups,
+            TILES=tiles,
+            BLOCK_TOKENS=tokens,
+            STAGES=stages,
+            K_MAJOR=product.k_major,
+            GATE=GATES.index(product.gate),
+            ACTIVATION=ACTIVATIONS.index(product.activation),
+            BIASED=product.has_bias,
+            GATHER=product.gathers,
+            ZERO_REST=product.zeroes_rest,
+            BLOCKWISE=product.is_blockwise,
+            WHOLE=product.n % 8 == 0,
+            X_ACCESS=gcd(16, 2 * product.k),
+            W_ACCESS=gcd(16, product.lines[0]),
+            EVICT=X["EVICT"],
+            FENCE=X["FENCE"],
+            **decoder,
+        ),
+        blocks=min(gpu.sm_count, product.tiles(rows, tokens)),
+        threads=128 * (groups + uses_tma),
+        pointers=tensor_map.WORDS + _POINTERS,
+        constants=constants,
+        shared_bytes=shared_bytes,
+    )
+
+
+def launcher(product: GroupedProduct, device: torch.device, rows: int, tokens: int) -> Callable[..., None]:
+    """(stream, out, x, weights, scales, bias, offsets, rows of x), where those left off the end are null."""
+    gpu = card(device.index)
+    enqueue = kernel(product, gpu, rows, tokens).launcher(device)
+    uses_tma, (line_bytes, lines), no_map = product.uses_tma(gpu), product.lines, (0,) * tensor_map.WORDS
+    promotion = X["promotion"]
+
+    def launch(stream: int, out: int, x: int, weights: int, *others: int) -> None:
+        words = (
+            tensor_map.tensor_map(weights, line_bytes, lines, product.groups, promotion)
+            if uses_tma
+            else no_map
+        )
+        enqueue(stream, *words, out, x, weights, *others)
+
+    return launch
+
+
+def guess_tokens(product: GroupedProduct, gpu: Card, rows: int) -> int:
+    """Room for a busy group in one tile, since a tile costs only as much as its own tokens."""
+    mean = product.m / product.groups
+    busy = min(product.m, 2 * mean + 4 * sqrt(mean))
+    fitting = [each for each in TOKENS if not _objection(product, gpu, rows, each)]
+    return next((each for each in fitting if each >= busy), fitting[-1])
+
+
+def guess_rows(product: GroupedProduct, gpu: Card, groups_in_use: float) -> int:
+    """Tall tiles read x least often, which counts where there are many tokens and enough tiles."""
+    height = product.m / groups_in_use
+    parts = groups_in_use * ceil_div(round(height), 176)
+
+    def cost(rows: int) -> float:
+        waves = max(1, parts * ceil_div(product.weight_rows, rows) / gpu.sm_count)
+        return (waves + 0.5 * (waves > 1)) * (rows + round_up(min(round(height), 176), 16))
+
+    return min((each for each in ROWS if not _objection(product, gpu, each, TOKENS[0])), key=cost)
+
+
+def _warpgroups(product: GroupedProduct, rows: int) -> tuple[int, int]:
+    """Those that multiply, and the tiles of 64 rows that each has."""
+    tiles = 2 if product.gate or rows == 256 else 1
+    return rows // 64 // tiles, tiles
+
+
+def _stage_bytes(product: GroupedProduct, rows: int, tokens: int) -> int:
+    return tensor_map.LINE_BYTES * (rows + tokens * (2 if product.scales else 1))
+
+
+def _stages(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> int:
+    return min(X["stages"], most_shared_bytes(gpu) // (_stage_bytes(product, rows, tokens) + 16))
+
+
+def _objection(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> str | None:
+    groups, tiles = _warpgroups(product, rows)
+    if not groups:
+        return "a gate needs 64 rows of each matrix"
+    most = _MOST_DECODED_SUMS if product.scales else _MOST_SUMS
+    if tiles * tokens // 2 * (1 + product.is_blockwise) > (
+        most if product.uses_tma(gpu) else _MOST_MMA_SYNC_SUMS
+    ):
+        return "the sums do not fit in registers"
+    if _stages(product, gpu, rows, tokens) < (3 if product.uses_tma(gpu) else 2):
+        return "too few stages fit in shared memory"
+    if product.tiles(rows, tokens) + gpu.sm_count > MOST_BLOCKS:
+        return "there would be too many tiles"
+    return None

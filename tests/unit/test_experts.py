@@ -1,0 +1,214 @@
+"""`experts` and `grouped_matmul` on a CPU: their formula, their arguments, their problems and their gates."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lt_tuner
+from lt_tuner import InputError, dispatcher
+from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.experts.in_torch import layer
+from lt_tuner.ops.verify import Verifier
+from lt_tuner.problems import ProblemOptions
+from lt_tuner.solvers.base import Plan
+from lt_tuner.tuning.worker.buffers import copies_to_rotate
+from lt_tuner.workloads import Workload
+from tests.experts_data import E4M3, ROUTINGS, expected_groups, expected_layer, in_fp8, layer_inputs
+from tests.helpers import integers, problem
+from tests.kernel_cases import AMPERE, EXPERTS, GROUPED, HOPPER, experts, grouped
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_every_routing(routing):
+    ROUTINGS[routing](*(given := layer_inputs(9, 37, 21, 5, 3)))
+    assert torch.equal(dispatcher.experts(*given), expected_layer(*given))
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [("silu", F.silu), ("gelu", F.gelu), ("gelu_tanh", partial(F.gelu, approximate="tanh"))],
+)
+def test_each_activation_and_its_gradients(name, activation):
+    shapes = (2, 3, 16), (4, 12, 16), (4, 16, 6), (2, 3, 2)
+    x, gate_up, down, weights = given = [
+        torch.randn(each, dtype=torch.float64).requires_grad_() for each in shapes
+    ]
+    ids = torch.randint(-1, 5, (2, 3, 2))
+    result = dispatcher.experts(x, gate_up, down, ids, weights, activation=name)
+    expected = expected_layer(x, gate_up, down, ids, weights, activation)
+    torch.testing.assert_close(result, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.square().sum(), given) for each in (result, expected))
+    )
+
+
+@pytest.mark.parametrize("mode", ["tensor", "row", "128x128"])
+def test_fp8_weights_with_scales_in_each_of_their_shapes(mode):
+    x, *stacks, ids, weights = layer_inputs(5, 200, 128, 3, 2)
+    (gate_up, first), (down, second) = (in_fp8(each, mode) for each in stacks)
+    expected = expected_layer(x, first, second, ids, weights)
+    for change in (torch.clone, torch.squeeze, torch.Tensor.bfloat16):
+        given = (each._replace(scale=change(each.scale)) for each in (gate_up, down))
+        assert torch.equal(dispatcher.experts(x, *given, ids, weights), expected)
+
+
+def test_no_tokens_and_no_slots():
+    x, gate_up, down, ids, weights = layer_inputs(3, 8, 4, 2, 2)
+    assert dispatcher.experts(x[:0], gate_up, down, ids[:0], weights[:0]).shape == (0, 8)
+    assert torch.equal(dispatcher.experts(x, gate_up, down, ids[:, :0], weights[:, :0]), torch.zeros_like(x))
+    assert torch.equal(
+        dispatcher.experts(x[0], gate_up, down, ids[0], weights[0]),
+        expected_layer(x, gate_up, down, ids, weights)[0],
+    )
+
+
+def fp8(stack, *shape):
+    return dispatcher.FP8Weight(stack.to(E4M3), torch.ones(shape))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda given: {"x": given["x"][:, 1:]}, r"x must be \(\.\.\., 8\)"),
+        (lambda given: {"x": given["x"].float()}, "must have x's type"),
+        (lambda given: {"gate_up": given["gate_up"].mT}, r"gate_up must be \(E, 2I, H\)"),
+        (lambda given: {"ids": given["ids"][1:]}, "a row for each of x's"),
+        (lambda given: {"ids": given["weights"], "weights": given["ids"]}, "ids must be int32 or int64"),
+        (lambda given: {"ids": [[0, 1]]}, "ids must be a tensor"),
+        (lambda given: {"activation": "relu"}, "activation must be one of"),
+        (lambda given: {"down": given["down"].to("meta")}, "on one device"),
+        (lambda given: {"down": fp8(given["down"], 2)}, "or each an FP8Weight"),
+        (lambda given: {name: given[name].to(E4M3) for name in ("gate_up", "down")}, "each be an FP8Weight"),
+        (
+            lambda given: {"gate_up": fp8(given["gate_up"], 2, 6), "down": fp8(given["down"], 2)},
+            "of one kind",
+        ),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    given = dict(zip(("x", "gate_up", "down", "ids", "weights"), layer_inputs(3, 8, 3, 2, 2), strict=True))
+    with pytest.raises(InputError, match=message):
+        dispatcher.experts(**given | change(given))
+
+
+@pytest.mark.parametrize(
+    ("offsets", "ends"), [([2, 2, 7], [2, 2, 7]), ([-1, 5, 3], [0, 5, 5]), ([8, 99, 99], [8, 9])]
+)
+def test_a_grouped_product_reads_any_offsets_as_the_kernel_does(offsets, ends):
+    a, b = integers(9, 5), integers(3, 5, 7)
+    a[ends[-1] :] = torch.nan
+    assert torch.equal(dispatcher.grouped_matmul(a, b, torch.tensor(offsets)), expected_groups(a, b, ends))
+
+
+def test_a_grouped_products_bad_arguments_are_named():
+    a, b, offsets = integers(9, 5), integers(3, 5, 7), torch.tensor([1, 2, 9])
+    for given, message in [
+        ((a, b.mT, offsets), r"takes a \(M, K\), b \(E, K, N\)"),
+        ((a, b, offsets[1:]), r"offsets \(E,\)"),
+        ((a, b.float(), offsets), "must share"),
+        ((a, b, offsets.float()), "int32 or int64"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            dispatcher.grouped_matmul(*given)
+
+
+def test_calls_are_recorded_and_read_back(tmp_path):
+    x, gate_up, down, ids, weights = layer_inputs(5, 16, 8, 3, 2, torch.bfloat16)
+    offsets = torch.tensor([1, 2, 5], dtype=torch.int32)
+    with lt_tuner.record(tmp_path / "shapes.json"):
+        dispatcher.experts(x, fp8(gate_up, 3, 16), fp8(down, 3, 16), ids, weights, activation="gelu")
+        F.grouped_mm(x, gate_up.mT, offs=offsets)
+    entries = Workload(files=[tmp_path / "shapes.json"]).entries(ProblemOptions())
+    assert {each.problem for each in entries} == {
+        experts("5x16x16", 3, 2, dtype="bf16", scale_mode="row", fusion="gelu"),
+        grouped("5x16x16", 3, dtype="bf16", layout="nt"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ("1x64x64", {"op": "experts", "experts": 8}, "needs the option top_k, as in --top-k"),
+        ("1x64x64", {"op": "grouped_matmul"}, "needs the option experts"),
+        ("1x64x64", {"experts": 8}, "matmul takes no experts"),
+        ("1x64x64", {"op": "grouped_matmul", "experts": 8, "top_k": 2}, "does not take top_k"),
+        ("9x64x64", {"op": "grouped_matmul", "experts": 8, "layout": "tn"}, "row-major"),
+        ("1x63x64", {"op": "moe", "experts": 8, "top_k": 2}, "must be even"),
+        ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "fusion": "norm silu"}, "a gate alone"),
+        ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "scale_mode": "128x128"}, "multiple of 128"),
+        ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "epilogue": "bias"}, "does not take epilogue"),
+        ("1x64x64", {"op": "moe", "experts": 5000, "top_k": 2}, "4,096 experts"),
+        ("2^24x64x64", {"op": "moe", "experts": 8, "top_k": 2}, "at most 16,777,216"),
+    ],
+)
+def test_a_problem_that_cannot_be_tuned_says_why(shape, options, message):
+    with pytest.raises(InputError, match=message):
+        problem(shape, **options)
+
+
+@pytest.mark.parametrize("tuned", [*EXPERTS[1::2], *GROUPED[2:5]], ids=str)
+def test_torchs_own_formula_passes_every_gate(tuned):
+    operation = OPERATIONS[tuned.op]
+    verifier, plan = Verifier(tuned, operation, CPU), operation.solvers["torch"].build(tuned, {}, CPU)
+    assert [verifier.check(plan, gate) for gate in verifier.gates] == [None] * len(verifier.gates)
+
+
+def _once_each(given):
+    given["weights"][:, 1:] *= given["ids"][:, 1:] != given["ids"][:, :1]
+
+
+def _a_fixed_capacity(given):
+    counts = (
+        F.one_hot(given["ids"].flatten().clamp(0, 5))
+        .cumsum(0)
+        .gather(1, given["ids"].view(-1, 1).clamp(0, 5))
+    )
+    given["ids"][counts.view_as(given["ids"]) > 30] = -1
+
+
+@pytest.mark.parametrize(
+    ("fault", "gate"),
+    [
+        (lambda given: given["a"][..., -1].zero_(), "exact"),
+        (lambda given: given["down"][..., -1].zero_(), "exact"),
+        (lambda given: given.update(weights=given["weights"].flip(1)), "exact"),
+        (_once_each, "skewed"),
+        (_a_fixed_capacity, "skewed"),
+        (lambda given: given["ids"].clamp_(0, 5), "empty"),
+        (lambda given: given["a"].add_(0 * given["a"].roll(1, 1)), "empty"),
+        (lambda given: given.update(weights=given["weights"].to(torch.float8_e5m2).float()), "random"),
+    ],
+)
+def test_each_kind_of_fault_fails_its_own_gate(fault, gate):
+    def run(out, operands, workspace):
+        fault(given := {name: each.clone() for name, each in operands.items()})
+        out.copy_(layer("silu", "none", given.pop("a")[0], *given.values()))
+
+    verifier = Verifier(experts("40x96x200", 6, 2), OPERATIONS["experts"], CPU)
+    assert next(each.name for each in verifier.gates if verifier.check(Plan(run, "faulty"), each)) == gate
+
+
+def test_timing_rotates_by_the_experts_that_a_call_reads():
+    one_token, operation = experts("1x1024x1024", 64, 2), OPERATIONS["experts"]
+    assert operation.rotated_bytes_read(one_token) == 2 * 3 * 2**20
+    assert copies_to_rotate(operation, one_token, 50 * 2**20) == 25
+
+
+@pytest.mark.parametrize("card", [HOPPER, AMPERE])
+@pytest.mark.parametrize("mode", [None, "row", "128x128"])
+def test_every_size_has_a_default(card, mode):
+    solver = OPERATIONS["experts"].solvers["experts"]
+    for m in (1, 2, 7, 16, 17, 500, 70_000):
+        for sizes, count, top_k in [
+            ("256x16", 1, 1),
+            ("1536x2048", 128, 8),
+            ("28672x4096", 8, 2),
+            ("1024x2880", 512, 10),
+            ("256x100", 20, 16),
+        ]:
+            tuned = experts(f"{m}x{sizes}", count, top_k, scale_mode=mode)
+            assert solver.kernels(tuned, card, solver.checked(tuned, card, solver.guess(tuned, card)))

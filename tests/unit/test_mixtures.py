@@ -1,0 +1,224 @@
+"""Tiny mixtures of experts under `accelerate`, the backend, `quantize` and `load`."""
+
+import copy
+import json
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+import lt_tuner
+from lt_tuner import InputError, LtTunerWarning, UnsupportedError, dispatcher
+from lt_tuner.integrations.layers.fp8_experts import FP8Experts
+from lt_tuner.routing import plans
+from tests.checkpoint_data import IDS, MAKERS, same_bits, stored
+from tests.experts_data import E4M3, assert_logits_near, in_fp8, problems_run, tiny_mixture
+from tests.helpers import python
+from tests.models import MIXTURES
+from tests.unit.test_backend import compiled, fresh_compiler  # noqa: F401
+
+quietly = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
+
+
+@pytest.fixture(autouse=True)
+def from_zero(monkeypatch):
+    dispatcher.stats(reset=True)
+    monkeypatch.setattr(plans, "_warned", set())
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_accelerate_routes_experts_and_routers_until_restore(family):
+    model = tiny_mixture(family)
+    twin, expected, keys = type(model)(model.config), model(IDS).logits, list(model.state_dict())
+    assert_logits_near(lt_tuner.accelerate(lt_tuner.accelerate(model))(IDS).logits, expected)
+    assert list(model.state_dict()) == keys
+    router = "matmul 6x8x64 fp32" if family == "deepseek_v3" else "matmul 6x4x64 bf16"
+    assert (problems_run(dispatcher, "experts"), problems_run(dispatcher, router)) == (2, 2)
+    dispatcher.stats(reset=True)
+    twin.bfloat16()(IDS)
+    assert torch.equal(lt_tuner.restore(model)(IDS).logits, expected)
+    assert dispatcher.stats()["misses"] == 0
+
+
+def test_an_accelerated_model_is_copied_pickled_and_saved(tmp_path):
+    model = lt_tuner.accelerate(tiny_mixture("mixtral"))
+    expected = model(IDS).logits
+    assert torch.equal(copy.deepcopy(model)(IDS).logits, expected)
+    model.save_pretrained(tmp_path)
+    assert_logits_near(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, expected)
+    (tmp_path / "model.pickle").write_bytes(pickle.dumps((model, IDS, expected)))
+    script = "import pickle, sys; model, ids, logits = pickle.load(open(sys.argv[1], 'rb'))\n"
+    done = python("-c", script + "assert model(ids).logits.equal(logits)", tmp_path / "model.pickle")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
+def test_gradients_and_fp32_take_the_models_own_implementation(implementation):
+    model = lt_tuner.accelerate(tiny_mixture("qwen3_moe", experts_implementation=implementation))
+    model.requires_grad_()(IDS).logits.sum().backward()
+    assert model.model.layers[0].mlp.experts.down_proj.grad.any()
+    model.requires_grad_(False).float()(IDS)
+    assert problems_run(dispatcher, "experts") == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("gpt_oss", {}, "have biases, or are transposed"),
+        ("mixtral", {"hidden_act": "relu"}, "not plain SiLU"),
+    ],
+)
+def test_another_formula_is_left_to_transformers_and_said(compiled, family, changes, cause):  # noqa: F811
+    model = tiny_mixture(family, experts_implementation="grouped_mm", **changes)
+    expected = model(IDS).logits
+    with pytest.warns(LtTunerWarning, match=f"the backend leaves .*{cause}"):
+        assert_logits_near(compiled(model)(IDS).logits, expected)
+    assert problems_run(dispatcher, "grouped_matmul") == 4
+    with pytest.warns(LtTunerWarning, match=f"experts' and 1 more, since .*{cause}"):
+        assert_logits_near(lt_tuner.accelerate(model)(IDS).logits, expected)
+    with pytest.warns(LtTunerWarning, match=cause):
+        lt_tuner.quantize(model, "fp8")
+    assert problems_run(dispatcher, "experts") == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "prepare"),
+    [
+        ("mixtral", lambda model: model.set_experts_implementation("batched_mm")),
+        ("qwen3_moe", lambda model: None),
+        ("deepseek_v3", lt_tuner.accelerate),
+        ("qwen3_moe", partial(lt_tuner.quantize, format="fp8", layers="*.experts")),
+    ],
+)
+def test_the_backend_takes_experts_and_routers(compiled, family, prepare):  # noqa: F811
+    prepare(model := tiny_mixture(family))
+    result = compiled(model)(IDS).logits
+    assert problems_run(dispatcher, "experts") == 2
+    assert problems_run(dispatcher, f"matmul 6x{8 if family == 'deepseek_v3' else 4}x64") == 2
+    assert_logits_near(result, model(IDS).logits)
+
+
+def test_other_backends_and_eager_calls_stay_stock():
+    model = tiny_mixture("mixtral")
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(IDS).logits, model(IDS).logits)
+    assert dispatcher.stats()["misses"] == 0
+
+
+def with_experts_of(model, quantised):
+    for theirs, ours in zip(model.model.layers, quantised.model.layers, strict=True):
+        for weight, values in zip(
+            theirs.mlp.experts.parameters(), ours.mlp.experts.dequantize(), strict=True
+        ):
+            assert (weight - values).norm() < 0.04 * weight.norm()
+            weight.copy_(values)
+    return model
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_quantised_experts_compute_their_decoded_weights_and_are_stored_whole(tmp_path, family):
+    model = lt_tuner.quantize(tiny_mixture(family, torch.float32), "fp8", layers="*.experts")
+    expected = model(IDS).logits
+    assert type(layer := model.model.layers[1].mlp.experts) is FP8Experts
+    torch.testing.assert_close(
+        expected, with_experts_of(tiny_mixture(family, torch.float32), model)(IDS).logits
+    )
+    assert same_bits(pickle.loads(pickle.dumps(layer)).half().state_dict(), layer.state_dict())
+    other = model.model.layers[0].mlp.experts
+    model.save_pretrained(tmp_path)
+    assert torch.equal(lt_tuner.load(tmp_path, "cpu", "float32")(IDS).logits, expected)
+    other.load_state_dict(layer.state_dict())
+    assert same_bits(other.state_dict(), layer.state_dict())
+    with pytest.raises(RuntimeError, match="down_scale must come with the rest"):
+        other.load_state_dict(dict(list(layer.state_dict().items())[:3]), strict=False)
+
+
+def test_only_fp8_converts_experts():
+    with pytest.warns(LtTunerWarning, match='experts take only "fp8"'):
+        model = lt_tuner.quantize(lt_tuner.accelerate(tiny_mixture("mixtral")), "nvfp4")
+    with pytest.warns(LtTunerWarning, match="2 of .* layers are quantised"):
+        assert type(lt_tuner.quantize(model, "fp8").model.layers[0].mlp.experts) is FP8Experts
+
+
+def write_mixture(folder, family, maker, change=None, **sizes):
+    """Its experts are stored as the maker stores linear layers. Returns the model with their values."""
+    own, kind, named = MAKERS[maker]
+    tiny_mixture(family, **sizes).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    quantised = dict(tensors)
+    for key in [each for each in tensors if ".experts." in each]:
+        _, parts, values = stored(kind, *tensors[key].shape)
+        tensors[key] = values
+        del quantised[key]
+        quantised |= {
+            key.removesuffix("weight") + name: each.contiguous() for name, each in named(parts).items()
+        }
+    save_file(tensors, folder / "model.safetensors")
+    plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    if change:
+        change(quantised)
+    save_file(quantised, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = own or {"quant_method": "modelopt"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return plain
+
+
+@pytest.mark.parametrize(
+    ("family", "maker", "sizes"),
+    [
+        ("qwen3_moe", "transformers", {"hidden_size": 192, "moe_intermediate_size": 256}),
+        ("deepseek_v3", "transformers", {"moe_intermediate_size": 128, "hidden_size": 256}),
+        ("mixtral", "compressed-tensors FP8", {"num_local_experts": 12}),
+        ("mixtral", "ModelOpt FP8", {}),
+    ],
+)
+def test_a_checkpoints_fp8_experts_give_the_logits_of_their_values(tmp_path, family, maker, sizes):
+    expected = write_mixture(tmp_path, family, maker, **sizes)(IDS).logits
+    model = lt_tuner.load(tmp_path, "cpu", "float32")
+    assert type(model.model.layers[0].mlp.experts) is FP8Experts
+    torch.testing.assert_close(model(IDS).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+def without(*words):
+    return lambda tensors: [tensors.pop(key) for key in list(tensors) if all(word in key for word in words)]
+
+
+@pytest.mark.parametrize(
+    ("maker", "change", "sizes", "error", "message"),
+    [
+        ("ModelOpt NVFP4", None, {}, UnsupportedError, "4-bit experts"),
+        (
+            "transformers",
+            without("1.mlp.experts.2.up_proj", "scale"),
+            {},
+            InputError,
+            "2.up_proj.weight_scale_inv",
+        ),
+        ("transformers", without("1.mlp.experts.3.down_proj"), {}, InputError, "the down of expert 3"),
+        ("transformers", None, {"moe_intermediate_size": 192}, UnsupportedError, "no multiple of 128"),
+    ],
+)
+def test_experts_that_cannot_be_loaded_are_named(tmp_path, maker, change, sizes, error, message):
+    write_mixture(tmp_path, "qwen3_moe", maker, change, **sizes)
+    with pytest.raises(error, match=message):
+        lt_tuner.load(tmp_path, "cpu")
+
+
+@quietly
+def test_accelerate_routes_transformers_own_fp8_experts():
+    model, plain = tiny_mixture("qwen3_moe"), tiny_mixture("qwen3_moe")
+    others = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
+    replace_with_fp8_linear(model, others, FineGrainedFP8Config())
+    for ours, theirs in zip(model.model.layers, plain.model.layers, strict=True):
+        tensors = {}
+        for name, weight in theirs.mlp.experts.named_parameters():
+            packed, values = in_fp8(weight.to(E4M3).to(weight.dtype), "128x128")
+            tensors |= {name: packed.weight, f"{name}_scale_inv": packed.scale}
+            weight.copy_(values)
+        ours.mlp.experts.load_state_dict(tensors, assign=True)
+    assert_logits_near(lt_tuner.accelerate(model).requires_grad_(False)(IDS).logits, plain(IDS).logits)
+    assert problems_run(dispatcher, "experts 6x256x64 bf16 nt b=fp8_e4m3") == 2
