@@ -39,7 +39,10 @@ CONFIGS = {
     ),
     "Llama-3-8B": LlamaConfig(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, **_LLAMA),
     "BERT-base": BertConfig(),
-    "Qwen3-30B-A3B": Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True),
+    # A twelfth of its layers and vocabulary, since the whole would not fit beside its copy in fp32.
+    "Qwen3-30B-A3B/12": Qwen3MoeConfig(
+        num_hidden_layers=4, vocab_size=12661, head_dim=128, norm_topk_prob=True
+    ),
 }
 
 Step = Callable[[], torch.Tensor]
@@ -68,7 +71,7 @@ CASES = [
     Case("BERT-base", 32, 128),
     *(Case("Llama-3-8B", 1, tokens, GGUF) for tokens in (1, 2048)),
     *(Case("Llama-3-8B", batch, 1, weights) for batch in (1, 32) for weights in ("q4k", "nvfp4", "fp8")),
-    Case("Qwen3-30B-A3B", 1, 1),
+    Case("Qwen3-30B-A3B/12", 1, 1),
 ]
 
 

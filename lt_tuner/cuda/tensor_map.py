@@ -14,7 +14,7 @@ LINE_BYTES, BOX_LINES = 128, 64
 
 
 @lru_cache(maxsize=4096)
-def tensor_map(address: int, line_bytes: int, lines: int, matrices: int, promotion=3) -> tuple[int, ...]:
+def tensor_map(address: int, line_bytes: int, lines: int, matrices: int) -> tuple[int, ...]:
     """For a dense batch of matrices, read in swizzled boxes. It depends on nothing but these numbers."""
     api, room = driver.api(), ctypes.create_string_buffer(8 * WORDS + ALIGNMENT)
     start = -ctypes.addressof(room) % ALIGNMENT
@@ -29,7 +29,7 @@ def tensor_map(address: int, line_bytes: int, lines: int, matrices: int, promoti
         (ctypes.c_uint32 * 3)(1, 1, 1),
         int(api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
-        promotion,
+        int(api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),  # 256 bytes are 4% slower
         int(api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
     if status:

@@ -72,7 +72,7 @@ def _wrap_implementations() -> None:
 
 
 def _unless_ours_compiles(stock: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @torch.compiler.assume_constant_result
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def is_ours(obstacle: str) -> bool:
         from torch._dynamo.symbolic_convert import InstructionTranslator
 

@@ -42,7 +42,7 @@ def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:
             ):
                 findings.skip("layer", f"of experts left to transformers, since {reason}", example=name)
             else:
-                count, n, k = module.gate_up_proj.shape
+                count, n, k = module.get_parameter("gate_up_proj").shape
                 yield Layer(name, n, k, "nt", False, experts=count, top_k=top_k, gate=experts.gate_of(module))
         elif isinstance(module, nn.Linear | Conv1D) and module.weight.dim() == 2:
             rows, columns = module.weight.shape

@@ -11,6 +11,7 @@ from lt_tuner.cuda import kernel, nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.grouped import tiled
 from lt_tuner.ops.matmul.rewrites.solver import scratch_limit
 from lt_tuner.ops.verify import Verifier
 from lt_tuner.problems.problem import round_up
@@ -75,7 +76,8 @@ def as_ampere(monkeypatch):
     read = nvrtc._read
     monkeypatch.setattr(nvrtc, "_read", lambda program, what: read(program, what.replace("CUBIN", "PTX")))
     monkeypatch.setattr(nvrtc, "architecture", lambda capability: "compute_80")
-    monkeypatch.setattr(kernel, "card", lambda index: AMPERE)
+    for module in (kernel, tiled):
+        monkeypatch.setattr(module, "card", lambda index: AMPERE)
     monkeypatch.setattr(kernel, "_function", kernel._function.__wrapped__)
 
 
@@ -125,7 +127,7 @@ def test_a_rewrite_keeps_no_copy_of_the_weights(tune, dispatcher, cache, recipe)
 @pytest.mark.parametrize(
     ("tuned", "solver"),
     [
-        (problem("256x20001x512", layout="nt"), "rewrite"),
+        (problem("256x20001x512", layout="nt", out_dtype="fp32"), "rewrite"),
         (problem("2x512x2048", layout="nt"), "gemv"),
         (problem("512x2048", op="nvfp4_gemv"), "nvfp4_gemv"),
         (problem("2^20", op="cumsum", dtype="fp32"), "scan"),

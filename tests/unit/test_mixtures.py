@@ -122,7 +122,8 @@ def with_experts_of(model, quantised):
 def test_quantised_experts_compute_their_decoded_weights_and_are_stored_whole(tmp_path, family):
     model = lt_tuner.quantize(tiny_mixture(family, torch.float32), "fp8", layers="*.experts")
     expected = model(IDS).logits
-    assert type(layer := model.model.layers[1].mlp.experts) is FP8Experts
+    layer = model.model.layers[1].mlp.experts
+    assert type(layer) is FP8Experts
     torch.testing.assert_close(
         expected, with_experts_of(tiny_mixture(family, torch.float32), model)(IDS).logits
     )

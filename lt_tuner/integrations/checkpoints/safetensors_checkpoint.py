@@ -188,7 +188,7 @@ class _Names:
         key, pattern = self._renamed(f"{owner}.weight")
         converter = next((each for each in self._converters if pattern in each.source_patterns), None)
         numbers, (path, _, stack) = re.findall(r"\.(\d+)(?=\.)", owner), key.rpartition(".")
-        if not (converter and numbers and key in self._keys):
+        if not (pattern and converter and numbers and key in self._keys):
             return None
         steps = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
         if steps != [("MergeModulelist", 0), ("Concatenate", 1)][: len(converter.source_patterns)]:

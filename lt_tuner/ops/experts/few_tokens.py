@@ -33,39 +33,33 @@ def takes(problem: Problem) -> bool:
 
 def choices(problem: Problem, gpu: Card) -> Choices:
     """Warps are counted for each matrix: gate, up, or a slot's down."""
-    rows = (16, 32, 48, 64) if is_fp8(problem) else (1, 2, 4, 8)
     return {
         "kernel": (NAME,),
-        "rows": rows,
+        "rows": (16, 32, 48, 64) if is_fp8(problem) else (2, 4, 8),
         "warps": (1, 2, 4, 8),
-        "unroll": (1, 2, 4),
-        "late": (0, 1),
-        "prefetch": (0, 8, 16, 32) if has_clusters(gpu) else (0,),
-        "down_rows": rows,
+        "unroll": (1, 2),
+        "down_rows": (16, 32, 64) if is_fp8(problem) else (2, 4, 8),
         "down_warps": (1, 2, 4, 8),
-        "down_unroll": (1, 2, 3, 4),
-        "down_late": (0, 1),
-        "down_prefetch": (0, 8, 16, 32) if has_clusters(gpu) else (0,),
+        "down_unroll": (1, 2),
+        "prefetch": (4, 16) if has_clusters(gpu) else (0,),
     }
 
 
 def guess(problem: Problem, gpu: Card) -> Settings:
-    depth = STEP if is_fp8(problem) else step_depth("gemv_rows", problem)
-    steps, down_steps = ceil_div(problem.k, depth), ceil_div(problem.n // 2, depth)
-    rows = 16 if is_fp8(problem) else 4
-    return {
-        "kernel": NAME,
-        "rows": rows,
-        "warps": power_of_two_below(steps / 4, 4),
-        "unroll": power_of_two_below(steps, 2),
-        "late": 0,
-        "prefetch": 0,
-        "down_rows": rows,
-        "down_warps": power_of_two_below(min(down_steps / 4, 8 / problem.top_k), 8),
-        "down_unroll": power_of_two_below(down_steps, 2),
-        "down_late": 0,
-        "down_prefetch": 16 * has_clusters(gpu),
-    }
+    inner, fp8 = problem.n // 2, is_fp8(problem)
+    depth = STEP if fp8 else step_depth("gemv_rows", problem)
+    steps, down_steps = ceil_div(problem.k, depth), ceil_div(inner, depth)
+    if fp8:  # an SM needs many warps to hide the decoding
+        has_few_blocks = slots(problem) * inner / 32 <= 2 * gpu.sm_count
+        gate = 32, power_of_two_below(steps / 2, 4 if has_few_blocks else 2), 1
+        rows = 32 if problem.m * problem.k / 32 >= 0.9 * gpu.sm_count else 16
+        down = rows, power_of_two_below(min(down_steps / 2, _MOST_WARPS / problem.top_k), 8), 1
+    else:
+        gate = 4, power_of_two_below(steps / 4, 4), power_of_two_below(steps, 2)
+        warps = power_of_two_below(min(down_steps / 4, 8 / problem.top_k), 8)
+        down = 4, warps, power_of_two_below(down_steps / warps / 2, 2)
+    values = NAME, *gate, *down, (4 if fp8 else 16) * has_clusters(gpu)
+    return dict(zip(choices(problem, gpu), values, strict=True))
 
 
 def kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings) -> list[Kernel]:
@@ -73,8 +67,9 @@ def kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings)
     down = replace(problem, m=1, n=problem.k, k=problem.n // 2, batch=problem.m, fusion="")
     found = []
     for name, prefix, product, sides in (("gate_up", "", gate, 2), ("down", "down_", down, problem.top_k)):
-        own = {each: settings[prefix + each] for each in ("rows", "warps", "unroll", "late", "prefetch")}
-        own |= {"warps": sides * own["warps"], "split": 1}
+        own = {each: settings[prefix + each] for each in ("rows", "warps", "unroll")}
+        own |= {"warps": sides * own["warps"], "split": 1, "late": product is down or is_fp8(problem)}
+        own["prefetch"] = settings["prefetch"] if product is down else 0  # the gate must wait for its ids
         if own["warps"] > _MOST_WARPS:
             raise UnsupportedError(f"a block may have {_MOST_WARPS} warps")
         if is_fp8(problem):

@@ -19,7 +19,7 @@ from lt_tuner.solvers.kernel import Choices, Settings, summary_of
 
 NAME = "experts_tiled"
 FILES = (tiled.FILE, "sort_slots", "sum_slots")
-_SUM_THREADS = 128
+_SORT_THREADS, _MOST_SORT_BLOCKS, _SUM_THREADS = 1024, 32, 128
 
 
 def choices() -> Choices:
@@ -35,8 +35,9 @@ def choices() -> Choices:
 def guess(problem: Problem, gpu: Card) -> Settings:
     settings: Settings = {"kernel": NAME}
     for prefix, product in _products(problem).items():
-        rows = tiled.guess_rows(product, gpu, experts_in_use(problem))
-        settings |= {f"{prefix}rows": rows, f"{prefix}tokens": tiled.guess_tokens(product, gpu, rows)}
+        settings[f"{prefix}rows"], settings[f"{prefix}tokens"] = tiled.guess(
+            product, gpu, experts_in_use(problem)
+        )
     return settings
 
 
@@ -101,11 +102,15 @@ def _products(problem: Problem) -> dict[str, GroupedProduct]:
 
 
 def _sort(problem: Problem, bindings: Bindings) -> Kernel:
-    variant, threads = (
+    count = slots(problem)
+    blocks = min(ceil_div(count, _SORT_THREADS), _MOST_SORT_BLOCKS)
+    return Kernel(
         Variant.of("sort_slots", **routing_defines(problem, bindings)),
-        round_up(slots(problem), 128),
+        blocks=blocks,
+        threads=min(round_up(count, 128), _SORT_THREADS),
+        pointers=4,
+        constants=(count, ceil_div(count, blocks)),
     )
-    return Kernel(variant, blocks=1, threads=min(threads, 1024), pointers=4, constants=(slots(problem),))
 
 
 def _sum(problem: Problem, bindings: Bindings) -> Kernel:

@@ -14,7 +14,7 @@ from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
 
 # What could be read in the time that sorting and the tile kernel's slower start take.
-_SORTING_BYTES = 24 * 10**6
+_SORTING_BYTES = 32 * 10**6
 
 
 class ExpertsSolver(KernelSolver):

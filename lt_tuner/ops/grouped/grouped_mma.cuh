@@ -12,24 +12,30 @@
 constexpr int ACC_COUNT = BLOCK_TOKENS / 2;
 using Sums = float[TILES][ACC_COUNT];
 
-// A lane's pairs for row g or g + 8 of its warp's, over 32 of K.
+// A lane's four pairs of row g or g + 8 of its warp's, over 32 of K, as they are stored.
 __device__ inline Vector fragment(const char* tile, u32 half, u32 word) {
     const u32 lane = threadIdx.x % 32, eight = threadIdx.x / 32 % 4 * 2 + half;
-#ifdef FORMAT
-    // x lies in its own order, so a lane's pairs of codes are 8 bytes apart.
-    Vector pairs;
+    if constexpr (DECODES) {
+        // x lies in its own order, so a lane's pairs of codes are 8 bytes apart.
+        Vector codes;
 #pragma unroll
-    for (u32 at = 0; at < 4; ++at) {
-        const char* const two =
-            tile + swizzled(8 * eight + lane / 4, 2 * word + at / 2) + at % 2 * 8 + lane % 4 * 2;
-        pairs.at[at] = Decoder::decode_pair(*reinterpret_cast<const unsigned short*>(two));
-    }
-    return pairs;
-#else
-    if (K_MAJOR)
+        for (u32 at = 0; at < 4; ++at)
+            codes.at[at] = *reinterpret_cast<const unsigned short*>(
+                tile + swizzled(lane / 4, 2 * word + at / 2) + 8 * eight * LINE + at % 2 * 8 + lane % 4 * 2);
+        return codes;
+    } else if constexpr (K_MAJOR) {
         return ldmatrix_x4(shared_address(tile) + swizzled(8 * eight + lane % 8, 4 * word + lane / 8));
-    return ldmatrix_x4_trans(shared_address(tile) + swizzled(32 * word + lane, eight));
+    } else {
+        return ldmatrix_x4_trans(shared_address(tile) + swizzled(32 * word + lane, eight));
+    }
+}
+
+__device__ inline Vector decoded(Vector pairs) {
+#ifdef FORMAT
+#pragma unroll
+    for (u32& pair : pairs.at) pair = Decoder::decode_pair(pair);
 #endif
+    return pairs;
 }
 
 #if TMA
@@ -41,21 +47,39 @@ template <int WIDTH> __device__ void fence_sums(Sums& acc) {
 template <int WIDTH> __device__ void multiply(Sums& acc, const char* tiles, const char* x) {
     const u64 of_x = wgmma_descriptor(shared_address(x), 0);
     if constexpr (DECODES) {
+        // A turn is WORDS of one tile. Its codes are read a turn early, and it runs while the next is
+        // decoded.
+        constexpr int WORDS = TILES * WIDTH > 128 ? 1 : 2, TURNS = DEPTH / 32 / WORDS * TILES;
+        const auto codes_of = [&](int turn) {
+            Pack<Vector, 2 * WORDS> codes;
 #pragma unroll
-        for (u32 word = 0; word < DEPTH / 32; ++word)
+            for (int at = 0; at < 2 * WORDS; ++at)
+                codes.at[at] =
+                    fragment(tiles + turn % TILES * TILE_BYTES, at % 2, turn / TILES * WORDS + at / 2);
+            return codes;
+        };
+        auto next = codes_of(0);
 #pragma unroll
-            for (int tile = 0; tile < TILES; ++tile) {
-                const u64 of_word = of_x + (word / 2 * PLANE_BYTES + word % 2 * 64) / 16;
-                Vector upper = fragment(tiles + tile * TILE_BYTES, 0, word);
-                Vector lower = fragment(tiles + tile * TILE_BYTES, 1, word);
-                auto& sums = reinterpret_cast<float (&)[WIDTH / 2]>(acc[tile]);
-                fence_registers(upper), fence_registers(lower), fence_registers(sums);
-                wgmma_fence();
-                wgmma<HALF>(sums, upper.at[0], lower.at[0], upper.at[1], lower.at[1], of_word);
-                wgmma<HALF>(sums, upper.at[2], lower.at[2], upper.at[3], lower.at[3], of_word + 2);
-                wgmma_commit();
-                wgmma_wait<1>();  // this pair runs while the next is decoded
+        for (int turn = 0; turn < TURNS; ++turn) {
+            auto rows = next;
+            if (turn + 1 < TURNS) next = codes_of(turn + 1);
+#pragma unroll
+            for (Vector& row : rows.at) row = decoded(row);
+#pragma unroll
+            for (Vector& row : rows.at) fence_registers(row);
+            auto& sums = reinterpret_cast<float (&)[WIDTH / 2]>(acc[turn % TILES]);
+            fence_registers(sums);
+            wgmma_fence();
+#pragma unroll
+            for (int at = 0; at < 4 * WORDS; at += 2) {
+                const Vector &upper = rows.at[at / 4 * 2], &lower = rows.at[at / 4 * 2 + 1];
+                const int vector = turn / TILES * WORDS * 4 + at;
+                wgmma<HALF>(sums, upper.at[at % 4], lower.at[at % 4], upper.at[at % 4 + 1],
+                            lower.at[at % 4 + 1], of_x + vector / 8 * PLANE_BYTES / 16 + vector % 8);
             }
+            wgmma_commit();
+            wgmma_wait<1>();
+        }
     } else {
         const u64 of_tiles = wgmma_descriptor(shared_address(tiles), 0);
         fence_sums<WIDTH>(acc);
@@ -84,7 +108,7 @@ template <int WIDTH> __device__ void multiply(Sums& acc, const char* tiles, cons
         Vector rows[2 * TILES];
 #pragma unroll
         for (int row = 0; row < 2 * TILES; ++row)
-            rows[row] = fragment(tiles + row / 2 * TILE_BYTES, row % 2, word);
+            rows[row] = decoded(fragment(tiles + row / 2 * TILE_BYTES, row % 2, word));
         const u32 first =
             shared_address(x) + word / 2 * PLANE_BYTES + swizzled(lane % 8, word % 2 * 4 + lane / 8);
 #pragma unroll

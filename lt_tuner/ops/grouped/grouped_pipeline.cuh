@@ -43,7 +43,7 @@ struct Pipeline {
         TokenCopier<128> copier;
         for (Tile tile; scheduler.next(tile);) {
             copier.start(given, tile);
-            const u64 policy = l2_policy(EVICT && tile.has_whole_group);
+            const u64 policy = l2_policy(tile.has_whole_group);
 #pragma unroll 1
             for (u32 step = 0; step < steps_of(given); ++step) {
                 const u32 full = full_barrier(place);
@@ -70,7 +70,7 @@ struct Pipeline {
 
     __device__ char* acquire(const Arguments&, u32) {
         mbarrier_wait(full_barrier(place), phase);
-        if (FENCE) fence_proxy_async();  // for the tokens
+        fence_proxy_async();  // for the tokens
         __syncwarp();
         return advance();
     }

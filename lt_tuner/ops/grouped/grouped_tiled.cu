@@ -16,28 +16,23 @@ __device__ inline float scale_of(const Arguments& given, const Tile& tile, u32 r
     return given.grid.load(given.scales + tile.group * given.stride_scales, within(given, row), step);
 }
 
-// Long loops come in fewer widths, or they would be slow to compile.
-__device__ constexpr int narrower(int width) {
-    if (!TMA) return width / 32 * 16;
-    return DECODES && width > 32 ? (width - 1) & ~31 : width - 16;
-}
-
 // wgmma's width is part of the instruction, so there is a loop for each.
 template <int WIDTH>
 __device__ void main_loop(Sums& acc, Pipeline& pipeline, const Arguments& given, const Tile& tile,
                           u32 warpgroup) {
-    constexpr int NARROWER = narrower(WIDTH);
+    // Long loops come in fewer widths, or ptxas would run out of registers for them.
+    constexpr int NARROWER = TMA && !DECODES ? WIDTH - 16 : WIDTH / 32 * 16;
     if constexpr (NARROWER > 0)
         if (tile.tokens <= NARROWER) return main_loop<NARROWER>(acc, pipeline, given, tile, warpgroup);
 #pragma unroll 1
     for (u32 step = 0; step < steps_of(given); ++step) {
+        const char* const stage = pipeline.acquire(given, step);
+        if (BLOCKWISE) pipeline.release_last(step);
         Sums of_step = {};
         float scales[TILES];  // a tile lies within one block of them
 #pragma unroll
         for (int at = 0; BLOCKWISE && at < TILES; ++at)
             scales[at] = scale_of(given, tile, first_row_of(given, tile, warpgroup * TILES + at), step);
-        const char* const stage = pipeline.acquire(given, step);
-        if (BLOCKWISE) pipeline.release_last(step);
         multiply<WIDTH>(BLOCKWISE ? of_step : acc, stage + warpgroup * TILES * TILE_BYTES,
                         stage + WEIGHTS_BYTES);
         if constexpr (BLOCKWISE) {
@@ -94,12 +89,13 @@ __device__ inline void store(const Sums& acc, const Arguments& given, const Tile
 #pragma unroll
         for (u32 own = first / 2; own < min(first + TILE_ROWS, BLOCK_TOKENS) / 2; ++own) {
             if (own % 8 == 0 && 2 * own >= tile.tokens) break;
-            const u32 token = own / 4 * 8 - first + lane % 4 * 2 + own % 2, half = own / 2 % 2;
+            const u32 half = own / 2 % 2;
+            char* const to = tiles + (own / 4 * 8 - first) * LINE +
+                             swizzled(lane % 4 * 2 + own % 2, 2 * warp + half) + lane / 4 * 2;
             const auto product = [&](int at) { return acc[at][own] * scales[at][half] + biases[at][half]; };
 #pragma unroll
             for (int at = 0; at < RESULTS; ++at)
-                *reinterpret_cast<HALF*>(tiles + at * TILE_BYTES + swizzled(token, 2 * warp + half) +
-                                         lane / 4 * 2) =
+                *reinterpret_cast<HALF*>(to + at * TILE_BYTES) =
                     narrow<HALF>(GATE ? gated(Gate(GATE), product(0), product(TILES - 1))
                                       : activate(product(at), Activation(ACTIVATION)));
         }
@@ -134,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     pdl_wait(), pdl_launch_dependents();
 #if TMA
     // Three warpgroups start with 168 registers a thread, too few for the largest tiles.
-    constexpr bool TRADES = GROUPS == 2 && (TILES * ACC_COUNT << BLOCKWISE) > 112;
+    constexpr bool TRADES = GROUPS == 2 && (DECODES || TILES * ACC_COUNT > 112);
     if (warpgroup == GROUPS) {
         if constexpr (TRADES) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
         Pipeline().produce(given);

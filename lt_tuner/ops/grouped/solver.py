@@ -2,17 +2,17 @@
 
 import torch
 
-from lt_tuner.cuda.device import Card
+from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.ops.grouped import tiled
 from lt_tuner.ops.grouped.tiled import GroupedProduct
 from lt_tuner.problems import Problem
 from lt_tuner.problems.alignment import unaligned_sizes
 from lt_tuner.problems.experts import experts_in_use
-from lt_tuner.problems.fusion import MOST_TOKENS
 from lt_tuner.problems.limits import MAX_GROUPED_SIZE
 from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
+from lt_tuner.store.record import Config
 
 
 class GroupedSolver(KernelSolver):
@@ -23,9 +23,8 @@ class GroupedSolver(KernelSolver):
         return [{"kernel": self.files, "rows": tiled.ROWS, "tokens": tiled.TOKENS}]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        product = _product(problem)
-        rows = tiled.guess_rows(product, gpu, experts_in_use(problem) if problem.experts else 1)
-        return {"kernel": tiled.FILE, "rows": rows, "tokens": tiled.guess_tokens(product, gpu, rows)}
+        rows, tokens = tiled.guess(_product(problem), gpu, experts_in_use(problem) if problem.experts else 1)
+        return {"kernel": tiled.FILE, "rows": rows, "tokens": tokens}
 
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return tiled.kernel(_product(problem), gpu, settings["rows"], settings["tokens"])
@@ -47,11 +46,13 @@ class UnalignedSolver(GroupedSolver):
         is_plain = (
             problem.dtype == problem.out_dtype and problem.dtype in ("fp16", "bf16") and problem.batch == 1
         )
-        fits = problem.m > MOST_TOKENS and max(problem.m, problem.n, problem.k) <= MAX_GROUPED_SIZE
+        fits = max(problem.m, problem.n, problem.k) <= MAX_GROUPED_SIZE
         return is_plain and fits and problem.layout == "nt" and unaligned_sizes(problem) == {"n"}
 
-    def default(self, problem: Problem, device: torch.device) -> None:
-        return None
+    def default(self, problem: Problem, device: torch.device) -> Config | None:
+        """Where it fills a Hopper card, since it never splits K."""
+        config, product, gpu = super().default(problem, device), _product(problem), card(device.index)
+        return config if product.uses_tma(gpu) and product.tiles(128, 128) >= gpu.sm_count else None
 
 
 def _product(problem: Problem) -> GroupedProduct:

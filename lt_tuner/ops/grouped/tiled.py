@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import gcd, sqrt
+from math import ceil, gcd, sqrt
 
 import torch
 
@@ -13,18 +13,18 @@ from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.ops.quantised.launch import most_shared_bytes
 from lt_tuner.problems.fusion import GATES
-from lt_tuner.problems.problem import ACTIVATIONS, ceil_div, round_up
+from lt_tuner.problems.problem import ACTIVATIONS, ceil_div
 
 FILE = "grouped_tiled"
 ROWS = (64, 128, 256)
-TOKENS = (16, 32, 48, 64, 96, 128, 160, 176, 192, 256)
+TOKENS = (16, 32, 64, 96, 128, 160, 192, 256)
 
 _MOST_STAGES = 8
 _POINTERS = 7
 _MOST_SUMS = 192  # of a thread
 _MOST_DECODED_SUMS, _MOST_MMA_SYNC_SUMS = 128, 96  # beside which operands pass through registers
-
-X = {"EVICT": 1, "FENCE": 1, "stages": 8, "promotion": 3}
+# Few, since each is compiled when it is first needed. Wider tiles leave too few stages.
+_UNTUNED_TOKENS, _WIDEST_UNTUNED = (16, 32, 96), 192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,9 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
         raise UnsupportedError(reason)
     groups, tiles = _warpgroups(product, rows)
     stages, uses_tma = _stages(product, gpu, rows, tokens), product.uses_tma(gpu)
-    decoder = {"FORMAT": "fp8_e4m3", "ACCESS": 16, "TILED": False} if product.scales else {}
+    decoder: dict[str, int | str] = (
+        {"FORMAT": "fp8_e4m3", "ACCESS": 16, "TILED": False} if product.scales else {}
+    )
     constants = product.m, product.n, product.k, product.groups, *(product.scales or (0,) * 5)
     # With over half of an SM's shared memory, each block has an SM of its own, however early it starts.
     shared_bytes = max(
@@ -99,8 +101,6 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
             WHOLE=product.n % 8 == 0,
             X_ACCESS=gcd(16, 2 * product.k),
             W_ACCESS=gcd(16, product.lines[0]),
-            EVICT=X["EVICT"],
-            FENCE=X["FENCE"],
             **decoder,
         ),
         blocks=min(gpu.sm_count, product.tiles(rows, tokens)),
@@ -116,37 +116,30 @@ def launcher(product: GroupedProduct, device: torch.device, rows: int, tokens: i
     gpu = card(device.index)
     enqueue = kernel(product, gpu, rows, tokens).launcher(device)
     uses_tma, (line_bytes, lines), no_map = product.uses_tma(gpu), product.lines, (0,) * tensor_map.WORDS
-    promotion = X["promotion"]
 
     def launch(stream: int, out: int, x: int, weights: int, *others: int) -> None:
-        words = (
-            tensor_map.tensor_map(weights, line_bytes, lines, product.groups, promotion)
-            if uses_tma
-            else no_map
-        )
+        words = tensor_map.tensor_map(weights, line_bytes, lines, product.groups) if uses_tma else no_map
         enqueue(stream, *words, out, x, weights, *others)
 
     return launch
 
 
-def guess_tokens(product: GroupedProduct, gpu: Card, rows: int) -> int:
-    """Room for a busy group in one tile, since a tile costs only as much as its own tokens."""
-    mean = product.m / product.groups
+def guess(product: GroupedProduct, gpu: Card, groups_in_use: float) -> tuple[int, int]:
+    """Rows and tokens: the least work for the busiest SM, with room in one tile for a busy group."""
+    mean, height = product.m / product.groups, product.m / groups_in_use
     busy = min(product.m, 2 * mean + 4 * sqrt(mean))
-    fitting = [each for each in TOKENS if not _objection(product, gpu, rows, each)]
-    return next((each for each in fitting if each >= busy), fitting[-1])
-
-
-def guess_rows(product: GroupedProduct, gpu: Card, groups_in_use: float) -> int:
-    """Tall tiles read x least often, which counts where there are many tokens and enough tiles."""
-    height = product.m / groups_in_use
-    parts = groups_in_use * ceil_div(round(height), 176)
-
-    def cost(rows: int) -> float:
-        waves = max(1, parts * ceil_div(product.weight_rows, rows) / gpu.sm_count)
-        return (waves + 0.5 * (waves > 1)) * (rows + round_up(min(round(height), 176), 16))
-
-    return min((each for each in ROWS if not _objection(product, gpu, each, TOKENS[0])), key=cost)
+    ranked = []
+    for rows in ROWS:
+        if fitting := [each for each in TOKENS if not _objection(product, gpu, rows, each)]:
+            widest = min(fitting[-1], _WIDEST_UNTUNED)
+            tokens = min([widest, *(each for each in _UNTUNED_TOKENS if each >= busy)])
+            parts = ceil(height / tokens)
+            waves = ceil(groups_in_use * parts * ceil_div(product.weight_rows, rows) / gpu.sm_count)
+            # In the time of reading one row. Decoding needs tall tiles to hide its latency.
+            multiplying = (rows + 32) * height / parts / 128
+            ranked.append((waves * (max(rows + 16, multiplying) + 96 * bool(product.scales)), -rows, tokens))
+    _, negated_rows, tokens = min(ranked)
+    return -negated_rows, tokens
 
 
 def _warpgroups(product: GroupedProduct, rows: int) -> tuple[int, int]:
@@ -160,7 +153,7 @@ def _stage_bytes(product: GroupedProduct, rows: int, tokens: int) -> int:
 
 
 def _stages(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> int:
-    return min(X["stages"], most_shared_bytes(gpu) // (_stage_bytes(product, rows, tokens) + 16))
+    return min(_MOST_STAGES, most_shared_bytes(gpu) // (_stage_bytes(product, rows, tokens) + 16))
 
 
 def _objection(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> str | None:
