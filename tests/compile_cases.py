@@ -54,7 +54,7 @@ CASES = {
     "experts": Case(dispatcher.experts, lambda m: layer_inputs(m, 64, 24, 4, 2)),
     "grouped_matmul": Case(
         dispatcher.grouped_matmul,
-        lambda m: (integers(m, K), integers(3, K, N), torch.tensor([1, 1, m], dtype=torch.int32)),
+        lambda m: (integers(m, K), integers(6, K, N), torch.tensor([0, 1, 1, 2, 2, m], dtype=torch.int32)),
     ),
     "cumsum": Case(lambda x: dispatcher.cumsum(x, 0), lambda m: (integers(m, N),)),
     "nvfp4_gemv": Case(

@@ -25,7 +25,8 @@ struct Slot {
             if (GATE) pdl_wait();
             const u32 index = GATE ? batch : batch * TOP + side;
             const ID id = static_cast<const volatile ID*>(routing.ids)[index];
-            is_empty = !is_expert(id), of_x = GATE ? batch / TOP : index, of_weights = is_empty ? 0 : id;
+            is_empty = !is_expert(id), of_x = GATE ? batch / max(TOP, 1) : index,
+            of_weights = is_empty ? 0 : id;
         }
     }
 };
