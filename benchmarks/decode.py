@@ -16,11 +16,14 @@ from benchmarks import harness, limits
 from benchmarks.decode_cases import CASES, Case, build, decoded, step_of, weight_bytes
 from benchmarks.decode_rivals import RIVALS, Decoder, Generator, Process
 from benchmarks.models import MOST_ERROR_OVER_STOCK
+from lt_tuner.integrations.layers.experts import is_experts
 
 _ROUNDS, _GENERATIONS = 21, 3
 _READ_BYTES = 2**30
 # The kernels round a K type's weights twice, and rounding alone moves one row's ratio by up to 1.75.
 _MOST_QUANTISED_ERROR = 2.0
+# Of the logits' size. A few routing weights make most of a mixture's error, so its ratio is chance.
+_MOST_MIXTURE_ERROR = 0.05
 
 Rivals = dict[str, Process]
 Logits = dict[str, torch.Tensor]
@@ -68,9 +71,9 @@ def main() -> None:
         def measured(case: Case) -> list[object]:
             rivals = {name: decoders[own, name] for own, name in rivals_of(case)}
             read_us = weight_bytes(models[case]) / read_gb_s / 1e3
-            return row(
-                case, rivals, read_us, *measure(rivals, expected[case], Path(directory), arguments.budget)
-            )
+            is_mixture = any(map(is_experts, models[case].modules()))
+            found = measure(rivals, expected[case], Path(directory), arguments.budget, is_mixture)
+            return row(case, rivals, read_us, *found)
 
         print(f"\n{harness.machine()}, which reads {read_gb_s:,.0f} GB/s; times in microseconds\n")
         gains = ["over stock", "over descent", "tuned, over stock", "tokens a second", "of bandwidth"]
@@ -101,7 +104,7 @@ def references(model: PreTrainedModel, cases: list[Case]) -> dict[Case, Logits]:
 
 
 def measure(
-    rivals: Rivals, expected: Logits, directory: Path, budget: float | None
+    rivals: Rivals, expected: Logits, directory: Path, budget: float | None, is_mixture: bool = False
 ) -> tuple[dict[str, float], float]:
     """Each rival's time, and our distance from a run in fp32 over stock's."""
     graphs = {name: (process, 0) for name, process in rivals.items()}
@@ -112,7 +115,10 @@ def measure(
         graphs["tuned"], logits["tuned"] = (rivals["lt-tuner"], 1), rivals["lt-tuner"].call(Decoder.capture)
     errors = {name: (each - expected["fp32"]).norm() for name, each in (logits | expected).items()}
     error = float(errors["lt-tuner"].maximum(errors.get("tuned", errors["lt-tuner"])) / errors["stock"])
-    if not error <= (_MOST_QUANTISED_ERROR if "stock" in expected else MOST_ERROR_OVER_STOCK):
+    most = _MOST_QUANTISED_ERROR if "stock" in expected else MOST_ERROR_OVER_STOCK
+    if is_mixture:
+        most = float(_MOST_MIXTURE_ERROR * expected["fp32"].norm() / errors["stock"])
+    if not error <= most:
         raise ArithmeticError(f"the logits' error is {error:.2f} times stock's")
 
     def sample(name: str) -> float:

@@ -23,6 +23,7 @@ import lt_tuner
 from benchmarks import gguf_files
 from lt_tuner.integrations.layers.base import QuantizedLinear
 from lt_tuner.integrations.layers.experts import is_experts
+from lt_tuner.integrations.layers.survey import layers_of, routers_in
 
 CACHED_TOKENS, NEW_TOKENS, CACHE_LENGTH = 128, 256, 512
 GGUF = "Q4_K_M"
@@ -87,6 +88,9 @@ def build(name: str, weights: str, share: float) -> PreTrainedModel:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = kind.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+    # Rounding can swap a token's last expert for the next. Sharper routers give those two little weight.
+    for router in routers_in(layers_of(model)).values():
+        router.get_parameter("weight").mul_(4)
     return lt_tuner.quantize(model, weights) if weights else model
 
 

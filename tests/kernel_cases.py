@@ -2,10 +2,10 @@
 
 import random
 from functools import partial
+from itertools import islice, product
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.solvers.kernel import KernelSpace
 from tests.helpers import problem
 
 HOPPER = Card("Hopper", (9, 0), 132, 50 * 2**20, 80 * 2**30)
@@ -193,9 +193,9 @@ KERNEL_CASES = [
 def some_configs(name, tuned, card, count):
     """The guess, and `count` others for each kernel."""
     solver = OPERATIONS[tuned.op].solvers[name]
-    space, chosen = KernelSpace(solver, tuned, card), [solver.guess(tuned, card)]
-
+    chosen = [solver.guess(tuned, card)]
     for choices in solver.choices(tuned, card):
-        fitting = list(filter(partial(solver.fits, tuned, card), space.every_config(choices)))
-        chosen += random.Random(tuned.key).sample(fitting, min(count, len(fitting)))
+        every = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+        random.Random(tuned.key).shuffle(every)
+        chosen += islice(filter(partial(solver.fits, tuned, card), every), count)
     return chosen

@@ -131,7 +131,7 @@ class KernelSpace(Space):
         return [self._guess]
 
     def families(self) -> list[Configs]:
-        return [self._offer(self.every_config(choices)) for choices in self._choices.values()]
+        return [self._offer(self._every_config(choices)) for choices in self._choices.values()]
 
     def neighbours(self, config: Config) -> Configs:
         choices = self._choices[str(config["kernel"])]
@@ -142,7 +142,7 @@ class KernelSpace(Space):
             if value != config[name]
         )
 
-    def every_config(self, choices: Choices) -> Iterable[Settings]:
+    def _every_config(self, choices: Choices) -> Iterable[Settings]:
         """The nearest to the guess first."""
 
         def distance(settings: Settings) -> int:

@@ -37,9 +37,7 @@ def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:
             yield from _router(name, module, findings)
         elif experts.is_experts(module):
             top_k = _top_k(modules[name.rpartition(".")[0]], module.config)
-            if reason := experts.other_formula(module) or (
-                "" if top_k else "their number a token is unknown"
-            ):
+            if reason := experts.other_formula(module) or ("" if top_k else "its config has no top_k"):
                 findings.skip("layer", f"of experts left to transformers, since {reason}", example=name)
             else:
                 count, n, k = module.get_parameter("gate_up_proj").shape

@@ -116,6 +116,15 @@ def test_a_grouped_products_bad_arguments_are_named():
             dispatcher.grouped_matmul(*given)
 
 
+def test_a_traces_grouped_product_is_read(tmp_path):
+    a, b = integers(5, 16, dtype=torch.bfloat16), integers(3, 16, 24, dtype=torch.bfloat16)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        F.grouped_mm(a, b, offs=torch.tensor([1, 2, 5], dtype=torch.int32))
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    entries = Workload(files=[tmp_path / "trace.json"]).entries(ProblemOptions())
+    assert [each.problem for each in entries] == [grouped("5x24x16", 3, dtype="bf16")]
+
+
 def test_calls_are_recorded_and_read_back(tmp_path):
     x, gate_up, down, ids, weights = layer_inputs(5, 16, 8, 3, 2, torch.bfloat16)
     offsets = torch.tensor([1, 2, 5], dtype=torch.int32)

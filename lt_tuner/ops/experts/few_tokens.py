@@ -41,7 +41,7 @@ def choices(problem: Problem, gpu: Card) -> Choices:
         "down_rows": (16, 32, 64) if is_fp8(problem) else (2, 4, 8),
         "down_warps": (1, 2, 4, 8),
         "down_unroll": (1, 2),
-        "prefetch": (4, 16) if has_clusters(gpu) else (0,),
+        "prefetch": (0, 4, 16) if has_clusters(gpu) else (0,),
     }
 
 
@@ -55,7 +55,7 @@ def guess(problem: Problem, gpu: Card) -> Settings:
         rows = 32 if problem.m * problem.k / 32 >= 0.9 * gpu.sm_count else 16
         down = rows, power_of_two_below(min(down_steps / 2, _MOST_WARPS / problem.top_k), 8), 1
     else:
-        gate = 4, power_of_two_below(steps / 4, 4), power_of_two_below(steps, 2)
+        gate = 4, 4 if steps >= 16 else power_of_two_below(steps / 2, 2), power_of_two_below(steps, 2)
         warps = power_of_two_below(min(down_steps / 4, 8 / problem.top_k), 8)
         down = 4, warps, power_of_two_below(down_steps / warps / 2, 2)
     values = NAME, *gate, *down, (4 if fp8 else 16) * has_clusters(gpu)

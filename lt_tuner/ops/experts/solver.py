@@ -13,8 +13,8 @@ from lt_tuner.problems.problem import itemsize
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
 
-# What could be read in the time that sorting and the tile kernel's slower start take.
-_SORTING_BYTES = 32 * 10**6
+# What could be read in the time that sorting and the tile kernel's slower start take, by a weight's bytes.
+_SORTING_BYTES = {1: 56e6, 2: 32e6}
 
 
 class ExpertsSolver(KernelSolver):
@@ -27,10 +27,9 @@ class ExpertsSolver(KernelSolver):
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
         """The skinny kernels read an expert once for each of its tokens."""
-        read_again = (
-            (slots(problem) - experts_in_use(problem)) * expert_size(problem) * itemsize(problem.dtype_b)
-        )
-        if few_tokens.takes(problem) and read_again <= _SORTING_BYTES:
+        size = itemsize(problem.dtype_b)
+        read_again = (slots(problem) - experts_in_use(problem)) * expert_size(problem) * size
+        if few_tokens.takes(problem) and read_again <= _SORTING_BYTES[size]:
             return few_tokens.guess(problem, gpu)
         return many_tokens.guess(problem, gpu)
 

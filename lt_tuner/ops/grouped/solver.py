@@ -50,9 +50,10 @@ class UnalignedSolver(GroupedSolver):
         return is_plain and fits and problem.layout == "nt" and unaligned_sizes(problem) == {"n"}
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
-        """Where it fills a Hopper card, since it never splits K."""
+        """Where it fills half of a Hopper card, since it never splits K."""
         config, product, gpu = super().default(problem, device), _product(problem), card(device.index)
-        return config if product.uses_tma(gpu) and product.tiles(128, 128) >= gpu.sm_count else None
+        is_large = min(problem.n, problem.k) >= 256 and 2 * product.tiles(128, 128) >= gpu.sm_count
+        return config if product.uses_tma(gpu) and is_large else None
 
 
 def _product(problem: Problem) -> GroupedProduct:

@@ -19,6 +19,7 @@ FILE = "grouped_tiled"
 ROWS = (64, 128, 256)
 TOKENS = (16, 32, 64, 96, 128, 160, 192, 256)
 
+_READING = {64: 70, 128: 128, 256: 275}  # a tile's time where memory is the limit, by its rows
 _MOST_STAGES = 8
 _POINTERS = 7
 _MOST_SUMS = 192  # of a thread
@@ -132,12 +133,15 @@ def guess(product: GroupedProduct, gpu: Card, groups_in_use: float) -> tuple[int
     for rows in ROWS:
         if fitting := [each for each in TOKENS if not _objection(product, gpu, rows, each)]:
             widest = min(fitting[-1], _WIDEST_UNTUNED)
-            tokens = min([widest, *(each for each in _UNTUNED_TOKENS if each >= busy)])
+            offered = _UNTUNED_TOKENS if product.groups > 1 else fitting
+            tokens = min([widest, *(each for each in offered if each >= busy)])
             parts = ceil(height / tokens)
             waves = ceil(groups_in_use * parts * ceil_div(product.weight_rows, rows) / gpu.sm_count)
             # In the time of reading one row. Decoding needs tall tiles to hide its latency.
             multiplying = (rows + 32) * height / parts / 128
-            ranked.append((waves * (max(rows + 16, multiplying) + 96 * bool(product.scales)), -rows, tokens))
+            ranked.append(
+                (waves * (max(_READING[rows], multiplying) + 96 * bool(product.scales)), -rows, tokens)
+            )
     _, negated_rows, tokens = min(ranked)
     return -negated_rows, tokens
 
