@@ -6,6 +6,7 @@ from transformers import CompileConfig
 
 import lt_tuner
 from lt_tuner.integrations.backend import BACKEND
+from lt_tuner.integrations.experts_interface import route_under_backend
 from tests.checkpoint_data import IDS
 from tests.experts_data import assert_logits_near, problems_run, tiny_mixture
 from tests.gpu.pinning import GPU
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
+    route_under_backend()  # another test's file may have imported the backend before transformers
     torch.compiler.reset()
 
 

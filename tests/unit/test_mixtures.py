@@ -13,6 +13,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, UnsupportedError, dispatcher
+from lt_tuner.integrations.experts_interface import route_under_backend
 from lt_tuner.integrations.layers.fp8_experts import FP8Experts
 from lt_tuner.routing import plans
 from tests.checkpoint_data import IDS, MAKERS, same_bits, stored
@@ -26,6 +27,7 @@ quietly = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
 
 @pytest.fixture(autouse=True)
 def from_zero(monkeypatch):
+    route_under_backend()  # another test's file may have imported the backend before transformers
     dispatcher.stats(reset=True)
     monkeypatch.setattr(plans, "_warned", set())
 
