@@ -16,7 +16,6 @@ from benchmarks import harness, limits
 from benchmarks.decode_cases import CASES, Case, build, decoded, step_of, weight_bytes
 from benchmarks.decode_rivals import RIVALS, Decoder, Generator, Process
 from benchmarks.models import MOST_ERROR_OVER_STOCK
-from lt_tuner.integrations.layers.experts import is_experts
 
 _ROUNDS, _GENERATIONS = 21, 3
 _READ_BYTES = 2**30
@@ -71,8 +70,7 @@ def main() -> None:
         def measured(case: Case) -> list[object]:
             rivals = {name: decoders[own, name] for own, name in rivals_of(case)}
             read_us = weight_bytes(models[case]) / read_gb_s / 1e3
-            is_mixture = any(map(is_experts, models[case].modules()))
-            found = measure(rivals, expected[case], Path(directory), arguments.budget, is_mixture)
+            found = measure(rivals, expected[case], Path(directory), arguments.budget, case.is_mixture)
             return row(case, rivals, read_us, *found)
 
         print(f"\n{harness.machine()}, which reads {read_gb_s:,.0f} GB/s; times in microseconds\n")
@@ -88,7 +86,7 @@ def main() -> None:
 
 def rivals_of(case: Case) -> list[tuple[Case, str]]:
     """Stock always has bf16 weights. Coordinate descent makes products of its own only for one row."""
-    descent = [(case, "descent")] * (case.batch * case.tokens == 1 and not case.weights)
+    descent = [(case, "descent")] * (case.batch * case.tokens == 1 and not (case.weights or case.is_mixture))
     return [(case.dense, "stock"), *descent, (case, "lt-tuner")]
 
 

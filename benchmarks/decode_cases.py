@@ -59,6 +59,10 @@ class Case(NamedTuple):
     def dense(self) -> "Case":
         return self._replace(weights="")
 
+    @property
+    def is_mixture(self) -> bool:
+        return hasattr(CONFIGS[self.model], "num_experts_per_tok")
+
     def __str__(self) -> str:
         return f"{self.model}:{self.batch}x{self.tokens}{':' * bool(self.weights)}{self.weights}"
 
