@@ -29,6 +29,7 @@ TORCH_DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items() if name != "tf32"}
 DTYPE_NAMES[torch.float4_e2m1fn_x2] = "fp4_e2m1"
+HALVES = (torch.float16, torch.bfloat16)
 
 
 class Spec(NamedTuple):

@@ -12,8 +12,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from lt_tuner.cuda.torch_state import needs_grad
+from lt_tuner.formats.spec import HALVES
 from lt_tuner.integrations.layers import experts
-from lt_tuner.integrations.layers.base import HALVES
 from lt_tuner.ops.experts.call import EXPERTS
 from lt_tuner.routing.plans import warn_once
 from lt_tuner.routing.router import ROUTER

@@ -104,16 +104,14 @@ class Operation(ABC):
         return None
 
     def bytes_moved(self, problem: Problem) -> int:
+        held = sum(spec.nbytes for spec in (*self.operand_specs(problem).values(), self.output_spec(problem)))
+        return held - self.rotated_bytes(problem) + self.rotated_bytes_read(problem)
+
+    def rotated_bytes(self, problem: Problem) -> int:
         specs = self.operand_specs(problem)
-        others = (spec for name, spec in specs.items() if name not in self.rotated(problem))
-        return sum(spec.nbytes for spec in (*others, self.output_spec(problem))) + self.rotated_bytes_read(
-            problem
-        )
+        return sum(specs[name].nbytes for name in self.rotated(problem))
 
     def rotated_bytes_read(self, problem: Problem) -> int:
         """By one call, which on average takes only some of a stack of experts."""
-        specs, share = (
-            self.operand_specs(problem),
-            experts_in_use(problem) / problem.experts if problem.experts else 1,
-        )
-        return round(share * sum(specs[name].nbytes for name in self.rotated(problem)))
+        share = experts_in_use(problem) / problem.experts if problem.experts else 1
+        return round(share * self.rotated_bytes(problem))

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.spec import HALVES
 from lt_tuner.integrations.backend.formulas import Norm, gate_at, is_arithmetic, norm_at
 from lt_tuner.integrations.backend.nodes import (
     SPLITS,
@@ -168,7 +169,7 @@ def _may_fuse(single: Single) -> bool:
     if single.function.name not in SINGLES or (single.function is LINEAR and any(single.options)):
         return False
     most = most_fused_tokens(is_dense=single.function is LINEAR)
-    return x.dtype in (torch.float16, torch.bfloat16) and at_most(prod(x.shape[:-1]), most)
+    return x.dtype in HALVES and at_most(prod(x.shape[:-1]), most)
 
 
 def _may_be_a_sibling(single: Single) -> bool:

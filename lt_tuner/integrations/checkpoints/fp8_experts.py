@@ -51,9 +51,8 @@ def experts_reader(
 
 
 def fp8_linear(weight: torch.Tensor, scale: torch.Tensor) -> FP8Linear:
-    return FP8Linear(
-        weight, scale.squeeze((1, 3)) if scale.dim() == 4 else scale
-    )  # as ModelOpt stores blocks'
+    """ModelOpt stores the scales of blocks with four dimensions."""
+    return FP8Linear(weight, scale.squeeze((1, 3)) if scale.dim() == 4 else scale)
 
 
 def _read(experts: int, stacks: Mapping[str, Sequence[Sequence[Unread]]], device: torch.device) -> FP8Experts:

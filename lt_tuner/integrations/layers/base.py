@@ -9,13 +9,12 @@ from torch import nn
 from lt_tuner.cuda.torch_state import autocast_dtype
 from lt_tuner.errors import InputError
 from lt_tuner.formats.k_quant import row_ranges
+from lt_tuner.formats.spec import HALVES
 from lt_tuner.integrations import operators  # noqa: F401 (for torch.compile)
 from lt_tuner.integrations.layers.decoded_weight import DecodedWeight
 from lt_tuner.integrations.layers.packed import PackedModule
 from lt_tuner.ops.call import Function
 from lt_tuner.routing.router import ROUTER
-
-HALVES = (torch.float16, torch.bfloat16)
 
 
 def multiply(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from lt_tuner.cuda.torch_state import is_plain
+from lt_tuner.formats.spec import HALVES
 
 MODULE = "transformers.integrations.moe"
 
@@ -61,7 +62,7 @@ def obstacle(layer: Any) -> str:
     if not is_plain(weight):
         return f"its weights' class, {type(weight).__name__}, has a product of its own"
     if not is_fp8(layer):
-        return "" if weight.dtype in (torch.float16, torch.bfloat16) else "its experts are not fp16 or bf16"
+        return "" if weight.dtype in HALVES else "its experts are not fp16 or bf16"
     is_blockwise = tuple(layer.block_size or ()) == (128, 128) and layer.intermediate_dim % 128 == 0
     return (
         ""

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from lt_tuner.errors import InputError
-from lt_tuner.integrations.layers.base import HALVES
+from lt_tuner.formats.spec import HALVES
 from lt_tuner.integrations.layers.experts import gate_of
 from lt_tuner.integrations.layers.linear import FP8Linear
 from lt_tuner.integrations.layers.packed import PackedModule
 from lt_tuner.ops.call import check_tensors, check_together
 from lt_tuner.ops.experts.call import EXPERTS, check_matrices, scale_mode_of
-from lt_tuner.ops.experts.operands import decoded, grid_shape
+from lt_tuner.ops.experts.operands import grid_shape
+from lt_tuner.ops.quantised.scale_grid import decoded
 from lt_tuner.routing.router import ROUTER
 
 Stack = tuple[torch.Tensor, torch.Tensor]  # codes, and their scales

@@ -9,12 +9,13 @@ from lt_tuner.formats import nvfp4, q4k, q6k
 from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight, row_ranges
 from lt_tuner.formats.q4k_fit import fit_blocks
 from lt_tuner.formats.q4k_weight import Q4KWeight
-from lt_tuner.integrations.layers.base import HALVES, QuantizedLinear, multiply
+from lt_tuner.formats.spec import HALVES
+from lt_tuner.integrations.layers.base import QuantizedLinear, multiply
 from lt_tuner.integrations.layers.packed import PackedModule
 from lt_tuner.ops.call import Function, check_tensors, check_together
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, scale_mode_of
 from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
-from lt_tuner.ops.quantised.scale_grid import spread
+from lt_tuner.ops.quantised.scale_grid import decoded
 
 _E4M3 = torch.float8_e4m3fn
 
@@ -170,8 +171,7 @@ class FP8Linear(QuantizedLinear):
         return multiply(FP8_LINEAR, (), x, self.codes, self.scales, self.bias)
 
     def _decoded(self, rows: slice) -> torch.Tensor:
-        at = slice(0, 1), rows, slice(0, self.in_features)
-        return self.codes[rows].float() * spread(torch.atleast_2d(self.scales), self._mode, "scale_b", at)
+        return decoded(self.codes, torch.atleast_2d(self.scales), self._mode, rows)
 
     def _standard(self) -> tuple[torch.Tensor, ...]:
         return self.codes, self.scales

@@ -13,11 +13,12 @@ from lt_tuner.ops.blocks import slices
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.experts.call import EXPERTS
 from lt_tuner.ops.experts.in_torch import layer
-from lt_tuner.ops.experts.operands import MATRICES, decoded, operand_specs
+from lt_tuner.ops.experts.operands import MATRICES, operand_specs
 from lt_tuner.ops.experts.solver import ExpertsSolver
 from lt_tuner.ops.fused.operands import combined
 from lt_tuner.ops.grouped.in_torch import stays_on_device
 from lt_tuner.ops.grouped.routings import Routing, empty, even, skewed
+from lt_tuner.ops.quantised.scale_grid import decoded
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import expert_size, slots
 from lt_tuner.solvers.base import Operands, Solver

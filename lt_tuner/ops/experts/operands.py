@@ -5,7 +5,6 @@ from math import prod
 import torch
 
 from lt_tuner.formats.spec import DTYPE_NAMES, TORCH_DTYPES, Spec
-from lt_tuner.ops.quantised.scale_grid import spread
 from lt_tuner.problems import Problem
 from lt_tuner.problems.scale_modes import grid_shapes
 from lt_tuner.solvers.base import Bindings
@@ -55,10 +54,3 @@ def routing_defines(problem: Problem, bindings: Bindings) -> dict[str, int | str
     specs = {**operand_specs(problem), **bindings.specs}
     ids, weights = (C_TYPES[DTYPE_NAMES[specs[name].dtype]] for name in ("ids", "weights"))
     return {"TOP": problem.top_k, "EXPERTS": problem.experts, "ID": ids, "ROUTING_WEIGHT": weights}
-
-
-def decoded(codes: torch.Tensor, grid: torch.Tensor, scale_mode: str, rows: slice) -> torch.Tensor:
-    """Those rows of one expert's FP8 matrix, in fp32."""
-    return codes[rows].float() * spread(
-        grid, scale_mode, "scale_b", (slice(0, 1), rows, slice(0, codes.shape[1]))
-    )

@@ -14,17 +14,15 @@ def group_ends(offsets: torch.Tensor, m: int) -> torch.Tensor:
 
 def stays_on_device(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether torch has one kernel for it. For any other it reads the offsets on the host, as we do."""
-    lines = b.mT if b.mT.is_contiguous() else b
-    lengths = a.shape[1], b.shape[2], lines.shape[2]
     return (
         a.is_cuda
         and torch.cuda.get_device_capability(a.device) in ((9, 0), (10, 0))
         and a.dtype == b.dtype == torch.bfloat16
         and 0 < len(b) < 1024
         and min(a.shape) > 0 < b.shape[2]
-        and lines.is_contiguous()
+        and (b.is_contiguous() or b.mT.is_contiguous())
         and a.is_contiguous()
-        and not any(2 * each % ALIGNMENT for each in lengths)
+        and not any(2 * each % ALIGNMENT for each in b.shape[1:])
         and not any(2 * each.storage_offset() % ALIGNMENT for each in (a, b))
     )
 

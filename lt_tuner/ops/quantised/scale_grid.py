@@ -55,3 +55,8 @@ def spread(grid: torch.Tensor, mode: str, name: str, at: Ranges) -> torch.Tensor
         for part, size in zip(at[1:], BLOCKS[mode][_SIDES.index(name)], strict=True)
     )
     return grid.float()[rows[:, None], ks]
+
+
+def decoded(codes: torch.Tensor, grid: torch.Tensor, mode: str, rows: slice) -> torch.Tensor:
+    """Those rows of one matrix of weights, in fp32."""
+    return codes[rows].float() * spread(grid, mode, "scale_b", (slice(0, 1), rows, slice(0, codes.shape[1])))

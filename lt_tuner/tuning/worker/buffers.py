@@ -28,13 +28,8 @@ def planned_bytes(operation: Operation, problem: Problem, cache_bytes: int) -> i
     sizes = [spec.nbytes for spec in operation.operand_specs(problem).values()]
     extra_copies = copies_to_rotate(operation, problem, cache_bytes) - 1
     output = operation.output_spec(problem)
-    operands = 2 * sum(sizes) + extra_copies * _rotated_bytes(operation, problem)
+    operands = 2 * sum(sizes) + extra_copies * operation.rotated_bytes(problem)
     return operands + output.nbytes + 4 * output.span + _GUARDS * GUARD_BYTES
-
-
-def _rotated_bytes(operation: Operation, problem: Problem) -> int:
-    specs = operation.operand_specs(problem)
-    return sum(specs[name].nbytes for name in operation.rotated(problem))
 
 
 def check_fits(needed: int, available: int | None) -> None:
