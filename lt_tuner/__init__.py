@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from lt_tuner.integrations.quantize import quantize
     from lt_tuner.integrations.record import record
     from lt_tuner.integrations.route_torch import route_torch
+    from lt_tuner.programs.autotune import autotune
     from lt_tuner.store.record import Record
 
 __version__ = "0.1.0"
@@ -51,6 +52,7 @@ __all__ = [
     "SearchError",
     "UnsupportedError",
     "accelerate",
+    "autotune",
     "dispatcher",
     "load",
     "nvfp4",
@@ -65,6 +67,7 @@ __all__ = [
 _LAZY = {
     "search": "lt_tuner.api",
     "accelerate": "lt_tuner.integrations.accelerate",
+    "autotune": "lt_tuner.programs.autotune",
     "restore": "lt_tuner.integrations.accelerate",
     "record": "lt_tuner.integrations.record",
     "route_torch": "lt_tuner.integrations.route_torch",

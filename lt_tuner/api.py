@@ -113,9 +113,8 @@ class SearchRun:
         self.older = [] if upgrade is None else read_older(upgrade)
         if budget is None:
             budget = DEFAULT_BUDGET_S if workload.model is None else DEFAULT_MODEL_BUDGET_S
-        _check_seconds("budget", budget)
-        if total_budget is not None:
-            _check_seconds("total budget", total_budget)
+        check_seconds("budget", budget)
+        check_seconds("total budget", total_budget)
         if match_torch and any(entry.problem.batch_invariant for entry in self.entries):
             raise InputError(
                 "torch's bits depend on M, so no plan can both match them and be batch-invariant"
@@ -172,8 +171,8 @@ def device_index(device: object) -> int:
     return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
 
 
-def _check_seconds(name: str, seconds: object) -> None:
-    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+def check_seconds(name: str, seconds: object) -> None:
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         raise InputError(f"the {name} must be a positive number of seconds, not {seconds!r}")
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lt_tuner
-from lt_tuner.commands import audit, check, doctor, export, report, search, shapes, show
+from lt_tuner.commands import audit, check, doctor, export, report, run, search, shapes, show
 from lt_tuner.commands.exits import ExitStatus, say, status_for
 from lt_tuner.errors import LtTunerError, LtTunerWarning
 
@@ -18,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(shapes.shapes)
 app.command()(search.search)
 app.command()(check.check)

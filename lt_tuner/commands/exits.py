@@ -11,6 +11,8 @@ class ExitStatus(IntEnum):
     FOUND_SOMETHING = 1
     BAD_INPUT = 2
     NO_GPU = 3
+    CANNOT_RUN = 126
+    NO_SUCH_COMMAND = 127
     INTERRUPTED = 130
 
 

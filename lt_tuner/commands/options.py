@@ -94,6 +94,9 @@ Card = Annotated[
     str | None,
     typer.Option(metavar="TEXT", help="Only the cache files with this in their name, such as H200."),
 ]
+TotalBudget = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="For all problems, of which the costliest come first.")
+]
 OUT_NAMES = ("--out", "--output", "-o")
 Device = Annotated[str, typer.Option(metavar="INDEX", help="Which GPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

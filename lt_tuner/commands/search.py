@@ -35,10 +35,7 @@ def search(
             help=f"For each problem: {DEFAULT_BUDGET_S:g}, or with --model {DEFAULT_MODEL_BUDGET_S:g}.",
         ),
     ] = None,
-    total_budget: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="For all problems, of which the costliest come first."),
-    ] = None,
+    total_budget: options.TotalBudget = None,
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="Give a row the same bits at every M in the range.")
     ] = False,

@@ -46,6 +46,9 @@ empty_cuda: Callable[..., torch.Tensor] = _private(
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
 
+# (tensor, shape, strides) -> the same memory, which autograd does not know for a view.
+reinterpret: Callable[..., torch.Tensor] = _private("_dynamo.guards._reinterpret_tensor", torch.as_strided)
+
 fp32_precision: Callable[[], str] = partial(
     _private("_get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision),
     "cuda",
@@ -54,6 +57,7 @@ fp32_precision: Callable[[], str] = partial(
 
 _tensor_guards = _private("_dynamo.guards.TensorGuards", _never)
 dispatch_modes: Callable[[], int] = _private("_len_torch_dispatch_stack", _never)
+has_function_modes: Callable[[], bool] = _private("_is_torch_function_mode_enabled", _never)
 _jit_tracing: Callable[[], bool] = _private("_is_tracing", _never)
 _func_transforms: Callable[[], bool] = _private("_are_functorch_transforms_active", _never)
 
@@ -111,6 +115,15 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 def needs_grad(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def needs_only_a_kernel(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether no tracer, subclass, autocast or gradient stands between a call and the device's kernel."""
+    return (
+        all(is_plain(each) and each.layout is torch.strided and not each.is_nested for each in tensors)
+        and not (is_observed() or needs_grad(tensors) or any(map(torch.is_neg, tensors)))
+        and not autocast_dtype(tensors[0].device.type)
+    )
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

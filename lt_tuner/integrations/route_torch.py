@@ -7,6 +7,7 @@ functions, that holds on every thread and for names imported earlier, and leaves
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -14,12 +15,13 @@ from typing import Any, NoReturn
 import torch
 
 from lt_tuner.cuda.driver import this_thread
-from lt_tuner.cuda.torch_state import has_kernel
+from lt_tuner.cuda.torch_state import has_kernel, never_compiled
 from lt_tuner.errors import InputError, UnsupportedError
+from lt_tuner.integrations.linear_forward import replace_forward
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.call import Call, Function, Miss, Tensors, Translate
 from lt_tuner.ops.matmul.aten import WITH_AN_ADDEND, unrouted
-from lt_tuner.routing import end_of_k
+from lt_tuner.routing import bypass, end_of_k
 from lt_tuner.routing.router import ROUTER
 
 BACKEND = "CUDA"
@@ -28,7 +30,7 @@ _EQUIVALENT = {name: translate for each in OPERATIONS.values() for name, transla
 
 _lock = threading.Lock()
 _switches: set["Switch"] = set()
-_libraries: list[torch.library.Library] = []
+_in_place = ExitStack()
 
 
 class Switch:
@@ -37,8 +39,8 @@ class Switch:
     def undo(self) -> None:
         with _lock:
             _switches.discard(self)
-            if _libraries and not _switches:
-                _libraries.pop()._destroy()
+            if not _switches:
+                _in_place.close()
 
     def __enter__(self) -> "Switch":
         return self
@@ -50,8 +52,8 @@ class Switch:
 def route_torch() -> Switch:
     """Sends torch's own products on a GPU through the dispatcher, in the whole process, until `undo()`."""
     with _lock:
-        if not _libraries:
-            _libraries.append(_override())
+        if not _switches and (BACKEND != "CUDA" or torch.version.cuda):  # else torch has no such products
+            _override()
         _switches.add(switch := Switch())
     return switch
 
@@ -60,10 +62,10 @@ class _DeclinedError(Exception):
     """The call is torch's, with the very arguments that it came with."""
 
 
-def _override() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    if BACKEND == "CUDA" and torch.version.cuda is None:
-        return library  # such a torch has no products on a GPU
+def _override() -> None:
+    library, originals = torch.library.Library("aten", "IMPL"), dict[str, bypass.Kernel]()
+    _in_place.callback(library._destroy)
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, BACKEND))
     guarded = WITH_AN_ADDEND if end_of_k.torch_has_the_fault() else ()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -71,12 +73,12 @@ def _override() -> torch.library.Library:
             translate = _translation(name, name in guarded)
             for operator in _overloads(name, name in guarded):
                 original = torch.library.get_kernel(f"aten::{operator}", BACKEND).call_boxed
-                in_place = operator == f"{name}_"
+                originals[operator], in_place = partial(original, keys), operator == f"{name}_"
                 kernel = _kernel(partial(unrouted, name) if in_place else translate, original, in_place)
-                library.impl(
-                    operator, torch.compiler.disable(kernel), BACKEND, with_keyset=True, allow_override=True
-                )
-    return library
+                library.impl(operator, never_compiled(kernel), BACKEND, with_keyset=True, allow_override=True)
+    bypass.replaced[BACKEND.lower()] = originals
+    _in_place.callback(bypass.replaced.clear)
+    _in_place.callback(replace_forward())
 
 
 def _overloads(name: str, in_place_too: bool) -> list[str]:

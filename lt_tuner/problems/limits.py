@@ -8,3 +8,4 @@ DEFAULT_BUDGET_S = 8.0
 DEFAULT_MODEL_BUDGET_S = 5.0  # a model brings many problems
 DEFAULT_THRESHOLD = 0.08  # by which a plan must have slowed, for a check to say so
 MAX_AUDITED = 200_000
+MAX_NAMED_MISSES = 16_384  # in one process; later problems are only counted

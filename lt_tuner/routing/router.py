@@ -60,7 +60,7 @@ class Router:
     ) -> None:
         self.counts = Counts()
         self._operations, self._identify = operations, identify
-        self._cache: Path | None = None
+        self.cache: Path | None = None
         self._strict: bool | None = None
         self._known: dict[Key, _Known] = {}
         self._fast_paths: dict[Key, tuple[FastPath, ...]] = {}  # those of `_known`, by shapes alone
@@ -103,7 +103,7 @@ class Router:
     def configure(self, cache: locations.PathLike | None = None, strict: bool | None = None) -> None:
         with self._lock:
             if cache is not None:
-                self._cache = locations.user_cache(cache)
+                self.cache = locations.user_cache(cache)
                 locations.forget_searches()
             self._strict = self._strict if strict is None else strict
             self._plans.clear()
@@ -154,7 +154,7 @@ class Router:
                 warn_once(str(error))
                 target = None
             locations.on_search(self._after_search)
-            self._directories = locations.lookup_order(self._cache)
+            self._directories = locations.lookup_order(self.cache)
             self._plans[device] = (
                 Plans(device, target, self._directories, self._operations) if target else None
             )
@@ -163,7 +163,7 @@ class Router:
     def _after_search(self, searched: Sequence[Problem]) -> None:
         """Other layouts and types of a shape go too, since they heed its verdict on torch."""
         with self._lock:
-            if locations.lookup_order(self._cache) != self._directories:  # any record may now be hidden
+            if locations.lookup_order(self.cache) != self._directories:  # any record may now be hidden
                 return self.configure()
             self._plans.clear()
             return self._forget(

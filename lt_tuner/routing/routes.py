@@ -26,10 +26,11 @@ from lt_tuner.cuda.torch_state import (
 from lt_tuner.errors import CudaError, LtTunerError, MissError
 from lt_tuner.formats.spec import Spec
 from lt_tuner.ops.call import Call, Miss, Tensors
+from lt_tuner.routing import bypass
 from lt_tuner.routing.fast_path import FastPath, Matches
 from lt_tuner.routing.outputs import deliver, takes_directly
 from lt_tuner.routing.plans import LoadedPlan, warn_once
-from lt_tuner.routing.stats import Count, Counts
+from lt_tuner.routing.stats import Cell, Count, Counts
 from lt_tuner.solvers.base import Bindings, Plan
 
 
@@ -49,7 +50,7 @@ class TorchRoute(Route):
         self,
         call: Call,
         device: torch.device,
-        count: Count,
+        count: Cell,
         instead: Callable[..., torch.Tensor] | None = None,
     ) -> None:
         index = device.index if device.type == "cuda" else None
@@ -63,20 +64,26 @@ class TorchRoute(Route):
 
             return body
 
-        self._call, self.compute = call, counted(instead or call.decline or call.through_torch)
+        self._call, self._compute = call, counted(instead or call.decline or call.through_torch)
+        self._counted = None if instead or call.decline else counted
         into = call.through_torch_into if call.ready and not (instead or call.decline) else None
         self._into = into and counted(into)
 
     def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor:
         if out is None:
-            return self.compute(*tensors)
+            return self.way_for(tensors)(*tensors)
         if self._into and takes_directly(out, self._call, tensors):
             self._into(out, *tensors)
             return out
-        return deliver(partial(self.compute, *tensors), out, tensors)
+        return deliver(partial(self._compute, *tensors), out, tensors)
 
     def fast_path(self, tensors: Tensors, matches: Matches) -> FastPath:
-        return FastPath(matches, self.compute)
+        return FastPath(matches, self.way_for(tensors))
+
+    def way_for(self, tensors: Tensors) -> Callable[..., torch.Tensor]:
+        if self._counted and (direct := bypass.linear_in_torch(self._call, tensors)):
+            return self._counted(direct)
+        return self._compute
 
 
 @dataclass(frozen=True)
@@ -110,7 +117,7 @@ class CallContext:
 
 
 class _Refusal(Route):
-    def __init__(self, count: Count, message: str) -> None:
+    def __init__(self, count: Cell, message: str) -> None:
         self._count, self._message = count, message
 
     def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor:
@@ -119,7 +126,7 @@ class _Refusal(Route):
 
 
 class PlanRoute(Route):
-    def __init__(self, context: CallContext, loaded: LoadedPlan, count: Count | None = None) -> None:
+    def __init__(self, context: CallContext, loaded: LoadedPlan, count: Cell | None = None) -> None:
         call, device = context.call, context.device
         self._call, self._context, self._count = call, context, count or context.counts.hits
         self._loaded_plan = loaded
@@ -198,7 +205,7 @@ class PlanRoute(Route):
         if not self._ready or self._autocast_converts() or any(map(torch.is_neg, tensors)):
             return super().fast_path(tensors, matches)
         if eager:
-            compute = eager.compute
+            compute = eager.way_for(tensors)
             return FastPath(
                 matches, lambda *others: self.run(others, None) if is_capturing() else compute(*others)
             )

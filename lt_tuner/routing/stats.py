@@ -1,15 +1,14 @@
 """Counts of hits and misses."""
 
 from collections import Counter
-from typing import TypedDict
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypedDict
 
 from lt_tuner.ops.call import Miss
 from lt_tuner.problems import Problem
+from lt_tuner.problems.limits import MAX_NAMED_MISSES
 from lt_tuner.problems.rules import unknown_part
 from lt_tuner.problems.workload_entry import WorkloadEntry, merged
-
-_MOST_NAMED_PROBLEMS = 4096
-
 
 _MENDED_BY_A_SEARCH = (Miss.NO_RECORD, Miss.STALE, Miss.REFUSED, Miss.NOT_GPU, Miss.FLOAT64)
 
@@ -19,7 +18,11 @@ class Stats(TypedDict):
     misses: int
     defaults: int  # the misses that ran an untuned plan of ours, and not torch
     reasons: dict[str, int]  # reason -> misses
-    problems: dict[str, int]  # problem key -> misses, for the first few thousand problems
+    problems: dict[str, int]  # problem key -> misses, for the first 16,384 problems
+
+
+class Cell(Protocol):
+    value: int
 
 
 class Count:
@@ -31,42 +34,64 @@ class Count:
         self.value = 0
 
 
+class MissKind(NamedTuple):
+    reason: Miss
+    problem: Problem | None
+    by_default: bool
+
+    def untuned(self, on_cpu_too: bool = True) -> Problem | None:
+        """Its problem, if a search would mend it."""
+        problem = self.problem
+        if self.reason not in _MENDED_BY_A_SEARCH or (self.reason is Miss.NOT_GPU and not on_cpu_too):
+            return None
+        is_known = problem and problem.m * problem.n * problem.k and not unknown_part(vars(problem))
+        return problem if is_known else None
+
+
 class Counts:
+    """The cells only rise, so that a reset hides nothing from `autotune` or `lt-tuner run`."""
+
     def __init__(self) -> None:
-        self.hits = Count()
-        self._misses: dict[tuple[Miss, Problem | None, bool], Count] = {}
+        self.hits: Cell = Count()
+        self.new_cell: Callable[[MissKind], Cell] = lambda kind: Count()
+        self._misses: dict[MissKind, Cell] = {}
+        self._hits_at_reset, self._misses_at_reset = 0, Counter[MissKind]()
 
-    def miss(self, reason: Miss, problem: Problem | None, by_default: bool = False) -> Count:
-        if (reason, problem, by_default) not in self._misses and len(self._misses) >= _MOST_NAMED_PROBLEMS:
-            problem = None
-        return self._misses.setdefault((reason, problem, by_default), Count())
+    def miss(self, reason: Miss, problem: Problem | None, by_default: bool = False) -> Cell:
+        kind = MissKind(reason, problem, by_default)
+        if kind not in self._misses and len(self._misses) >= MAX_NAMED_MISSES:
+            kind = kind._replace(problem=None)
+        if kind not in self._misses:
+            self._misses.setdefault(kind, self.new_cell(kind))
+        return self._misses[kind]
 
-    def untuned(self) -> list[WorkloadEntry]:
-        """The misses that a search would mend."""
+    def misses(self) -> Counter[MissKind]:
+        """Since the process began."""
+        return Counter({kind: cell.value for kind, cell in self._misses.copy().items()})
+
+    def untuned(self, since: Counter[MissKind] | None = None, on_cpu_too: bool = True) -> list[WorkloadEntry]:
+        """The misses that a search would mend, by default since the last reset."""
+        misses = self.misses() - (self._misses_at_reset if since is None else since)
         return merged(
-            WorkloadEntry(problem, each.value)
-            for (reason, problem, _), each in self._misses.copy().items()
-            if problem and each.value and reason in _MENDED_BY_A_SEARCH
-            if problem.m * problem.n * problem.k and not unknown_part(vars(problem))
+            WorkloadEntry(problem, count)
+            for kind, count in misses.items()
+            if (problem := kind.untuned(on_cpu_too))
         )
 
     def stats(self, reset: bool) -> Stats:
-        reasons: Counter[str] = Counter()
-        problems: Counter[str] = Counter()
-        defaults = 0
-        for (reason, problem, by_default), each in self._misses.copy().items():
-            if count := each.value:
-                reasons[reason.value] += count
-                defaults += count * by_default
-                if problem is not None:
-                    problems[problem.key] += count
-                each.value -= count if reset else 0
-        hits = self.hits.value
-        self.hits.value -= hits if reset else 0
+        all_hits, all_misses = self.hits.value, self.misses()
+        hits, misses = all_hits - self._hits_at_reset, all_misses - self._misses_at_reset
+        if reset:
+            self._hits_at_reset, self._misses_at_reset = all_hits, all_misses
+        reasons, problems = Counter[str](), Counter[str]()
+        for kind, count in misses.items():
+            reasons[kind.reason.value] += count
+            if kind.problem is not None:
+                problems[kind.problem.key] += count
         return Stats(
             hits=hits,
-            misses=reasons.total(),
-            defaults=defaults,
+            misses=misses.total(),
+            defaults=sum(count for kind, count in misses.items() if kind.by_default),
             reasons=dict(reasons.most_common()),
             problems=dict(problems.most_common()),
         )

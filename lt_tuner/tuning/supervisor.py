@@ -70,6 +70,7 @@ class Worker:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[far_end.fileno()],
+                # Which also leaves out the start-up hook of `lt-tuner run`: here torch must be its own.
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )

@@ -20,6 +20,7 @@ class Workload:
 
     shapes: Iterable[Shape] = ()
     files: Iterable[PathLike] = ()
+    counted: Iterable[WorkloadEntry] = ()  # in a running program
     model: PathLike | None = None
     tokens: object = None
     tp: object = None
@@ -28,6 +29,7 @@ class Workload:
     def entries(self, options: ProblemOptions) -> list[WorkloadEntry]:
         """Each problem once, in the order given. `options` fill in what a file leaves unsaid."""
         found = [WorkloadEntry(make_problem(shape, options)) for shape in self.shapes]
+        found += self.counted
         for file in self.files:
             found += read_file(Path(file).expanduser(), options)
         if self.model is not None:

@@ -236,6 +236,10 @@ class CpuFused(FusedProduct):
         super().__init__(Matmul())
         self.solvers = {"torch": self.solvers["torch"]}
 
+    def through_torch(self, problem, operands, out):
+        super().through_torch(problem, operands, out)
+        return TORCH_US
+
 
 class CpuDevice(Device):
     def __init__(self, index=0):

@@ -305,7 +305,7 @@ def test_ever_new_shapes_take_bounded_memory(tuned):
     assert held < 12 * 2**20
     stats = tuned.stats()
     assert stats["reasons"] == {Miss.NO_RECORD: 100_000}
-    assert len(stats["problems"]) <= 4096
+    assert len(stats["problems"]) <= 16_384
 
 
 def test_import_has_no_side_effects(cache):

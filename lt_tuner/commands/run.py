@@ -1,0 +1,126 @@
+"""`lt-tuner run`."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lt_tuner.commands import options
+from lt_tuner.commands.exits import ExitStatus, say, status_for
+from lt_tuner.errors import InputError, LtTunerError
+from lt_tuner.problems.limits import DEFAULT_MODEL_BUDGET_S, MAX_NAMED_MISSES
+from lt_tuner.problems.workload_entry import WorkloadEntry, costliest_first
+
+if TYPE_CHECKING:
+    from lt_tuner.api import SearchRun
+    from lt_tuner.programs.journal import Totals
+
+_MOST_LISTED = 10
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Search the misses once the program has ended.")
+    ] = False,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help=f"For each problem: {DEFAULT_MODEL_BUDGET_S:g}.")
+    ] = None,
+    total_budget: options.TotalBudget = None,
+    misses: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where to save the misses. Default: a temporary file.")
+    ] = None,
+    cache: options.Cache = None,
+    device: options.Device = "0",
+) -> None:
+    """Run a Python program with its products routed, in its workers too, and count hits and misses."""
+    from lt_tuner.api import check_seconds, device_index
+    from lt_tuner.programs.child import exit_like
+    from lt_tuner.programs.misses import in_ranges, search_command, search_for
+    from lt_tuner.programs.routed_run import run_routed
+    from lt_tuner.store.locations import user_cache
+    from lt_tuner.store.output_file import write_workload
+
+    if not tune and (budget is not None or total_budget is not None):
+        raise InputError("--budget and --total-budget go with --tune")
+    check_seconds("budget", budget)
+    check_seconds("total budget", total_budget)
+    index, cache = device_index(device), cache and user_cache(cache)
+    if not shutil.which(command[0]):
+        say(f"error: {command[0]!r} is no program that can be run; a script needs `python` before it")
+        raise typer.Exit(ExitStatus.NO_SUCH_COMMAND)
+    file = _emptied(misses)
+    try:
+        status, totals = run_routed(command, file, cache)
+    except OSError as error:
+        say(f"error: cannot run {command[0]!r}: {error.strerror}")
+        raise typer.Exit(ExitStatus.CANNOT_RUN) from None
+    untuned = [WorkloadEntry(*each) for each in totals.untuned.items()]
+    entries, own_status = in_ranges(untuned), ExitStatus.FINE
+    _summarise(totals, entries)
+    try:
+        write_workload(file, entries)
+        if tune and entries:
+            own_status, is_done = _tune(search_for(entries, budget, total_budget), cache, index)
+            entries = [] if is_done else entries
+    except LtTunerError as error:
+        say(f"error: {error}")
+        own_status = status_for(error)
+    if entries:
+        say(f"The misses are saved. To tune them: {search_command(file, cache)}")
+    elif misses is None:
+        file.unlink(missing_ok=True)
+    exit_like(status or own_status)
+
+
+def _emptied(given: Path | None) -> Path:
+    from lt_tuner.programs.misses import new_misses_file
+    from lt_tuner.store.output_file import replaced_file, write_text
+
+    if given is None:
+        return new_misses_file()
+    if (file := replaced_file(given)) is None:
+        raise InputError(f"--misses must name an ordinary file, which {given} is not")
+    write_text(file, "")
+    return file
+
+
+def _summarise(totals: "Totals", entries: Sequence[WorkloadEntry]) -> None:
+    if not totals.processes:
+        say("lt-tuner: no Python process used torch on a GPU, so nothing was routed")
+        return
+    say(
+        f"lt-tuner: {totals.hits:,} hits and {totals.reasons.total():,} misses, "
+        f"in {totals.processes} process{'es' * (totals.processes > 1)}"
+    )
+    for reason, count in totals.reasons.most_common():
+        say(f"{count:12,}  {reason}")
+    if totals.defaults:
+        say(f"{totals.defaults:,} of the misses ran an untuned kernel of ours.")
+    if entries:
+        say(f"Untuned, the costliest first ({len(entries):,}):")
+        for entry in costliest_first(entries)[:_MOST_LISTED]:
+            say(f"{entry.count:12,}  {entry.problem}")
+    if totals.is_full:
+        say(f"warning: a process names only its first {MAX_NAMED_MISSES:,} problems; another run finds more")
+
+
+def _tune(search: "SearchRun", cache: Path | None, device: int) -> tuple[ExitStatus, bool]:
+    """The status, and whether nothing is left."""
+    from lt_tuner.programs.misses import complaints
+
+    try:
+        with search.started(cache, device) as session:
+            search.search(quiet=False)
+    except KeyboardInterrupt:
+        say("interrupted: what was tuned so far is stored")
+        return ExitStatus.INTERRUPTED, False
+    for message in complaints(search.outcomes):
+        say(f"warning: {message}")
+    if any(each.records for each in search.outcomes):
+        say(f"Stored in {session.path}")
+    has_failed = any(each.status == "failed" for each in search.outcomes)
+    status = ExitStatus.FOUND_SOMETHING if has_failed else ExitStatus.FINE
+    return status, all(each.records for each in search.outcomes)

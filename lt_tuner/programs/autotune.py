@@ -1,0 +1,85 @@
+"""`lt_tuner.autotune`."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from lt_tuner.api import check_seconds, device_index
+from lt_tuner.errors import CacheError, LtTunerWarning, NoGpuError
+from lt_tuner.integrations.route_torch import Switch, route_torch
+from lt_tuner.problems.workload_entry import WorkloadEntry
+from lt_tuner.programs.misses import complaints, in_ranges, new_misses_file, search_command, search_for
+from lt_tuner.routing.router import ROUTER
+from lt_tuner.store.locations import PathLike, user_cache
+from lt_tuner.store.output_file import write_workload
+
+
+@contextmanager
+def autotune(
+    budget: float | None = None, *, cache: PathLike | None = None, device: object = None, quiet: bool = False
+) -> Iterator[Switch]:
+    """Tunes the products that miss inside the block when it ends, the costliest first, in `budget` seconds.
+
+    It turns on `route_torch`, which stays on so that the next call hits, and gives that switch. What cannot
+    be tuned, as for lack of memory, is saved to a file that an `LtTunerWarning` names.
+    """
+    check_seconds("budget", budget)
+    device_index(device)
+    counts, switch = ROUTER.counts, route_torch()
+    hits, misses = counts.hits.value, counts.misses()
+    try:
+        yield switch
+    except BaseException:
+        switch.undo()
+        raise
+    if entries := in_ranges(counts.untuned(misses, on_cpu_too=not torch.cuda.is_initialized())):
+        directory = ROUTER.cache if cache is None else user_cache(cache)
+        messages = _tune(entries, budget, directory, device_index(device), quiet)
+    elif counts.hits.value == hits and not counts.misses() - misses:
+        messages = ["no product ran on a GPU in the block; the replay of a CUDA graph does not count"]
+    else:
+        messages = []
+    for message in messages:
+        warnings.warn(f"autotune: {message}", LtTunerWarning, stacklevel=3)
+
+
+def _tune(
+    entries: Sequence[WorkloadEntry], budget: float | None, cache: Path | None, device: int, quiet: bool
+) -> list[str]:
+    """Returns what the user must be told."""
+    run, messages = search_for(entries, None, budget), []
+    torch.cuda.empty_cache()  # the search runs in another process, which cannot use what torch has kept
+    try:
+        with run.started(cache, device):
+            run.search(quiet)
+    except (NoGpuError, CacheError) as error:
+        messages.append(f"{error}{_free_memory(device)}")
+    if any(each.status in ("tuned", "skipped") for each in run.outcomes):
+        _capture_again(device)
+    is_done = not messages and all(each.records for each in run.outcomes)
+    messages += complaints(run.outcomes)
+    if not is_done:
+        write_workload(file := new_misses_file(), entries)
+        messages.append(
+            f"the misses are saved. To tune the rest on a free card: {search_command(file, cache)}"
+        )
+    return messages
+
+
+def _free_memory(device: int) -> str:
+    if not torch.cuda.is_initialized():
+        return ""
+    return (
+        f" (GPU {device} has {torch.cuda.mem_get_info(device)[0] / 2**30:.1f} GiB free beside this program)"
+    )
+
+
+def _capture_again(device: int) -> None:
+    """The CUDA graphs of `torch.compile` hold the old plans, and go only with the code that it compiled."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees and trees.get_manager(device, create_if_none_exists=False):
+        torch.compiler.reset()

@@ -1,0 +1,73 @@
+"""Turns a program's misses into searches."""
+
+import os
+import shlex
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from lt_tuner.api import SearchRun, remarks
+from lt_tuner.errors import InputError
+from lt_tuner.problems import Problem, ProblemOptions
+from lt_tuner.problems.limits import DEFAULT_MODEL_BUDGET_S, MAX_RANGE_M
+from lt_tuner.problems.rules import over_range
+from lt_tuner.problems.workload_entry import WorkloadEntry
+from lt_tuner.tuning.session import Outcome
+from lt_tuner.workloads import Workload
+
+_MOST_SEPARATE = 8  # values of M for one product
+_WIDEST_GAP = 128  # verifying so many values of M takes about as long as a search
+_DOMINANT_SHARE = 0.25
+
+
+def in_ranges(entries: Iterable[WorkloadEntry]) -> list[WorkloadEntry]:
+    """Where a product ran at many values of M, those that lie close together become one range."""
+    families = defaultdict[Problem, list[WorkloadEntry]](list)
+    for entry in entries:
+        families[entry.problem.at(1)].append(entry)
+    return [entry for family in families.values() for entry in _joined(family)]
+
+
+def _joined(family: list[WorkloadEntry]) -> Iterator[WorkloadEntry]:
+    if len(family) <= _MOST_SEPARATE:
+        yield from family
+        return
+    dominant_us, runs = _DOMINANT_SHARE * sum(each.cost_us for each in family), list[list[WorkloadEntry]]()
+    for entry in sorted(family, key=lambda each: each.problem.m):
+        # A range spreads its calls evenly, which would hide the M of decoding among those of the prompts.
+        if entry.cost_us >= dominant_us or entry.problem.m > MAX_RANGE_M:
+            yield entry
+        elif runs and entry.problem.m - runs[-1][-1].problem.m <= _WIDEST_GAP:
+            runs[-1].append(entry)
+        else:
+            runs.append([entry])
+    for run in runs:
+        try:
+            yield WorkloadEntry(
+                over_range(run[-1].problem, run[0].problem.m), sum(each.count for each in run)
+            )
+        except InputError:  # such as a batch, which has no ranges
+            yield from run
+
+
+def search_for(
+    entries: Sequence[WorkloadEntry], budget: float | None, total_budget: float | None
+) -> SearchRun:
+    budget = DEFAULT_MODEL_BUDGET_S if budget is None else budget
+    return SearchRun(Workload(counted=entries), ProblemOptions(), None, budget, total_budget, False, False)
+
+
+def complaints(outcomes: Sequence[Outcome]) -> list[str]:
+    failed = (each for each in outcomes if each.status == "failed")
+    return [*remarks(outcomes), *(f"could not tune {each.problem}: {each.failure}" for each in failed)]
+
+
+def new_misses_file() -> Path:
+    descriptor, name = tempfile.mkstemp(".json", "lt-tuner-misses-")
+    os.close(descriptor)
+    return Path(name)
+
+
+def search_command(misses: Path, cache: Path | None) -> str:
+    return shlex.join(["lt-tuner", "search", "--from", str(misses), *["--cache", str(cache)] * bool(cache)])

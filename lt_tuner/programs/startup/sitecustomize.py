@@ -1,0 +1,72 @@
+"""Python imports this as it starts, since `lt-tuner run` puts its folder first on PYTHONPATH.
+
+It does nothing until the program has imported torch. Older Pythons that the program starts run it too.
+"""
+
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from functools import partial
+from typing import Any
+
+
+class _AfterTorch:
+    """Finds nothing itself, but learns when torch has been imported."""
+
+    def __init__(self, settings: Any) -> None:
+        self._settings, self._is_finding, self._depth = settings, False, 0
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        # If a module of ours is importing torch, that module must be whole before we import it too.
+        if self._is_finding or not (name == "torch" or name.startswith("lt_tuner.")):
+            return None
+        self._is_finding = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_finding = False
+        if spec and isinstance(
+            spec.loader, importlib.machinery.SourceFileLoader
+        ):  # which is the module's own
+            loader: Any = spec.loader
+            loader.exec_module = partial(self._execute, loader.exec_module)
+        return spec
+
+    def _execute(self, execute: Any, module: Any) -> None:
+        self._depth += 1
+        try:
+            execute(module)
+        finally:
+            self._depth -= 1
+        if not self._depth and "torch" in sys.modules and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            if self._settings["on_cpu"]:
+                self._attach()
+            else:  # so that a process which only launches workers is left alone, and can still fork
+                sys.modules["torch"].cuda._lazy_call(self._attach)
+
+    def _attach(self) -> None:
+        try:
+            importlib.import_module("lt_tuner.programs.attach").attach(**self._settings)
+        except Exception as error:
+            print(f"lt-tuner: products under {sys.executable} are not routed: {error!r}", file=sys.stderr)
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [each for each in sys.path if os.path.abspath(each) != here]
+    if "LT_TUNER_RUN" in os.environ:
+        sys.meta_path.insert(0, _AfterTorch(json.loads(os.environ["LT_TUNER_RUN"])))
+    # The program's own, which this one hides.
+    ours = sys.modules.pop(__name__)
+    try:
+        if importlib.util.find_spec(__name__):
+            importlib.import_module(__name__)
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    _start()

@@ -1,0 +1,42 @@
+"""Reaches torch's own kernels while `route_torch` has replaced them, so that a miss is routed only once."""
+
+from collections.abc import Callable
+from math import prod
+
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+
+from lt_tuner.cuda import torch_state
+from lt_tuner.formats.spec import Spec
+from lt_tuner.ops.call import Call, Tensors
+
+Kernel = Callable[..., torch.Tensor]
+
+# By device type, and then by operator.
+replaced: dict[str, dict[str, Kernel]] = {}
+
+
+def linear_in_torch(call: Call, tensors: Tensors) -> Kernel | None:
+    """What `F.linear` would run, for calls with these tensors' shapes, strides and dispatch keys."""
+    if not replaced or call.through_torch is not F.linear or call.untunable or not call.ready:
+        return None
+    x, weight, *_ = tensors
+    kernels = replaced.get(x.device.type)
+    if not (kernels and torch_state.needs_only_a_kernel(tensors) and x.dim() >= weight.dim() == 2):
+        return None
+    # Even the stride of a size of 1 reaches cuBLAS, and may change its algorithm.
+    if any(each.stride() != Spec.dense(each.shape, each.dtype).strides for each in (x, weight)):
+        return None
+    mm, addmm, view = kernels["mm"], kernels["addmm"], torch_state.reinterpret
+    (n, k), m, (shape, strides, _) = weight.shape, prod(x.shape[:-1]), Spec.dense(call.shape, call.dtype)
+    rows, row_strides, columns, column_strides = (m, k), (k, 1), (k, n), (1, k)
+    wants_grad = any(each.requires_grad for each in tensors)
+
+    def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if (wants_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+            return F.linear(x, weight, bias)
+        a, b = view(x, rows, row_strides), view(weight, columns, column_strides)
+        return view(mm(a, b) if bias is None else addmm(bias, a, b), shape, strides)
+
+    return linear
