@@ -6,7 +6,6 @@ So the usual call goes to the dispatcher before it enters torch's.
 
 from collections.abc import Callable
 from functools import partial, wraps
-from operator import setitem
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from lt_tuner.routing.fast_path import NO_FAST_PATH, FastPath
 from lt_tuner.routing.router import ROUTER
 
 _TORCHS_LINEAR = torch._C._nn.linear
+_MOST_SHAPES = 4096
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -29,30 +29,36 @@ def replace_forward() -> Callable[[], None]:
     stock = nn.Linear.forward
     if stock.__globals__ is not vars(nn.modules.linear):  # another library has replaced it
         return lambda: None
-    # By the layer's id, and not on the layer, which must stay picklable. A reused id fails the guard.
-    last: dict[int, FastPath] = {}
+    fast_paths: dict[object, FastPath] = {}  # those of usual calls; layers must stay picklable
+
+    def keep(shapes: object, fast_path: FastPath) -> None:
+        if len(fast_paths) >= _MOST_SHAPES:
+            fast_paths.clear()
+        fast_paths[shapes] = fast_path
 
     @wraps(stock)  # by which TorchScript finds the stock source, whose names it looks up here
     def forward(self: Any, input: Tensor) -> Tensor:
-        if is_dynamo_compiling() or type(self) is not nn.Linear:
+        if is_dynamo_compiling() or type(self) is not nn.Linear or type(input) is not Tensor:
+            return stock(self, input)
+        if has_function_modes() or F.linear is not _TORCHS_LINEAR:
             return stock(self, input)
         try:
-            weight, bias = self._parameters["weight"], self._parameters["bias"]
+            parameters: Any = self._parameters
+            weight, bias = parameters["weight"], parameters["bias"]
+            shapes = input.shape, weight.shape, bias is None
+            fast_path = fast_paths.get(shapes, NO_FAST_PATH)
+        except (AttributeError, KeyError, RuntimeError, TypeError):  # a computed weight, or no fixed sizes
+            pass
+        else:
             tensors: Any = (input, weight) if bias is None else (input, weight, bias)
-            fast_path = last.get(id(self), NO_FAST_PATH)
-            as_before = fast_path.matches(*tensors)
-        except (KeyError, TypeError):  # pruned or computed, or it has gained or lost its bias
-            last.pop(id(self), None)
-            return stock(self, input)
-        if F.linear is _TORCHS_LINEAR and not has_function_modes():
-            if as_before and not (torch.is_grad_enabled() and needs_grad(tensors)):
+            if fast_path.matches(*tensors) and not (torch.is_grad_enabled() and needs_grad(tensors)):
                 return fast_path.run(*tensors)
             if _is_usual(tensors):
-                return ROUTER.dispatch(LINEAR, (None, None), tensors, None, partial(setitem, last, id(self)))
+                return ROUTER.dispatch(LINEAR, (None, None), tensors, None, partial(keep, shapes))
         return stock(self, input)
 
     def undo() -> None:
-        last.clear()  # hooks may have kept a bound `forward`
+        fast_paths.clear()  # hooks may have kept a bound `forward`
         if nn.Linear.forward is forward:
             nn.Linear.forward = stock  # type: ignore[method-assign]
 

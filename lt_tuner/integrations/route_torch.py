@@ -65,7 +65,6 @@ class _DeclinedError(Exception):
 def _override() -> None:
     library, originals = torch.library.Library("aten", "IMPL"), dict[str, bypass.Kernel]()
     _in_place.callback(library._destroy)
-    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, BACKEND))
     guarded = WITH_AN_ADDEND if end_of_k.torch_has_the_fault() else ()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -73,11 +72,13 @@ def _override() -> None:
             translate = _translation(name, name in guarded)
             for operator in _overloads(name, name in guarded):
                 original = torch.library.get_kernel(f"aten::{operator}", BACKEND).call_boxed
-                originals[operator], in_place = partial(original, keys), operator == f"{name}_"
+                originals[operator], in_place = original, operator == f"{name}_"
                 kernel = _kernel(partial(unrouted, name) if in_place else translate, original, in_place)
                 library.impl(operator, never_compiled(kernel), BACKEND, with_keyset=True, allow_override=True)
-    bypass.replaced[BACKEND.lower()] = originals
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, BACKEND))
+    bypass.replaced[BACKEND.lower()] = bypass.Kernels(keys, originals["mm"], originals["addmm"])
     _in_place.callback(bypass.replaced.clear)
+    ROUTER.close_fast_paths()  # those of misses would lead back into the new kernels
     _in_place.callback(replace_forward())
 
 

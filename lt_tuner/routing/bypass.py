@@ -2,22 +2,33 @@
 
 from collections.abc import Callable
 from math import prod
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 from lt_tuner.cuda import torch_state
+from lt_tuner.cuda.driver import make_blas_handle, this_thread
 from lt_tuner.formats.spec import Spec
 from lt_tuner.ops.call import Call, Tensors
+from lt_tuner.routing.stats import Cell
 
 Kernel = Callable[..., torch.Tensor]
 
-# By device type, and then by operator.
-replaced: dict[str, dict[str, Kernel]] = {}
+
+class Kernels(NamedTuple):
+    """Each takes `keys` first."""
+
+    keys: object
+    mm: Kernel
+    addmm: Kernel
 
 
-def linear_in_torch(call: Call, tensors: Tensors) -> Kernel | None:
+replaced: dict[str, Kernels] = {}  # by device type
+
+
+def linear_in_torch(call: Call, tensors: Tensors, count: Cell) -> Kernel | None:
     """What `F.linear` would run, for calls with these tensors' shapes, strides and dispatch keys."""
     if not replaced or call.through_torch is not F.linear or call.untunable or not call.ready:
         return None
@@ -28,15 +39,18 @@ def linear_in_torch(call: Call, tensors: Tensors) -> Kernel | None:
     # Even the stride of a size of 1 reaches cuBLAS, and may change its algorithm.
     if any(each.stride() != Spec.dense(each.shape, each.dtype).strides for each in (x, weight)):
         return None
-    mm, addmm, view = kernels["mm"], kernels["addmm"], torch_state.reinterpret
+    (keys, mm, addmm), view, index = kernels, torch_state.reinterpret, x.device.index
     (n, k), m, (shape, strides, _) = weight.shape, prod(x.shape[:-1]), Spec.dense(call.shape, call.dtype)
     rows, row_strides, columns, column_strides = (m, k), (k, 1), (k, n), (1, k)
     wants_grad = any(each.requires_grad for each in tensors)
 
     def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        count.value += 1
+        if index not in this_thread.blas_handles:
+            make_blas_handle(index)
         if (wants_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
             return F.linear(x, weight, bias)
         a, b = view(x, rows, row_strides), view(weight, columns, column_strides)
-        return view(mm(a, b) if bias is None else addmm(bias, a, b), shape, strides)
+        return view(mm(keys, a, b) if bias is None else addmm(keys, bias, a, b), shape, strides)
 
     return linear

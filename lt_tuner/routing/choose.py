@@ -63,9 +63,7 @@ def _route(context: CallContext, plans: Plans, found_wrong: bool) -> Route:
     if found_wrong and isinstance(loaded, LoadedPlan) and loaded.is_torch:
         loaded = Miss.STALE
     if isinstance(loaded, Miss):
-        is_readable = call.ready or call.row_strides or call.worth_copying
-        may_run = not context.strict and (is_readable or context.torch_is_wrong)
-        if may_run and (default := plans.default(call.problem, loaded)):
+        if context.suits_a_plan and not context.strict and (default := plans.default(call.problem, loaded)):
             return _plan_route(context, default, loaded)
         return context.miss(loaded)
     if loaded.is_torch and not context.torch_is_wrong:

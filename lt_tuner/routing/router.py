@@ -109,6 +109,15 @@ class Router:
             self._plans.clear()
             self._forget(list(self._known))
 
+    def close_fast_paths(self) -> None:
+        """The routes stay, and make new ones."""
+        with self._lock:
+            self._fast_paths = {}
+            for known in self._known.values():
+                for fast_path in known.fast_paths:
+                    fast_path.close()
+                known.fast_paths = ()
+
     def _route(self, function: Function, options: tuple[Any, ...], tensors: Tensors, shapes: Key) -> Route:
         try:
             first = tensors[0]

@@ -65,7 +65,7 @@ class TorchRoute(Route):
             return body
 
         self._call, self._compute = call, counted(instead or call.decline or call.through_torch)
-        self._counted = None if instead or call.decline else counted
+        self._count, self._may_bypass = count, not (instead or call.decline)
         into = call.through_torch_into if call.ready and not (instead or call.decline) else None
         self._into = into and counted(into)
 
@@ -81,9 +81,8 @@ class TorchRoute(Route):
         return FastPath(matches, self.way_for(tensors))
 
     def way_for(self, tensors: Tensors) -> Callable[..., torch.Tensor]:
-        if self._counted and (direct := bypass.linear_in_torch(self._call, tensors)):
-            return self._counted(direct)
-        return self._compute
+        direct = bypass.linear_in_torch(self._call, tensors, self._count) if self._may_bypass else None
+        return direct or self._compute
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,13 @@ class CallContext:
     torch_is_wrong: bool = False
     _routes: dict[Miss, Route] = field(default_factory=dict, init=False)
 
+    @property
+    def suits_a_plan(self) -> bool:
+        """Whether one would read its operands in place, or be worth copies of them."""
+        return bool(
+            self.call.ready or self.call.row_strides or self.call.worth_copying or self.torch_is_wrong
+        )
+
     def miss(self, reason: Miss) -> Route:
         """The route for when it cannot run a plan."""
         if reason not in self._routes:
@@ -108,7 +114,7 @@ class CallContext:
         instead = self.call.in_float64 if self.torch_is_wrong else None
         if not self.call.is_counted:
             return TorchRoute(self.call, self.device, Count(), instead)
-        count = self.counts.miss(Miss.FLOAT64 if instead else reason, problem)
+        count = self.counts.miss(Miss.FLOAT64 if instead else reason, problem, False, self.suits_a_plan)
         if self.strict:
             return _Refusal(
                 count, f"no tuned plan for {repr(problem.key) if problem else 'this call'}: {reason.value}"
@@ -128,7 +134,8 @@ class _Refusal(Route):
 class PlanRoute(Route):
     def __init__(self, context: CallContext, loaded: LoadedPlan, count: Cell | None = None) -> None:
         call, device = context.call, context.device
-        self._call, self._context, self._count = call, context, count or context.counts.hits
+        self._call, self._context = call, context
+        self._count = context.counts.hits if count is None else count
         self._loaded_plan = loaded
         self._plan = self._plan_for_copies = loaded.plan
         if call.bindings and (bind := loaded.plan.bind):

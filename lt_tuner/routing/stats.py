@@ -38,6 +38,7 @@ class MissKind(NamedTuple):
     reason: Miss
     problem: Problem | None
     by_default: bool
+    suits_a_plan: bool
 
     def untuned(self, on_cpu_too: bool = True) -> Problem | None:
         """Its problem, if a search would mend it."""
@@ -45,7 +46,7 @@ class MissKind(NamedTuple):
         if self.reason not in _MENDED_BY_A_SEARCH or (self.reason is Miss.NOT_GPU and not on_cpu_too):
             return None
         is_known = problem and problem.m * problem.n * problem.k and not unknown_part(vars(problem))
-        return problem if is_known else None
+        return problem if is_known and self.suits_a_plan else None
 
 
 class Counts:
@@ -57,8 +58,10 @@ class Counts:
         self._misses: dict[MissKind, Cell] = {}
         self._hits_at_reset, self._misses_at_reset = 0, Counter[MissKind]()
 
-    def miss(self, reason: Miss, problem: Problem | None, by_default: bool = False) -> Cell:
-        kind = MissKind(reason, problem, by_default)
+    def miss(
+        self, reason: Miss, problem: Problem | None, by_default: bool, suits_a_plan: bool = True
+    ) -> Cell:
+        kind = MissKind(reason, problem, by_default, suits_a_plan)
         if kind not in self._misses and len(self._misses) >= MAX_NAMED_MISSES:
             kind = kind._replace(problem=None)
         if kind not in self._misses:

@@ -54,7 +54,8 @@ def test_an_unchanged_script_with_a_worker_is_tuned_by_one_run_and_hits_in_the_n
 
 @pytest.mark.parametrize("way", ["stock", "accelerated", "backend"])
 @torch.no_grad()
-def test_after_autotune_the_next_call_hits(dispatcher, cache, way):
+def test_after_autotune_the_next_call_hits(dispatcher, cache, monkeypatch, way):
+    monkeypatch.setattr("lt_tuner.programs.misses.DEFAULT_MODEL_BUDGET_S", 0.2)
     dispatcher.configure(cache=cache)
     model, ids = tiny_model("llama").to(GPU, torch.bfloat16), torch.arange(4, device=GPU).view(1, 4)
     expected = model(ids, use_cache=False).logits
@@ -62,7 +63,7 @@ def test_after_autotune_the_next_call_hits(dispatcher, cache, way):
         lt_tuner.accelerate(model)
     elif way == "backend":
         model = torch.compile(model, backend="lt_tuner", mode="reduce-overhead")
-    with lt_tuner.autotune(quiet=True, budget=60):
+    with lt_tuner.autotune(quiet=True):
         for _ in range(3):
             model(ids, use_cache=False)
         assert any(key.startswith("fused") for key in dispatcher.stats()["problems"]) == (way == "backend")

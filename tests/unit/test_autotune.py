@@ -17,6 +17,8 @@ from lt_tuner import dispatcher
 from lt_tuner.integrations import route_torch
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.problems.workload_entry import WorkloadEntry
+from lt_tuner.programs.attach import attach
+from lt_tuner.programs.journal import read_journals
 from lt_tuner.programs.misses import in_ranges
 from lt_tuner.workloads import Workload
 from tests.helpers import integers, problem
@@ -100,6 +102,20 @@ def test_too_little_memory_is_said_and_loses_nothing(monkeypatch):
     assert saved(caught) == {"8x32x64": 1, "8x16x32": 1}
 
 
+def test_a_view_that_no_plan_could_read_is_not_tuned(cache):
+    with lt_tuner.autotune():
+        torch.bmm(integers(4, 1, 64), integers(64, 16).expand(4, 64, 16))
+    assert (dispatcher.stats()["reasons"], cache.exists()) == ({"no record": 1}, False)
+
+
+def test_a_run_counts_an_untuned_kernel_of_ours_as_a_miss(solvers, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu_solvers.CpuSolver, "default", lambda *_: {"does": "right", "us": 50})
+    attach(tmp_path, tmp_path / "misses.json", on_cpu=True)
+    mlp()(integers(8, 64))
+    totals = read_journals(tmp_path)
+    assert (totals.hits, totals.defaults, len(totals.untuned)) == (0, 2, 2)
+
+
 def test_an_error_in_the_block_tunes_nothing_and_bad_arguments_come_first(cache):
     with pytest.raises(ZeroDivisionError), lt_tuner.autotune():
         mlp()(integers(8, 64)).numel() // 0
@@ -143,6 +159,14 @@ def test_a_layers_miss_is_counted_once_and_has_torchs_bits(shape, mode):
                 assert dispatcher.stats()["misses"] == 2 or not x.numel()
                 assert torch.equal(result, expected)
                 assert (result.stride(), result.requires_grad) == (expected.stride(), expected.requires_grad)
+
+
+def test_a_fast_path_from_before_the_switch_is_not_routed_twice():
+    model, x = lt_tuner.accelerate(mlp()), integers(8, 64)
+    for _ in range(3):
+        model(x)
+    with lt_tuner.route_torch():
+        assert [counts(lambda: model(x)) for _ in range(3)] == [(0, 2)] * 3
 
 
 def test_a_layer_on_its_fast_path_still_heeds_all_that_stock_does(monkeypatch):
