@@ -1,5 +1,6 @@
 """`lt-tuner report`, and the choice of records that `export` shares with it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,8 @@ from lt_tuner.errors import InputError
 
 if TYPE_CHECKING:
     from lt_tuner.reports.entries import CardEntries
+
+_MOST_LISTED = 20
 
 Shipped = Annotated[bool, typer.Option(help="Also use the records that come with lt-tuner.")]
 
@@ -45,6 +48,7 @@ def chosen_cards(
 ) -> list["CardEntries"]:
     """At least one, each with at least one entry."""
     from lt_tuner.commands.selection import Selection, cache_directories, natural_order, stored_records
+    from lt_tuner.reports.coverage import coverage_of
     from lt_tuner.reports.entries import by_card
 
     directories, selection = cache_directories(cache, shipped), Selection(context)
@@ -57,4 +61,15 @@ def chosen_cards(
         raise InputError(f"no matching records in {places}: `lt-tuner search` makes them{hint}")
     for each in cards:
         each.entries.sort(key=lambda entry: natural_order(entry.problem))
+    if not selection.workload:
+        return cards
+    cards = [
+        replace(each, coverage=coverage_of(selection.workload, (record.problem for record in each.records)))
+        for each in cards
+    ]
+    for each in cards:
+        if each.coverage and (gaps := each.coverage.gaps):
+            lines = [f"{gap.percent:>10}  {gap.problem}" for gap in gaps[:_MOST_LISTED]]
+            more = [f"and {len(gaps) - _MOST_LISTED:,} more"] * (len(gaps) > _MOST_LISTED)
+            say("\n".join([f"warning: {each.target.card}: {each.coverage}", *lines, *more]))
     return cards

@@ -19,8 +19,8 @@ from lt_tuner.store.locations import shipped_cache, user_cache
 class Selection:
     def __init__(self, context: typer.Context) -> None:
         given, workload = options.problem_options(context), options.workload(context)
-        entries = replace(workload, shapes=()).entries(given)
-        self.calls = CallCounts(entries) if entries else None  # from files and a model, where those are given
+        self.workload = replace(workload, shapes=()).entries(given)  # from files and a model
+        self.calls = CallCounts(self.workload) if self.workload else None
         rule = RULES[op := parse_op(given.op)]
         of_sizes = ProblemOptions(op=None if rule.has_experts else rule.fuses or op, dim=given.dim)
         self._sizes = [make_problem(each, of_sizes) for each in workload.shapes]

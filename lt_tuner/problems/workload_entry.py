@@ -1,7 +1,11 @@
 """A problem, and how much a workload uses it."""
 
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from fractions import Fraction
+from itertools import accumulate
 
 from lt_tuner.problems.experts import expert_size, experts_in_use, slots
 from lt_tuner.problems.problem import BITS, Problem
@@ -29,14 +33,23 @@ class CallCounts:
     """How often a workload runs a problem. A range's count is spread evenly over its values of M."""
 
     def __init__(self, entries: Iterable[WorkloadEntry] = ()) -> None:
-        self._families: dict[Problem, list[WorkloadEntry]] = {}
+        changes = defaultdict[Problem, defaultdict[int, Fraction]](lambda: defaultdict(Fraction))
         for entry in entries:
-            self._families.setdefault(entry.problem.at(1), []).append(entry)
+            rows, family = entry.problem.rows, changes[entry.problem.at(1)]
+            family[rows.start] += Fraction(entry.count / len(rows))
+            family[rows.stop] -= Fraction(entry.count / len(rows))
+        # The M at which the calls for each M change, and those calls. Fractions return to exactly 0.
+        self._steps = {
+            family: (sorted(at), list(map(float, accumulate(at[m] for m in sorted(at)))))
+            for family, at in changes.items()
+        }
 
     def of(self, problem: Problem) -> float:
+        (starts, calls), rows = self._steps.get(problem.at(1), ([], [])), problem.rows
+        first, last = max(bisect_right(starts, rows.start) - 1, 0), bisect_left(starts, rows.stop)
         return sum(
-            each.count * len(each.problem.shared_rows(problem)) / len(each.problem.rows)
-            for each in self._families.get(problem.at(1), ())
+            calls[at] * (min(starts[at + 1], rows.stop) - max(starts[at], rows.start))
+            for at in range(first, min(last, len(starts) - 1))
         )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lt_tuner.problems import Problem
 from lt_tuner.problems.limits import MAX_RANGE_M
 from lt_tuner.problems.workload_entry import CallCounts
+from lt_tuner.reports.coverage import Coverage
 from lt_tuner.store.catalog import StoredRecord, precedence
 from lt_tuner.store.intervals import interval_of
 from lt_tuner.store.locations import shipped_cache
@@ -68,6 +69,7 @@ class CardEntries:
     target: Target
     entries: list[Entry]  # those that were asked for
     records: list[Record]  # all of the card's, as evidence for advice
+    coverage: Coverage | None = None  # of a workload, if one was given
 
 
 def floor_of(nbytes: float, flop: float, gb_s: float | None, tflop_s: float | None) -> Floor | None:

@@ -63,6 +63,7 @@ def _section(card: CardEntries) -> dict[str, object]:
         "entries": entries,
         "numbers": {entry.problem.key: number for number, entry in enumerate(entries, 1)},
         "totals": Totals(card.entries),
+        "coverage": card.coverage,
         "advice": advice,
         "advice_by_key": advice_by_key,
     }

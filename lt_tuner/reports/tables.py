@@ -108,7 +108,12 @@ def _markdown_section(card: CardEntries) -> str:
     note = "GPU times of one call; saved is over all calls."
     if any(entry.problem.first_m for entry in card.entries):
         note += " A range's figures are for its last M."
-    return f"## {markdown_text(str(card.target))}\n\n{table}\n{note}\n"
+    section = f"## {markdown_text(str(card.target))}\n\n{table}\n{note}\n"
+    if card.coverage:
+        section += f"\n{card.coverage}\n"
+        if gaps := [[gap.problem.key, gap.percent] for gap in card.coverage.gaps]:
+            section += "\n" + markdown_table(["no record", "of the time"], gaps, figures=["of the time"])
+    return section
 
 
 def _rival(rival: Rival | None) -> str:
