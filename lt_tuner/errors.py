@@ -54,6 +54,14 @@ def first_line(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """One line, with escapes in place of all that a terminal would act on or could not encode."""
+    if text.isprintable():
+        return text
     return "".join(
         each if each.isprintable() else " " if each.isspace() else ascii(each)[1:-1] for each in text
     )
+
+
+def quoted(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = str(value).strip()
+    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -12,7 +12,7 @@ from lt_tuner.store.record import Record, Rival
 
 # Below this many operations for each byte, memory is the limit on every card that we know.
 _MEMORY_BOUND = 100
-_UNLIMITED_WIDTH = 1000
+_MOST_WRAPPED_ROWS = 1000  # rich takes a third of a millisecond over each
 
 
 def print_json(value: object) -> None:
@@ -58,6 +58,10 @@ def print_records(title: str, records: Sequence[Record]) -> None:
 
 def print_table(headings: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """The columns named in `figures` are set to the right."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal or len(rows) > _MOST_WRAPPED_ROWS:
+        _print_lines(headings, figures, rows)
+        return
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for heading in headings:
         table.add_column(
@@ -65,11 +69,20 @@ def print_table(headings: Sequence[str], figures: Sequence[str], rows: Sequence[
         )
     for row in rows:
         table.add_row(*map(printable, row))
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _UNLIMITED_WIDTH  # one line for each row, for grep
     console.width = max(console.width, 100)
     console.print(table)
+
+
+def _print_lines(headings: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """One for each row, for grep."""
+    cells = [headings, *(list(map(printable, row)) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    pads = [str.rjust if heading in figures else str.ljust for heading in headings]
+    first, *others = (
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))
+        for row in cells
+    )
+    print(first.rstrip(), "-" * len(first), *map(str.rstrip, others), sep="\n", flush=True)
 
 
 def _time(rival: Rival | None) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from math import prod
 
-from lt_tuner.errors import InputError
+from lt_tuner.errors import InputError, quoted
 from lt_tuner.problems import experts, fusion, spelling
 from lt_tuner.problems.limits import MAX_RANGE_M, MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import (
@@ -309,9 +309,8 @@ def _nvfp4_scale_layout(k: int, options: ProblemOptions) -> str:
 
 def _three(sizes: Sequence[int]) -> Sequence[int]:
     if len(sizes) != 3:
-        raise InputError(
-            f"shape {'x'.join(map(str, sizes))!r} has {len(sizes)} sizes, but a product needs three: MxNxK"
-        )
+        written = quoted("x".join(map(str, sizes)))
+        raise InputError(f"shape {written} has {len(sizes)} sizes, but a product needs three: MxNxK")
     return sizes
 
 
@@ -322,7 +321,7 @@ def _with_nothing_ignored(problem: Problem, options: ProblemOptions, has_dim: bo
         if given is None or (name == "dim" and has_dim):
             continue
         if name == "dim" or OPTION_PARSERS[name](given) != getattr(problem, name):
-            raise InputError(f"{problem.op} does not take {name} {given}")
+            raise InputError(f"{problem.op} does not take {name} {str(given).strip()[:60]}")
     return problem
 
 

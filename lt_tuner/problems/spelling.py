@@ -4,10 +4,11 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence, Set
 from decimal import Decimal
+from functools import lru_cache
 from operator import index
 from typing import Any
 
-from lt_tuner.errors import InputError
+from lt_tuner.errors import InputError, quoted
 from lt_tuner.problems.problem import EPILOGUE_NAMES, EPILOGUES
 
 Shape = str | int | Sequence[int | range]
@@ -43,6 +44,11 @@ _THOUSANDS = re.compile(r"\d{1,3}(?:([, _'])\d{3})(?:\1\d{3})*")
 
 def squeeze(text: object) -> str:
     """`text` without the case, spacing and punctuation in which spellings differ."""
+    return _squeezed(str(text))
+
+
+@lru_cache(maxsize=1024)
+def _squeezed(text: str) -> str:
     return re.sub(r"[\s_-]+", "", _plain(text).removeprefix("torch."))
 
 
@@ -52,7 +58,7 @@ def choose(what: str, value: object, spellings: Mapping[str, str]) -> str:
     for name, others in spellings.items():
         if wanted == squeeze(name) or wanted in others.split():
             return name
-    raise InputError(f"unknown {what} {_quoted(value)}: choose from {', '.join(spellings)}")
+    raise InputError(f"unknown {what} {quoted(value)}: choose from {', '.join(spellings)}")
 
 
 def parse_dtype(value: object) -> str:
@@ -73,7 +79,7 @@ def parse_scale_layout(value: object) -> str:
 
 def parse_dim(value: object) -> int:
     if not re.fullmatch(r"[-+]?\d{1,3}(\.0*)?", text := _plain(value).replace("\u2212", "-")):
-        raise InputError(f"dim must be a whole number, such as 0 or -1, not {_quoted(value)}")
+        raise InputError(f"dim must be a whole number, such as 0 or -1, not {quoted(value)}")
     return int(float(text))
 
 
@@ -88,7 +94,7 @@ def parse_epilogue(value: object) -> str:
     activations = {squeeze(word): each.activation for name, each in plain for word in (name, each.cublaslt)}
     rest = letters.replace("bias", "", 1) or "none"
     if rest not in activations:
-        raise InputError(f"unknown epilogue {_quoted(value)}: choose from {', '.join(EPILOGUES)}")
+        raise InputError(f"unknown epilogue {quoted(value)}: choose from {', '.join(EPILOGUES)}")
     return EPILOGUE_NAMES["bias" in letters, activations[rest]]
 
 
@@ -98,18 +104,18 @@ def parse_size(what: str, value: object) -> int:
     if _THOUSANDS.fullmatch(text):
         text = re.sub(r"\D", "", text)
     if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
-        raise InputError(f"{what} {_quoted(value)} is ambiguous: write it without the dot")
+        raise InputError(f"{what} {quoted(value)} is ambiguous: write it without the dot")
     if re.fullmatch(r"0\d\d", text):
-        raise InputError(f"{what} {_quoted(value)} looks like part of a number cut at a thousands separator")
+        raise InputError(f"{what} {quoted(value)} looks like part of a number cut at a thousands separator")
     if scientific := _SCIENTIFIC.fullmatch(text):
         # A spreadsheet shows 11528 as 1.15E+04.
         if len(scientific[1] or "") < int(scientific[2]):
-            raise InputError(f"{what} {_quoted(value)} may have been rounded: write all its digits")
+            raise InputError(f"{what} {quoted(value)} may have been rounded: write all its digits")
         text = f"{Decimal(text):f}"
     match = _WHOLE_NUMBER.fullmatch(text)
     size = 0 if match is None else int(match[1]) if match[1] else 2 ** int(match[2])
     if size < 1:
-        raise InputError(f"{what} must be a positive whole number, not {_quoted(value)}")
+        raise InputError(f"{what} must be a positive whole number, not {quoted(value)}")
     return size
 
 
@@ -128,12 +134,12 @@ def parse_shape(shape: Shape) -> tuple[int, ...]:
             parts = [str(size if isinstance(size, bool) else index(size)) for size in sizes]
         except TypeError:
             raise InputError(
-                f"a shape is text such as '16x4096x4096' or whole numbers, not {shape!r}"
+                f"a shape is text such as '16x4096x4096' or whole numbers, not {quoted(shape)}"
             ) from None
     try:
         return tuple(parse_size("each size", part) for part in parts)
     except InputError as error:
-        raise InputError(f"shape {_quoted(shape)}: {error} (write MxNxK, such as 16x4096x4096)") from None
+        raise InputError(f"shape {quoted(shape)}: {error} (write MxNxK, such as 16x4096x4096)") from None
 
 
 def split_sizes(shape: str) -> list[str]:
@@ -147,8 +153,3 @@ def _plain(text: object) -> str:
     # Normalising alone would turn a superscript into one more digit.
     powers = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹]+", r"^\g<0>", str(text))
     return re.sub("[×\u2715\u2716\u2a2f]", "x", unicodedata.normalize("NFKC", powers)).strip().lower()
-
-
-def _quoted(value: object) -> str:
-    text = str(value).strip()
-    return repr(text if len(text) <= 60 else text[:57] + "...")

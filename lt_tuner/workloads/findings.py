@@ -3,13 +3,13 @@
 import warnings
 from collections import Counter
 
-from lt_tuner.errors import InputError, LtTunerWarning
+from lt_tuner.errors import InputError, LtTunerWarning, first_line, quoted
 from lt_tuner.problems import Problem
 from lt_tuner.problems.workload_entry import WorkloadEntry, merged
 
 MAX_PROBLEMS = 100_000
 
-_MOST_REASONS = 12
+_MOST_REASONS, _MOST_COLUMNS = 12, 40
 
 
 class Findings:
@@ -18,6 +18,7 @@ class Findings:
         self._entries_of: dict[Problem, WorkloadEntry] = {}
         self._skipped: Counter[tuple[str, str]] = Counter()
         self._examples: dict[tuple[str, str], str] = {}
+        self._ignored: dict[str, None] = {}
         self._notes: list[str] = []
 
     def add(self, problem: Problem, count: int = 1, gpu_us: float | None = None) -> None:
@@ -39,13 +40,17 @@ class Findings:
         self._examples.setdefault((unit, reason), example)
 
     def refuse(self, unit: str, error: InputError, count: int = 1) -> None:
-        self.skip(unit, f"that cannot be tuned ({error})", count)
+        self.skip(unit, f"that cannot be tuned ({first_line(error)})", count)
 
     def skip_other_output(self, lines: int) -> None:
         self.skip("line", "of other output", lines)
 
     def skip_damaged(self, unit: str, count: int = 1) -> None:
         self.skip(unit, "cut short or damaged", count)
+
+    def ignore(self, column: str) -> None:
+        if len(self._ignored) <= _MOST_COLUMNS:
+            self._ignored[quoted(column)] = None
 
     def note(self, text: str) -> None:
         if text and text not in self._notes:
@@ -54,7 +59,14 @@ class Findings:
     def finish(self, if_empty: str) -> list[WorkloadEntry]:
         """Says in one warning what was passed over, or in an error if that was everything."""
         skipped = ", ".join(self._describe(*cause) for cause in self._skipped)
-        remarks = ([f"skipped {skipped}"] if skipped else []) + self._notes
+        ignored = ", ".join([*self._ignored][:_MOST_COLUMNS]) + " and more" * (
+            len(self._ignored) > _MOST_COLUMNS
+        )
+        remarks = [
+            *[f"skipped {skipped}"] * bool(skipped),
+            *[f"ignoring {ignored}"] * bool(ignored),
+            *self._notes,
+        ]
         if not self._entries_of:
             raise InputError("; ".join([f"{self.name} holds no shapes: {if_empty}", *remarks]))
         if remarks:

@@ -3,22 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from lt_tuner.errors import InputError, first_line
-from lt_tuner.problems import Problem, ProblemOptions, make_problem
-from lt_tuner.problems.rules import RULES, over_range, parse_op
-from lt_tuner.problems.spelling import parse_size, parse_switch, squeeze
+from lt_tuner.problems import ProblemOptions
+from lt_tuner.problems.rules import RULES, parse_op
+from lt_tuner.workloads import rows
 from lt_tuner.workloads.findings import Findings
 from lt_tuner.workloads.text import count_lines
 
 START = re.compile(r'^[ \t]*(?:(?:\[\s*)?\{\s*["}]|\[\s*\]\s*\Z)', re.MULTILINE)
 IF_EMPTY = "give it a list of objects with m, n and k"
-
-_OPTIONS = [field.name for field in fields(ProblemOptions) if field.name != "dim"]
-_NAMES = {squeeze(name): name for name in (*(field.name for field in fields(Problem)), "count", "gpu_us")}
-_LONGEST_US = 1e18
 
 
 def read_json(content: str, options: ProblemOptions, findings: Findings) -> None:
@@ -32,7 +28,7 @@ def read_json(content: str, options: ProblemOptions, findings: Findings) -> None
         try:
             _read_entry(entry, options, findings)
         except InputError as error:
-            raise InputError(f"{findings.name}, entry {number}: {error}") from None
+            raise InputError(f"{findings.name}, entry {number}: {first_line(error)}") from None
 
 
 def _values(content: str, findings: Findings) -> Iterator[object]:
@@ -60,28 +56,12 @@ def _entries(value: Any, name: str) -> list[Any]:
 def _read_entry(entry: object, options: ProblemOptions, findings: Findings) -> None:
     if not isinstance(entry, dict):
         raise InputError("it is not an object with m, n and k")
-    inner = entry["problem"] if isinstance(entry.get("problem"), dict) else {}
-    given = {squeeze(key): value for key, value in {**entry, **inner}.items() if value is not None}
-    said = {name: given[key] for key, name in _NAMES.items() if key in given}
-    if missing := [size for size in "mnk" if size not in said]:
-        raise InputError(f"no value for {' or '.join(missing)}")
-    gpu_us = said.get("gpu_us")
-    if gpu_us is not None and not (type(gpu_us) in (int, float) and 0 <= gpu_us < _LONGEST_US):
-        raise InputError("gpu_us must be a number of microseconds")
-    findings.add(_problem(said, options), parse_size("count", said.get("count", 1)), gpu_us)
-
-
-def _problem(said: dict[str, Any], options: ProblemOptions) -> Problem:
-    rule = RULES[parse_op(said.get("op", options.op))]
-    values = {
-        name: None if said[name] == rule.implied.get(name) else said[name]
-        for name in _OPTIONS
-        if name in said
-    }
-    # A scan's problem runs along the middle of its three sizes.
-    options = replace(options, **values, dim=1 if rule.is_scan else None)
-    problem = make_problem([parse_size(size.upper(), said[size]) for size in "mnk"], options)
-    first = parse_size("first_m", said.get("first_m", problem.m))
-    problem = over_range(problem, first, parse_switch("batch_invariant", said.get("batch_invariant", False)))
-    # A stretch of one M keeps its key.
-    return problem.between(first, problem.m) if "first_m" in said else problem
+    if isinstance(problem := entry.get("problem"), dict):  # one of our results, whose other keys are figures
+        entry = {**{key: entry.get(key) for key in ("count", "gpu_us")}, **problem}
+    row = rows.row_of(rows.columns_of(list(entry), findings), entry.values())
+    # Our JSON has these empty where a problem has none, which no default may fill in.
+    row = {**{key: "" for key in ("layout", "fusion") if entry.get(key) == ""}, **row}
+    # It gives a scan three sizes, and that runs along the middle one.
+    is_scan = RULES[parse_op(row.get("op", options.op))].is_scan
+    dim = options.dim if "shape" in row else 1
+    rows.add_row(row, replace(options, dim=dim if is_scan else None), findings)

@@ -2,49 +2,28 @@
 
 import csv
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lt_tuner.errors import InputError
-from lt_tuner.problems import Problem, ProblemOptions, make_problem
-from lt_tuner.problems.ranges import split_range
-from lt_tuner.problems.rules import over_range
-from lt_tuner.problems.spelling import Shape, parse_size, parse_switch, squeeze
+from lt_tuner.errors import InputError, first_line, quoted
+from lt_tuner.problems import ProblemOptions, make_problem
+from lt_tuner.workloads import rows
 from lt_tuner.workloads.findings import Findings
 
 MAX_ROWS = 100_000
+MAX_LINE = 2**17  # in characters
 IF_EMPTY = "give it columns m, n and k, or one MxNxK on each line"
 
 _DELIMITERS = ",;\t| "
 _MOST_TITLE_LINES = 20
-_OPTIONS = [field.name for field in fields(ProblemOptions)]
-_COLUMNS = {
-    squeeze(name): name for name in ("m", "n", "k", "shape", "count", "batch_invariant", *_OPTIONS)
-} | {
-    "counts": "count",
-    "calls": "count",
-    "mxnxk": "shape",
-    "type": "dtype",
-    "datatype": "dtype",
-    "precision": "dtype",
-    "operation": "op",
-    "batchsize": "batch",
-    "batchcount": "batch",
-    "outputdtype": "out_dtype",
-}
-_BLANK_CELLS = ("", "-", "n/a", "na", "nan", "null", "#n/a")
-# Any other unknown column, such as transa or a misspelt dtype, may have been meant to change the problem.
-_REMARKS = re.compile(r"(id|index|name|label|layer|model|note|comment|description|call|unnamed.*)s?|")
-_EXPORTED_RESULTS = re.compile(
-    r"exactcount|card|smcount|cublaslt|solver|plan|gain|matchestorch|flop|bytesmoved|tried|rejected"
-    r"|(time|saved|floor)us|(torch|heuristic)(us|verdict|detail)"
-)
+_LONGEST_SHAPE = 200
+_WORD, _DIGIT = re.compile(r"\w"), re.compile(r"\d")
 _TOTAL = re.compile(r"\W*(grand |sub-?)?totals?\W*", re.IGNORECASE)
 # A spreadsheet's error in the first column must not hide its row.
 _COMMENT = re.compile(r"\s*#(?!N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL)!|NAME\?|#+[,;\t])")
-# What is left of a shape whose first or last size is damaged.
-_LIKE_A_SHAPE = re.compile(r"^\W*\d[\d.eE+]*\s*[xX×*,;\s]\s*\d|([xX×*,;\t]\s*\d+\s*){2}$")
+# What is left of a shape whose last or first size is damaged.
+_SHAPES_START = re.compile(r"\W*\d[\d.eE+]*\s*[xX×*,;\s]\s*\d")
+_SHAPES_END = re.compile(r"([xX×*,;\t] *\d+ *){2}$")
 
 
 class _Line(NamedTuple):
@@ -52,95 +31,108 @@ class _Line(NamedTuple):
     text: str
 
 
+class _Header(NamedTuple):
+    line: _Line
+    delimiter: str
+
+
 def read_table(content: str, defaults: ProblemOptions, findings: Findings) -> None:
-    kept = [
-        _Line(number, text) for number, text in enumerate(content.split("\n"), 1) if re.search(r"\w", text)
-    ]
-    if len(kept) > MAX_ROWS:
+    lines = [_Line(number, text) for number, text in enumerate(content.split("\n"), 1) if text]
+    if long := next((line for line in lines if len(line.text) > MAX_LINE), None):
+        raise InputError(
+            f"{findings.name}, line {long.number}: it is over the limit of {MAX_LINE:,} characters"
+        )
+    worded = [line for line in lines if _WORD.search(line.text)]
+    if len(worded) > MAX_ROWS:
         raise InputError(f"{findings.name} has more than the limit of {MAX_ROWS:,} rows")
-    if header := _find_header(kept):
-        above = [line for line in kept if line < header[0] and not _is_comment(line)]
-        findings.skip("row", "above the header", sum(bool(_LIKE_A_SHAPE.search(line.text)) for line in above))
-        _read_rows(kept, *header, defaults, findings)
+    if header := _find_header(worded):
+        above = [line for line in worded[:_MOST_TITLE_LINES] if line < header.line and not _is_comment(line)]
+        findings.skip("row", "above the header", sum(_is_like_a_shape(line.text) for line in above))
+        _Table(header, defaults, findings).read(lines)
     else:
-        _read_list(kept, defaults, findings)
+        _read_list(worded, defaults, findings)
 
 
-def _find_header(lines: Sequence[_Line]) -> tuple[_Line, str] | None:
-    """The header and its delimiter. numpy writes it as a comment, which counts if the rows need it."""
+def _find_header(lines: Sequence[_Line]) -> _Header | None:
+    """numpy writes it as a comment, which counts if the rows need it."""
     for line in sorted(lines[:_MOST_TITLE_LINES], key=_is_comment):
         for delimiter in _DELIMITERS:
-            columns = _columns(line.text, delimiter)
-            if not ({"m", "n", "k"} <= set(columns) or "shape" in columns):
+            if not rows.has_sizes(columns := list(map(rows.column_of, _split(line.text, delimiter)))):
                 continue
             if not _is_comment(line):
-                return line, delimiter
+                return _Header(line, delimiter)
             first = next((row.text for row in lines if row > line and not _is_comment(row)), "")
-            if columns != ["m", "n", "k"] and 1 < len(columns) == len(_headings(first, delimiter)):
-                return line, delimiter
+            if columns != ["m", "n", "k"] and 1 < len(columns) == len(_split(first, delimiter)):
+                return _Header(line, delimiter)
     return None
 
 
-def _read_rows(
-    lines: Sequence[_Line], header: _Line, delimiter: str, defaults: ProblemOptions, findings: Findings
-) -> None:
-    name, columns = findings.name, _columns(header.text, delimiter)
-    headings = zip(_headings(header.text, delimiter), columns, strict=True)
-    if unknown := [text for text, column in headings if not (column or _is_harmless(text))]:
-        findings.note(f"ignoring {', '.join(map(repr, unknown))}; the options are {', '.join(_OPTIONS)}")
-    if repeated := sorted({column for column in columns if column and columns.count(column) > 1}):
-        raise InputError(f"{name}: the header has more than one column for {', '.join(repeated)}")
-    # The reader sees all the lines, since a quoted note may run over several.
-    lines = [line for line in lines if line > header and not _is_comment(line)]
-    reader = csv.reader(
-        (_spaced(line.text, delimiter) for line in lines), delimiter=delimiter, skipinitialspace=True
-    )
-    try:
-        for cells in reader:
-            line = lines[reader.line_num - 1]
-            if _columns(line.text, delimiter) == columns:
-                continue  # the header again, where two files were joined
-            if any(cell.strip() for cell in cells[len(columns) :]):
-                raise InputError(f"{len(cells)} cells under a header of {len(columns)}")
-            row = {
-                column: value
-                for column, cell in zip(columns, cells, strict=False)
-                if column and (value := _bare(cell)).lower() not in _BLANK_CELLS
-            }
-            if not any(re.search(r"\d", row.get(size, "")) for size in ("m", "n", "k", "shape")):
+class _Table:
+    def __init__(self, header: _Header, defaults: ProblemOptions, findings: Findings) -> None:
+        self._header, self._defaults, self._findings = header, defaults, findings
+        self._columns: list[str] = []
+        self._is_exhausted = False
+        self._record: list[_Line] = []  # the lines of the row that is being read
+
+    def read(self, lines: Sequence[_Line]) -> None:
+        """The csv module sees every line, since only it knows which lie inside a quoted cell."""
+        try:
+            for cells in self._reader(self._feed(lines[lines.index(self._header.line) :])):
+                if self._record[1:] or self._is_exhausted:
+                    self._check_quotes()
+                self._read_row([_bare(cell) for cell in cells], self._record[0])
+                self._record = []
+        except (InputError, csv.Error) as error:
+            raise InputError(
+                f"{self._findings.name}, line {self._record[0].number}: {first_line(error)}"
+            ) from None
+
+    def _feed(self, lines: Sequence[_Line]) -> Iterator[str]:
+        for line in lines:
+            text = line.text.lstrip(" #") if line == self._header.line else line.text
+            if self._record or line == self._header.line or not _is_comment(line):
+                self._record.append(line)
+                yield f"{_spaced(text, self._header.delimiter)}\n"
+            elif self._columns[0] not in rows.SIZES and self._is_like_a_row(text):
+                self._findings.skip("row", "that starts with #", example=f"line {line.number}")
+        self._is_exhausted = True
+
+    def _reader(self, lines: Iterator[str], strict: bool = False) -> Iterator[list[str]]:
+        return csv.reader(lines, delimiter=self._header.delimiter, skipinitialspace=True, strict=strict)
+
+    def _check_quotes(self) -> None:
+        """A stray one would swallow the rows after it."""
+        try:
+            next(
+                self._reader(
+                    (_spaced(each.text, self._header.delimiter).rstrip() for each in self._record), True
+                )
+            )
+        except csv.Error:
+            raise InputError("a quote in this row is not closed") from None
+        for line in self._record[1:]:
+            if self._is_like_a_row(line.text):
+                self._findings.skip("line", "like a row, inside a quoted cell", example=f"line {line.number}")
+
+    def _is_like_a_row(self, text: str) -> bool:
+        row = rows.row_of(self._columns, _split(text, self._header.delimiter))
+        return rows.has_sizes([column for column, cell in row.items() if _DIGIT.search(cell)])
+
+    def _read_row(self, cells: list[str], line: _Line) -> None:
+        row, findings = rows.row_of(self._columns, cells), self._findings
+        if not any(_DIGIT.search(row.get(size, "")) for size in rows.SIZES):
+            if rows.has_sizes(list(map(rows.column_of, cells))):  # the header, or that of a joined file
+                self._columns = rows.columns_of(cells, findings)
+            elif not self._columns:
+                raise InputError("the header's names lie inside one quoted cell")
+            elif _WORD.search(line.text):
                 _skip(line, findings)
-                continue
-            if _TOTAL.fullmatch(next(filter(str.strip, cells))):
-                findings.skip("row", "of totals")
-                continue
-            if re.fullmatch(r"0(\.0*)?", count := row.get("count", "1")):
-                findings.skip("row", "with a count of 0")
-                continue
-            findings.add(_problem(row, defaults), parse_size("count", count))
-    except (InputError, csv.Error) as error:
-        raise InputError(f"{name}, line {lines[reader.line_num - 1].number}: {error}") from None
-
-
-def _is_harmless(heading: str) -> bool:
-    return any(pattern.fullmatch(squeeze(heading)) for pattern in (_REMARKS, _EXPORTED_RESULTS))
-
-
-def _problem(row: Mapping[str, str], defaults: ProblemOptions) -> Problem:
-    problem = make_problem(
-        _shape(row), replace(defaults, **{key: row[key] for key in _OPTIONS if key in row})
-    )
-    invariant = parse_switch("batch_invariant", row.get("batch_invariant", False))
-    return over_range(problem, problem.rows.start, True) if invariant else problem
-
-
-def _shape(row: Mapping[str, str]) -> Shape:
-    if "shape" in row:
-        return row["shape"]
-    if missing := [size.upper() for size in "mnk" if size not in row]:
-        raise InputError(f"no value for {' or '.join(missing)}")
-    first, last = split_range(row["m"])
-    m, n, k = parse_size("M", last), parse_size("N", row["n"]), parse_size("K", row["k"])
-    return (m, n, k) if first is None else f"{first}-{m}x{n}x{k}"
+        elif any(cells[len(self._columns) :]):
+            raise InputError(f"{len(cells)} cells under a header of {len(self._columns)}")
+        elif _TOTAL.fullmatch(next(filter(None, cells))):
+            findings.skip("row", "of totals")
+        else:
+            rows.add_row(row, self._defaults, findings)
 
 
 def _read_list(lines: Sequence[_Line], defaults: ProblemOptions, findings: Findings) -> None:
@@ -158,8 +150,8 @@ def _read_list(lines: Sequence[_Line], defaults: ProblemOptions, findings: Findi
             findings.add(make_problem(text, defaults))
             in_title = False
         except InputError as error:
-            if not in_title or _LIKE_A_SHAPE.search(text):
-                raise InputError(f"{name}, line {line.number}: {error}") from None
+            if not in_title or _is_like_a_shape(text):
+                raise InputError(f"{name}, line {line.number}: {first_line(error)}") from None
             _skip(line, findings)
 
 
@@ -171,17 +163,18 @@ def _shape_text(line: str) -> str:
     return re.sub(r"^=|[\"']", "", text)
 
 
+def _is_like_a_shape(text: str) -> bool:
+    text = text.strip()
+    return bool(_SHAPES_START.match(text[:_LONGEST_SHAPE]) or _SHAPES_END.search(text[-_LONGEST_SHAPE:]))
+
+
 def _is_comment(line: _Line) -> bool:
     return bool(_COMMENT.match(line.text))
 
 
-def _headings(text: str, delimiter: str) -> list[str]:
+def _split(text: str, delimiter: str) -> list[str]:
+    """With no heed of quotes."""
     return [_bare(cell).strip('"') for cell in _spaced(text.lstrip(" #"), delimiter).split(delimiter)]
-
-
-def _columns(text: str, delimiter: str) -> list[str]:
-    """The meaning of each cell of a header, or "" for one that has none."""
-    return [_COLUMNS.get(squeeze(heading), "") for heading in _headings(text, delimiter)]
 
 
 def _spaced(text: str, delimiter: str) -> str:
@@ -190,8 +183,9 @@ def _spaced(text: str, delimiter: str) -> str:
 
 def _bare(cell: str) -> str:
     """Without the marks by which spreadsheets keep a value as text."""
-    return re.sub(r'^="(.*)"$', r"\1", cell.strip()).strip("'").strip()
+    cell = cell.strip()
+    return (cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell).strip("'").strip()
 
 
 def _skip(line: _Line, findings: Findings) -> None:
-    findings.skip("line", "of text", example=f"line {line.number} holds no shape: {line.text.strip()[:60]!r}")
+    findings.skip("line", "of text", example=f"line {line.number} holds no shape: {quoted(line.text)}")

@@ -18,7 +18,8 @@ from lt_tuner.workloads.trace_events import trace_events
 IF_EMPTY = "the trace has no product that can be tuned; profile CPU activity too, with record_shapes=True"
 MAX_EVENTS = 5_000_000  # products and kernels, of which a little is kept
 
-_TF32_KERNEL = re.compile(r"tf32|tensorop_s1688gemm")
+# CUTLASS names the operands' type after "gemm", unless it is fp32.
+_TF32_KERNEL = re.compile(r"tf32|tensorop_s1688gemm_\d")
 
 
 class _Call(NamedTuple):
@@ -36,16 +37,17 @@ def is_in(text: bytes) -> bool:
 
 
 def read_trace(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
-    calls, kernel_us, on_tf32 = _gather(blocks, findings)
+    calls, kernels = _gather(blocks, findings)
+    findings.note(kernels.remark_on_graphs())
     if calls and not any('"Input Dims"' in call.inputs for call in calls):
         raise InputError(f"{findings.name} was recorded without shapes: profile with record_shapes=True")
     # TF32 is a setting of the whole program, which shows only in the names of some kernels.
-    tf32 = any(call.external_id in on_tf32 for call in calls) or (
+    tf32 = any(call.external_id in kernels.on_tf32 for call in calls) or (
         options.dtype is not None and parse_dtype(options.dtype) == "tf32"
     )
     alike: defaultdict[tuple[str, str], list[float | None]] = defaultdict(list)
     for call in _leaves(calls):
-        alike[call.name, call.inputs].append(kernel_us.get(call.external_id))
+        alike[call.name, call.inputs].append(kernels.us_of_call.get(call.external_id))
     times: defaultdict[Problem, list[float | None]] = defaultdict(list)
     for (name, inputs), each in alike.items():
         recorded = json.loads(inputs)
@@ -65,30 +67,55 @@ def read_trace(blocks: Iterable[bytes], options: ProblemOptions, findings: Findi
         findings.add(problem, len(each), round(sum(known) * len(each) / len(known), 3) if known else None)
 
 
-def _gather(
-    blocks: Iterable[bytes], findings: Findings
-) -> tuple[list[_Call], dict[object, float], set[object]]:
-    """The products; by External id, the time of all kernels; and the ids that ran a TF32 kernel."""
-    calls: list[_Call] = []
-    kernel_us: dict[object, float] = {}
-    on_tf32: set[object] = set()
+class _Kernels:
+    def __init__(self) -> None:
+        self.us_of_call: dict[object, float] = {}  # by External id
+        self.on_tf32: set[object] = set()
+        self.us_of_launch: dict[object, float] = {}  # by correlation
+        self.graph_launches: set[object] = set()
+
+    def add(self, event: dict[str, Any]) -> None:
+        call, launch, duration = _external_id(event), _correlation(event), float(event["dur"])
+        if not (isfinite(duration) and duration > 0):
+            return
+        self.us_of_launch[launch] = self.us_of_launch.get(launch, 0) + duration
+        if call is not None:
+            self.us_of_call[call] = self.us_of_call.get(call, 0) + duration
+            if _TF32_KERNEL.search(event.get("name", "")):
+                self.on_tf32.add(call)
+
+    def remark_on_graphs(self) -> str:
+        if not self.graph_launches:
+            return ""
+        inside = sum(self.us_of_launch.get(each, 0) for each in self.graph_launches - {None})
+        share = f"{inside:,.0f} of {sum(self.us_of_launch.values()):,.0f} µs" if inside else "some kernels"
+        return (
+            f"{share} ran inside CUDA graphs, which hide their shapes: profile eagerly, or use `lt-tuner run`"
+        )
+
+
+def _gather(blocks: Iterable[bytes], findings: Findings) -> tuple[list[_Call], _Kernels]:
+    calls, kernels = list[_Call](), _Kernels()
     for event in trace_events(blocks, findings):
         try:
-            category = str(event.get("cat")).lower()
-            if category == "kernel" and (external_id := _external_id(event)) is not None:
-                if isfinite(duration := float(event["dur"])) and duration > 0:
-                    kernel_us[external_id] = kernel_us.get(external_id, 0) + duration
-                if _TF32_KERNEL.search(event.get("name", "")):
-                    on_tf32.add(external_id)
-            elif category in ("cpu_op", "operator") and event.get("name") in PRODUCTS:
+            category, name = str(event.get("cat")).lower(), str(event.get("name"))
+            if category == "kernel":
+                kernels.add(event)
+            elif name.startswith(("cudaGraphLaunch", "cuGraphLaunch")):
+                kernels.graph_launches.add(_correlation(event))
+            elif category in ("cpu_op", "operator") and name in PRODUCTS:
                 calls.append(_call(event))
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
             findings.skip_damaged("event")
-        if len(calls) + len(kernel_us) > MAX_EVENTS:
+        if len(calls) + max(len(kernels.us_of_call), len(kernels.us_of_launch)) > MAX_EVENTS:
             raise InputError(
                 f"{findings.name} has more than the limit of {MAX_EVENTS:,} products and kernels"
             )
-    return calls, kernel_us, on_tf32
+    return calls, kernels
+
+
+def _correlation(event: dict[str, Any]) -> object:
+    return event.get("args", {}).get("correlation")
 
 
 def _external_id(event: dict[str, Any]) -> int | None:

@@ -11,7 +11,8 @@ from lt_tuner.workloads.text import line_blocks
 
 IF_EMPTY = "it has no TunableOp row of a product that can be tuned"
 
-_MARKS = (rb"tunableop_[\w:<>]{1,80}\W{1,80}[nt]{2}_\d", rb"validator\W{1,80}pt_version")
+_MOST_KNOWN = 4096
+_MARKS = (rb"tunableop_[\w:<>]{1,80}[^\w:<>]{1,80}[nt]{2}_\d", rb"validator\W{1,80}pt_version")
 _ROW = re.compile(
     r"(?P<kind>gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunableop_(?P<types>[\w:<>]{1,80})_[nt]{2}\W+"
     r"(?P<transa>[nt])(?P<transb>[nt])_(?P<n>\d+)_(?P<m>\d+)_(?P<k>\d+)(?P<fields>\w*)(?P<rest>.*)"
@@ -40,18 +41,20 @@ def is_in(text: bytes) -> bool:
 
 
 def read_tunableop(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
-    seen: set[str] = set()
+    seen, known = set[str](), dict[str, Problem]()  # the names of fields, and the rows that were parsed
     for block in line_blocks(blocks):
         for line in block.decode(errors="replace").splitlines(keepends=True):
             if row := _ROW.search(line):
-                _read_row(row, seen, options, findings)
+                _read_row(row, seen, known, options, findings)
             elif "tunableop_" in line:
                 findings.skip_damaged("row")
             elif re.search(r"\w", line) and not re.match(r"\W*(validator\b|sep=)", line):
                 findings.skip_other_output(1)
 
 
-def _read_row(row: re.Match[str], seen: set[str], options: ProblemOptions, findings: Findings) -> None:
+def _read_row(
+    row: re.Match[str], seen: set[str], known: dict[str, Problem], options: ProblemOptions, findings: Findings
+) -> None:
     fields = {name: found for name, pattern in _FIELDS.items() if (found := pattern.search(row["fields"]))}
     needed = set(row["fields"].split("_")) & set(_FIELDS)
     if row["kind"] == "gemmstridedbatched":
@@ -63,12 +66,14 @@ def _read_row(row: re.Match[str], seen: set[str], options: ProblemOptions, findi
     try:
         if not needed <= set(fields):
             raise ValueError
-        problem = _problem(row, fields, options)
+        problem = known.get(call := row[0].removesuffix(row["rest"])) or _problem(row, fields, options)
     except InputError as error:
         findings.refuse("row", error)
     except ValueError:
         findings.skip_damaged("row")
     else:
+        if len(known) < _MOST_KNOWN:
+            known[call] = problem
         time = _MILLISECONDS.match(row["rest"])
         microseconds = 1000 * float(time[1].replace(",", ".")) if time else 0
         findings.add(problem, 1, microseconds if 0 < microseconds < float("inf") else None)

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import threading
+import time
 import tracemalloc
 import warnings
 from pathlib import Path
@@ -371,6 +372,79 @@ def test_tf32_shows_in_a_kernels_name_or_is_an_option(read):
     assert keys(read([call], dtype="tf32")) == ["matmul 2x3x4 tf32 nn"]
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("cutlass_75_tensorop_s1688gemm_f16_256x128_32x2_tn_align1", "fp32"),
+        ("cutlass_75_tensorop_f16_s1688gemm_f16_64x64_tn_align1", "fp32"),
+        ("cutlass_80_tensorop_s1688gemm_128x64_16x6_nn_align4", "tf32"),
+    ],
+)
+def test_only_a_tf32_kernel_makes_a_trace_tf32(read, name, dtype):
+    call = event("mm", ["float"] * 2, [[2, 4], [4, 3]], [[4, 1], [3, 1]])
+    kernel = {"ph": "X", "cat": "kernel", "name": name, "dur": 2, "args": call["args"]}
+    assert keys(read([kernel, call])) == [f"matmul 2x3x4 {dtype} nn"]
+
+
+def test_a_trace_says_how_much_ran_inside_cuda_graphs(read):
+    trace = json.loads((DATA / "graph-replay.trace.json").read_text())
+    with pytest.warns(LtTunerWarning, match="900 of 910 µs ran inside CUDA graphs"):
+        assert keys(read(trace)) == ["matmul 8x512x64 bf16 nt"]
+    with pytest.raises(InputError, match=r"holds no shapes.*900 of 900 µs ran inside CUDA graphs"):
+        read(trace["traceEvents"][:4])
+
+
+def test_rows_that_lie_apart_in_a_trace(read):
+    call = event("mm", ["c10::BFloat16"] * 2, [[24, 96], [96, 64]], [[128, 1], [1, 96]])
+    assert keys(read([call])) == ["matmul 24x64x96 bf16 nt"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"m": 8, "n": 4096, "k": 4096, "precision": "bf16", "batch_size": 4, "calls": 9},
+        {"Shape": "1-8x64x32", "bias": True, "gpu_us": 1.5},
+        {"m": 8, "first_m": 2, "n": 64, "k": 32, "Operation": "linear"},
+        {"op": "cumsum", "m": 1024, "n": 8, "k": 1, "dim": 0, "dtype": "fp32"},
+    ],
+)
+def test_json_and_tables_take_the_same_columns_and_name_the_others(read, row):
+    row, found = {**row, "transb": True, "name": "q"}, []
+    for content in ([row], f"{','.join(row)}\n{','.join(map(str, row.values()))}"):
+        with pytest.warns(LtTunerWarning, match="ignoring 'transb', 'name'$"):
+            found.append(read(content))
+    assert found[0] == found[1]
+    assert keys(found[0])[0] in (
+        "matmul 8x4096x4096 bf16 nn batch=4",
+        "matmul 1-8x64x32 fp16 nn bias",
+        "matmul 2-8x64x32 fp16 nt",
+        "cumsum 1x1024x8 fp32",
+    )
+
+
+@pytest.mark.parametrize("filler", ["\t", " ", "1+", "1,", "tunableop_::::::::"])
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "title@x\nm,n,k\n1,2,3",
+        "1x2x3\n1@x",
+        'm,n,k,op,fusion\n1,2,3,fused_linear,"1@2"',
+        '[{"m": "1@x", "n": 1, "k": 1}]',
+        f"{UNTUNED}@\n",
+    ],
+    ids=lambda frame: ascii(frame[:12]),
+)
+def test_a_long_line_takes_little_time_and_is_not_quoted_whole(read, frame, filler):
+    warnings.simplefilter("ignore", LtTunerWarning)
+    started = time.process_time()
+    try:
+        outcome = keys(read(frame.replace("@", filler * (100_000 // len(filler)))))[0]
+    except InputError as error:
+        outcome = str(error)
+    assert len(outcome) < 600
+    assert time.process_time() - started < 5
+
+
 def test_an_old_trace_without_strides(read):
     trace = [event("mm", ["c10::Half"] * 2, [[2, 4], [4, 3]])]
     assert keys(read(trace, layout="nt")) == ["matmul 2x3x4 fp16 nt"]
@@ -434,10 +508,10 @@ def test_a_cache_file_and_the_output_of_commands(read):
         ("[]", "holds no shapes"),
         ('[{"m": 2, "n": 2', "not valid JSON"),
         ('{"a":' * 10_000, "not valid JSON"),
-        ('[{"m": 2, "n": 2}]', "entry 1: no value for k"),
+        ('[{"m": 2, "n": 2}]', "entry 1: no value for K"),
         ('[{"m": 2, "n": 2, "k": 2}, 3]', "entry 2: it is not an object"),
         ('[{"m": 2, "n": [2], "k": 2}]', "N must be"),
-        ('[{"m": 2, "n": 2, "k": 2, "gpu_us": NaN}]', "gpu_us must be"),
+        ('[{"m": 2, "n": 2, "k": 2, "gpu_us": Infinity}]', "gpu_us must be"),
         ('[{"m": 2, "n": 2, "k": 2, "first_m": 3}]', "must rise"),
         ('{"model_type": "gpt2"}', "pass it as --model"),
         ('{"traceEvents": []}', "the trace has no product"),

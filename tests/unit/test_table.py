@@ -1,6 +1,8 @@
 """Tables and lists of shapes."""
 
+import csv
 import gzip
+import io
 import warnings
 
 import pytest
@@ -36,7 +38,11 @@ TABLES = {
     "spreadsheet": '"m","n","k","dtype","layout"\n="16","4,096",\'1024,bf16,nt\n"1,100",8,32,fp32,tn\x1a',
     "reordered": "Layout,K,Precision,M,N\nnt,1024,bf16,16,4096\ntn,32,fp32,1100,8",
     "shape column": 'shape,data type,layout\n16x4096x1024,bf16,nt\n"1100, 8, 32",fp32,tn',
-    "notes": 'm,n,k,dtype,layout,notes\n16,4096,1024,bf16,nt,"a,\n1,2,3"\n1100,8,32,fp32,tn,',
+    "a second header": "m,n,k,dtype,layout\n16,4096,1024,bf16,nt\n\nlayout,n,k,m,type\ntn,8,32,1100,fp32",
+    "a quote in a comment": TABLE.replace("nt\n", 'nt\n# see,"this\n'),
+    "every column of a spreadsheet": "".join(
+        line + "\t" * 16_384 + "\n" for line in f"A 1\n{TABLE}".replace(",", "\t").split("\n")
+    ),
     "joined": TABLE + "\ufeff" + TABLE,
 }
 LISTS = {
@@ -111,6 +117,23 @@ def test_every_option_can_be_a_column(read):
     ]
 
 
+def test_a_column_may_say_whether_there_is_a_bias(read):
+    table = "M,N,K,bias,dtype\n8,256,512,True,torch.bfloat16\n8,384,512,False,torch.bfloat16"
+    assert read(table, layout="nt") == ["matmul 8x256x512 bf16 nt bias", "matmul 8x384x512 bf16 nt"]
+    assert [key.split()[-1] for key in read(table, epilogue="bias_relu")] == ["bias_relu", "relu"]
+
+
+@pytest.mark.filterwarnings("ignore:.*(ignoring|like a row)")
+@given(st.lists(st.text(',;"\n\t #1a', max_size=6), min_size=1, max_size=4))
+def test_no_note_hides_a_row(notes):
+    stream, findings = io.StringIO(), Findings("shapes.csv")
+    csv.writer(stream, lineterminator="\n").writerows(
+        [["m", "n", "k", "note"], *([m, 8, 8, note] for m, note in enumerate(notes, 1))]
+    )
+    read_table(stream.getvalue(), ProblemOptions(), findings)
+    assert [each.problem.m for each in findings.finish("")] == list(range(1, len(notes) + 1))
+
+
 def test_counts_add_up_over_repeated_rows(tmp_path):
     path = tmp_path / "shapes.csv"
     path.write_text('m,n,k,Calls\n2,2,2,"1,000"\n3,3,3,\n2,2,2,5.0\n3,3,3\n')
@@ -135,7 +158,16 @@ def test_each_problem_comes_once_in_the_order_given(read):
         ("m,n,k,count\n16,4096,1024,1\n1100,8,32,\n5,5,5,0", "skipped 1 row with a count of 0"),
         ("5,5,5\nm,n,k\n16,4096,1024\n1100,8,32", "skipped 1 row above the header"),
         ("m,n,k\nA,,\n16,4096,1024\nB,,\n1100,8,32", "skipped 2 lines of text"),
-        ("name,m,n,k,dtpye,transa\nq,16,4096,1024,bf16,T\nv,1100,8,32,bf16,T", "ignoring 'dtpye', 'transa';"),
+        (
+            "name,m,n,k,dtpye,transa\nq,16,4096,1024,bf16,T\nv,1100,8,32,bf16,T",
+            "ignoring 'name', 'dtpye', 'transa'$",
+        ),
+        ('m,n,k,note\n16,4096,1024,"qkv\n"\n1100,8,32,"\n\n# x\n"', "shapes.csv: ignoring 'note'$"),
+        (
+            'm,n,k,note\n16,4096,1024,"a,\n1,2,3"\n1100,8,32,',
+            r"1 line like a row, inside a quoted cell \(line 3",
+        ),
+        ("name,m,n,k\nq,16,4096,1024\n#2,5,5,5\nv,1100,8,32", r"1 row that starts with # \(line 3"),
     ],
 )
 def test_what_is_passed_over_is_named(read, content, message):
@@ -159,6 +191,11 @@ def test_what_is_passed_over_is_named(read, content, message):
         ("m,n,k,count\n2,2,2,-1", "line 2: count must be"),
         ("m,n,k\n8-2,2,2", "line 2: a range of M must rise"),
         ("m,n,k,M\n2,2,2,3", "more than one column for m"),
+        ('m,n,k,note\n2,2,2,"open\n3,3,3,b', "line 2: a quote in this row is not closed"),
+        ('m,n,k,note\n2,2,2,"open\n3,3,3,"b"\n4,4,4', "line 2: a quote in this row is not closed"),
+        ("m,n,k,bias,epilogue\n2,2,2,no,bias", "line 2: .* but the column bias says no"),
+        ("shape,m,n,k\n2x3x4,2,4,3", "line 2: the shape is 2x3x4, but m, n and k give 2x4x3"),
+        ("2x2x2\n" + "a" * 2**18, "line 2: it is over the limit of 131,072 characters"),
         ("2x2x2\n2x2", "line 2: .* has 2 sizes"),
         ("2x2x2\nand more", "line 2: shape 'and more'"),
         ("NaN,2,2\n2,2,2", "line 1: .* not 'nan'"),
