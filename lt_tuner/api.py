@@ -30,6 +30,8 @@ def search(
     model: PathLike | None = None,
     tokens: object = None,
     tp: int | None = None,
+    merged: bool = False,
+    fused: bool = False,
     op: str | None = None,
     dtype: object = None,
     dtype_b: object = None,
@@ -79,7 +81,14 @@ def search(
     )
     files = [] if from_ is None else [from_] if isinstance(from_, str | os.PathLike) else from_
     workload = Workload(
-        shapes=_shapes(shape), files=files, model=model, tokens=tokens, tp=tp, batch_invariant=batch_invariant
+        shapes=_shapes(shape),
+        files=files,
+        model=model,
+        tokens=tokens,
+        tp=tp,
+        merged=merged,
+        fused=fused,
+        batch_invariant=batch_invariant,
     )
     run = SearchRun(workload, options, upgrade, budget, total_budget, match_torch, force)
     if not (run.entries or run.older):

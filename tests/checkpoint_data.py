@@ -88,11 +88,16 @@ def _as_modelopt(tensors):
     }
 
 
+def _compressed(**weights):
+    group = {"targets": ["Linear"], "weights": {"type": "float", **weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+
+
 # The settings, which ModelOpt keeps in a file of its own; a format; and how a layer's tensors are named.
 MAKERS = {
     "transformers": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "128x128", _as_transformers),
-    "compressed-tensors FP8": ({"quant_method": "compressed-tensors"}, "row", dict),
-    "compressed-tensors NVFP4": ({"quant_method": "compressed-tensors"}, "nvfp4", _as_compressed_tensors),
+    "compressed-tensors FP8": (_compressed(num_bits=8, strategy="channel"), "row", dict),
+    "compressed-tensors NVFP4": (_compressed(num_bits=4, group_size=16), "nvfp4", _as_compressed_tensors),
     "ModelOpt FP8": (None, "tensor", _as_modelopt),
     "ModelOpt FP8 blocks": (None, "128x128", _as_modelopt),
     "ModelOpt NVFP4": (None, "nvfp4", _as_modelopt),
@@ -123,7 +128,8 @@ def write_safetensors(folder, maker, family="qwen2", change=None, shards=1, **se
     if own:
         documents["config.json"]["quantization_config"] = {**own, **settings}
     else:
-        documents["hf_quant_config.json"] = {"quantization": {"quant_algo": maker.split()[1]}}
+        algorithm = "FP8_PB_WO" if kind == "128x128" else maker.split()[1]
+        documents["hf_quant_config.json"] = {"quantization": {"quant_algo": algorithm}}
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document))
     return model

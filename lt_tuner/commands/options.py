@@ -41,12 +41,21 @@ Files = Annotated[
 ]
 Model = Annotated[
     str | None,
-    _problem(metavar="NAME", help="A transformers model: a directory, a config.json or a hub name."),
+    _problem(
+        metavar="NAME", help="A transformers model: a directory, a config.json, a GGUF file or a hub name."
+    ),
 ]
 Tokens = Annotated[
     str | None, _problem(metavar="LIST", help="The model's values of M, such as 1,8,32 or 1-512 (default 1).")
 ]
 Tp = Annotated[str | None, _problem(metavar="COUNT", help="GPUs that share each of the model's layers.")]
+Merged = Annotated[
+    bool | None,
+    _problem("--merged", help="The model as vLLM and SGLang run it: q, k and v merged, and gate and up."),
+]
+Fused = Annotated[
+    bool | None, _problem("--fused", help="The model as torch.compile's lt_tuner backend runs it.")
+]
 Op = Annotated[
     str | None, _problem(help=f"One of {', '.join(RULES)}; the first by default. linear has layout nt.")
 ]
@@ -108,6 +117,8 @@ _PROBLEM_OPTIONS = {
     "model": Model,
     "tokens": Tokens,
     "tp": Tp,
+    "merged": Merged,
+    "fused": Fused,
     "op": Op,
     "dtype": Dtype,
     "dtype_b": DtypeB,
@@ -157,6 +168,8 @@ def workload(context: typer.Context) -> "Workload":
         model=given["model"],
         tokens=given["tokens"],
         tp=given["tp"],
+        merged=bool(given["merged"]),
+        fused=bool(given["fused"]),
         batch_invariant=given.get("batch_invariant", False),
     )
 

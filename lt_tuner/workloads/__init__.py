@@ -24,6 +24,8 @@ class Workload:
     model: PathLike | None = None
     tokens: object = None
     tp: object = None
+    merged: bool = False
+    fused: bool = False
     batch_invariant: bool = False
 
     def entries(self, options: ProblemOptions) -> list[WorkloadEntry]:
@@ -35,9 +37,11 @@ class Workload:
         if self.model is not None:
             tokens = parse_tokens(1 if self.tokens is None else self.tokens)
             tp = parse_size("tp", 1 if self.tp is None else self.tp)
-            found += model_demands(str(self.model), tokens, tp, options)
+            found += model_demands(str(self.model), tokens, tp, options, self.merged, self.fused)
         elif self.tokens is not None or self.tp is not None:
             raise InputError(
                 "tokens and tp go with a model; a shape has its own range, as in 1-512x4096x4096"
             )
+        elif self.merged or self.fused:
+            raise InputError("merged and fused go with a model")
         return merged(map(made_invariant, found) if self.batch_invariant else found)

@@ -1,11 +1,14 @@
 """The problems of a transformers model, from local configs."""
 
 import json
+import re
 import sys
 import warnings
+from collections import Counter
 from importlib.metadata import version
 
 import pytest
+import torch
 
 from lt_tuner import InputError, LtTunerWarning
 from lt_tuner.problems import ProblemOptions
@@ -16,7 +19,7 @@ from tests.kernel_cases import experts
 
 transformers = pytest.importorskip("transformers")
 
-GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "dtype": "float32"}
 QWEN = {
     "model_type": "qwen2",
     "architectures": ["Qwen2ForCausalLM"],
@@ -46,9 +49,11 @@ SMALL = {
 def read(tmp_path):
     warnings.simplefilter("error", LtTunerWarning)
 
-    def counts(config, tokens=8, tp=1, **options):
+    def counts(config, tokens=8, tp=1, merged=False, fused=False, **options):
         (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
-        found = model_demands(str(tmp_path), parse_tokens(tokens), tp, ProblemOptions(**options))
+        found = model_demands(
+            str(tmp_path), parse_tokens(tokens), tp, ProblemOptions(**options), merged, fused
+        )
         return {each.problem.key: each.count for each in found}
 
     return counts
@@ -90,8 +95,162 @@ def test_a_rowwise_layer_loses_its_bias(read):
 
 
 def test_split_heads_are_said(read):
-    with pytest.warns(LtTunerWarning, match=r"does not divide num_key_value_heads \(2\)"):
+    with pytest.warns(LtTunerWarning, match="does not divide the 2 heads of k_proj"):
         assert "matmul 8x64x256 fp16 nt" in read(SMALL, tp=4)
+
+
+def test_a_size_that_tp_does_not_divide_gives_each_cards_share(read):
+    found = read({**SMALL, "vocab_size": 1001, "intermediate_size": 321}, tp=2)
+    shapes = {"161x256", "160x256", "256x161", "256x160", "501x256", "500x256"}
+    assert {f"matmul 8x{each} fp16 nt" for each in shapes} <= found.keys()
+
+
+def test_merged_is_what_engines_run(read):
+    assert read(QWEN, merged=True) == {
+        "matmul 8x2048x1536 bf16 nt bias": 28,
+        "matmul 8x1536x1536 bf16 nt": 28,
+        "matmul 8x17920x1536 bf16 nt": 28,
+        "matmul 8x1536x8960 bf16 nt": 28,
+        "matmul 8x151936x1536 bf16 nt": 1,
+    }
+    # Four cards share two heads of keys, and a vocabulary that is padded to 1,024.
+    assert list(read(SMALL, tp=4, merged=True)) == [
+        f"matmul 8x{each} fp16 nt" for each in ("384x256", "256x128", "160x256", "256x80", "256x256")
+    ]
+    assert "matmul 8x50304x768 fp32 nt" in read({**GPT2, "n_layer": 1}, merged=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        ({"model_type": "llava", "text_config": {**SMALL, "dtype": "bfloat16"}}, "bf16"),
+        (
+            {"model_type": "llava", "text_config": {**SMALL, "dtype": "bfloat16"}, "torch_dtype": "float16"},
+            "fp16",
+        ),
+    ],
+)
+def test_a_nested_dtype_counts_and_a_vision_tower_is_named(read, config, dtype):
+    with pytest.warns(LtTunerWarning, match=r"such as \S*vision_tower.*see another M.*autotune") as caught:
+        assert {key.split()[2] for key in read(config)} == {dtype}
+    assert "assumed" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({**SMALL, "dtype": None}, "it names no dtype, so fp32 is assumed"),
+        (
+            {"model_type": "whisper", "architectures": ["WhisperModel"], "dtype": "float16"},
+            "its encoder and its decoder see different M",
+        ),
+        ({"model_type": "vit", "dtype": "float16"}, "it takes pixel_values"),
+        (
+            {**SMALL, "model_type": "bert", "architectures": ["BertModel"]},
+            "such as pooler.dense, see another M",
+        ),
+    ],
+)
+def test_what_must_be_assumed_is_said(read, config, message):
+    with pytest.warns(LtTunerWarning, match=f"{message}.*autotune"):
+        assert read(config)
+
+
+def test_a_linear_layer_with_a_product_of_its_own(read, monkeypatch):
+    class Grouped(torch.nn.Linear):
+        def forward(self, x):
+            return (x[..., None, None, :] @ self.weight.view(2, -1, self.in_features).mT).flatten(-3)
+
+    class Rewritten(torch.nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T + self.bias
+
+    def mlp(self, config, stock=transformers.models.llama.modeling_llama.LlamaMLP.__init__):
+        stock(self, config)
+        self.up_proj, self.down_proj = Grouped(256, 320), Rewritten(320, 256)
+
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "__init__", mlp)
+    with pytest.warns(LtTunerWarning, match="skipped 2 layers of Grouped, whose product is its own"):
+        found = read(SMALL)
+    assert found["matmul 8x320x256 fp16 nt"] == found["matmul 8x256x320 fp16 nt"] == 2
+
+
+def test_a_renamed_type_is_the_architecture_that_it_names(read):
+    renamed = {
+        "model_type": "acme_v1",
+        "architectures": ["LlamaForCausalLM"],
+        "auto_map": {"AutoConfig": "a.B"},
+    }
+    with pytest.warns(LtTunerWarning, match="no model type 'acme_v1', so this is its own LlamaForCausalLM"):
+        found = read({**SMALL, **renamed})
+    assert found == read(SMALL)
+
+
+def operations(found):
+    counts = Counter()
+    for key, count in found.items():
+        counts[" ".join([key.split()[0], *re.findall(r"scale=(\S+)", key)])] += count
+    return counts
+
+
+def _group(*targets, **weights):
+    return {"targets": targets, "weights": weights}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"quant_method": "fp8"}, {"fp8_linear tensor": 14, "matmul": 1}),
+        (
+            {
+                "quant_method": "fp8",
+                "weight_block_size": [128, 128],
+                "modules_to_not_convert": ["layers.1.mlp"],
+            },
+            {"fp8_linear 128x128": 11, "matmul": 4},
+        ),
+        (
+            {
+                "quant_method": "compressed-tensors",
+                "ignore": ["lm_head", "re:.*o_proj$"],
+                "config_groups": {
+                    "all": _group("Linear", type="float", num_bits=8, strategy="channel"),
+                    "mlp": _group("re:.*mlp", type="float", num_bits=4, group_size=16),
+                },
+            },
+            {"fp8_linear row": 6, "nvfp4_linear nvfp4": 6, "matmul": 3},
+        ),
+        (
+            {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.layers.0*"]},
+            {"nvfp4_linear nvfp4": 8, "matmul": 7},
+        ),
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"model.layers.0.mlp": {"quant_algo": "FP8"}},
+            },
+            {"fp8_linear tensor": 3, "matmul": 12},
+        ),
+    ],
+)
+def test_quantisation_settings_choose_each_layers_operation(read, settings, expected):
+    config = {**SMALL, "quantization_config": settings}
+    assert operations(read(config)) == operations(read(config, dtype="bf16")) == expected
+    assert read(config, op="matmul") == read(SMALL)
+
+
+def test_modelopts_own_file_and_fp8_experts(read, tmp_path):
+    settings = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    found = read({**SMALL, "model_type": "mixtral"})
+    assert operations(found) == {"fp8_linear tensor": 8, "experts tensor": 2, "matmul": 3}
+
+
+def test_a_format_with_no_operation_is_not_tuned_as_another(read):
+    with pytest.warns(LtTunerWarning, match="skipped 14 layers in 'awq'"):
+        assert list(read({**SMALL, "quantization_config": {"quant_method": "awq"}})) == [
+            "matmul 8x1000x256 fp16 nt"
+        ]
 
 
 def test_head_dim_and_ranges_of_tokens(read):
@@ -149,7 +308,10 @@ def test_an_operation_applies_to_the_layers_that_can_have_it(read):
         ({"dtype": "fp8"}, "scaled_matmul 8x2304x768 fp8_e4m3 nt out=bf16 scale=tensor bias"),
         ({"scale_mode": "row"}, "scaled_matmul 8x2304x768 fp8_e4m3 nt out=bf16 scale=row bias"),
         ({"dtype": "int8"}, "matmul 8x2304x768 int8 nt out=int32"),
-        ({"op": "nvfp4_linear"}, "nvfp4_linear 8x2304x768 fp16 nt b=fp4_e2m1 scale=nvfp4 bias"),
+        (
+            {"op": "nvfp4_linear", "dtype": "fp16"},
+            "nvfp4_linear 8x2304x768 fp16 nt b=fp4_e2m1 scale=nvfp4 bias",
+        ),
         ({"epilogue": "none"}, "matmul 8x2304x768 fp32 nn"),
     ],
 )
@@ -178,7 +340,12 @@ def test_a_kernel_named_in_the_config_is_not_fetched(read, capfd):
         ({**SMALL, "hidden_size": "wide"}, {}, "cannot build"),
         ({**SMALL, "num_hidden_layers": 10**9}, {}, "limit of 1,024"),
         (GPT2, {"tp": 2}, "no tensor-parallel plan"),
-        (SMALL, {"tp": 3}, "does not divide the 512 outputs of model.layers.0.self_attn.q_proj"),
+        (SMALL, {"tp": 3, "merged": True}, "does not divide model.layers.0.self_attn.q_proj evenly"),
+        (SMALL, {"tp": 2, "fused": True}, "goes with neither"),
+        ({**SMALL, "quantization_config": {"quant_method": "lt_tuner"}}, {}, "names no format: pass --op"),
+        (GPT2, {"fused": True}, "only fp16 and bf16"),
+        ({"model_type": "t5", "dtype": "bfloat16"}, {"fused": True}, "its encoder and its decoder"),
+        ({**SMALL, "quantization_config": {"quant_method": "fp8", "ignored_layers": 3}}, {}, "no sense"),
         (SMALL, {"op": "cumsum"}, "which cumsum is not"),
         (SMALL, {"dtype": "fp17"}, "^unknown dtype"),
     ],

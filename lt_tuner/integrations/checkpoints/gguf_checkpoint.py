@@ -65,6 +65,33 @@ class GgufCheckpoint:
         self._processor = processor(config=self.config.to_dict())
 
     def contents(self, model: Any, dtype: torch.dtype) -> Contents:
+        keys = self._keys(model)
+        tensors, layers, readers = {}, {}, dict[str, ReadLayer]()
+        # The largest first, while the card has room for their blocks beside them.
+        for name, key in sorted(keys.items(), key=lambda each: -prod(self._entries[each[1]].stored_shape)):
+            if self._keeps_blocks(model, name, key):
+                module = model.get_submodule(path := name.rpartition(".")[0])
+                layers[path] = readers.setdefault(
+                    key, partial(self._layer, key, isinstance(module, conv1d()))
+                )
+            else:
+                tensors[name] = _Unread(partial(self._values, key))
+        self._warn_of_widening([keys[name] for name in tensors], dtype)
+        return Contents(tensors, layers)
+
+    def quantised_layers(self, model: Any) -> dict[str, str]:
+        """The type of each module that keeps its blocks."""
+        kept = {name: key for name, key in self._keys(model).items() if self._keeps_blocks(model, name, key)}
+        return {name.rpartition(".")[0]: self._entries[key].kind for name, key in kept.items()}
+
+    def _keeps_blocks(self, model: Any, name: str, key: str) -> bool:
+        path, _, member = name.rpartition(".")
+        module = model.get_submodule(path)
+        can_hold_them = member == "weight" and (is_plain_linear(module) or type(module) is nn.Embedding)
+        return can_hold_them and self._entries[key].kind in _KEPT
+
+    def _keys(self, model: Any) -> dict[str, str]:
+        """The file's name for each of the model's tensors."""
         try:
             names = conversions.get_gguf_hf_weights_map(model, self._processor)
         except NotImplementedError:
@@ -79,20 +106,7 @@ class GgufCheckpoint:
         for tied, source in model.all_tied_weights_keys.items():
             if source in keys and self._entries[keys[source]].kind in _KEPT:
                 keys.setdefault(tied, keys[source])
-
-        tensors, layers, readers = {}, {}, dict[str, ReadLayer]()
-        # The largest first, while the card has room for their blocks beside them.
-        for name, key in sorted(keys.items(), key=lambda each: -prod(self._entries[each[1]].stored_shape)):
-            path, _, member = name.rpartition(".")
-            module = model.get_submodule(path)
-            if self._entries[key].kind in _KEPT and member == "weight" and _can_hold_blocks(module):
-                layers[path] = readers.setdefault(
-                    key, partial(self._layer, key, isinstance(module, conv1d()))
-                )
-            else:
-                tensors[name] = _Unread(partial(self._values, key))
-        self._warn_of_widening([keys[name] for name in tensors], dtype)
-        return Contents(tensors, layers)
+        return keys
 
     def _check(self, key: str, entry: Entry) -> None:
         if entry.kind not in _KINDS:
@@ -172,10 +186,6 @@ def _parts(name: str) -> list[str]:
     if not (part := PART.search(name)):
         return [name]
     return [PART.sub(f"-{number:05}-of-{part[1]}", name) for number in range(1, max(int(part[1]), 1) + 1)]
-
-
-def _can_hold_blocks(module: nn.Module) -> bool:
-    return is_plain_linear(module) or type(module) is nn.Embedding
 
 
 def _scale_rope(config: Any, factors: torch.Tensor, file: Path) -> None:

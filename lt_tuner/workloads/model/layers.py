@@ -1,14 +1,16 @@
-"""A model's linear layers, experts and routers, and each card's share of them under tensor parallelism."""
+"""A model's linear layers, experts and routers."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from inspect import signature
 from typing import Any, NamedTuple
 
-from lt_tuner.errors import InputError
+from lt_tuner.problems import Problem
 from lt_tuner.workloads.findings import Findings
+from lt_tuner.workloads.model.quantization import Format
 
+_ROWS = 7
 _TOP_K_NAMES = ("top_k", "num_experts_per_tok", "top_k_experts")
 
 
@@ -23,6 +25,8 @@ class Layer(NamedTuple):
     experts: int = 0  # with which N and K are those of one expert's gate and up
     top_k: int = 0
     gate: str | None = None
+    is_head: bool = False
+    format: Format | None = None
 
 
 def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:
@@ -32,6 +36,7 @@ def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:
     from lt_tuner.integrations.layers import experts, survey
 
     routers = survey.routers_in(modules := survey.layers_of(model))
+    head = model.get_output_embeddings()
     for name, module in modules.items():
         if name in routers:
             yield from _router(name, module, findings)
@@ -45,27 +50,42 @@ def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:
         elif isinstance(module, nn.Linear | Conv1D) and module.weight.dim() == 2:
             rows, columns = module.weight.shape
             sizes = (columns, rows, "nn") if isinstance(module, Conv1D) else (rows, columns, "nt")
-            yield Layer(name, *sizes, module.bias is not None)
+            layer = Layer(name, *sizes, module.bias is not None, is_head=module is head)
+            is_plain = type(module).forward in (nn.Linear.forward, Conv1D.forward)
+            yield from [layer] if is_plain else _with_own_forward(layer, module, findings)
         elif not isinstance(module, nn.Embedding):
             for weight, values in module.named_parameters(prefix=name, recurse=False):
                 if sum(size > 1 for size in values.shape) > 1:
                     findings.skip("weight", f"of {type(module).__name__}, no linear layer", example=weight)
 
 
+def _with_own_forward(layer: Layer, module: Any, findings: Findings) -> Iterator[Layer]:
+    products = _products(module, layer.k)
+    if [(each.m, each.n, each.k, each.batch) for each in products] == [(_ROWS, layer.n, layer.k, 1)]:
+        yield layer._replace(layout=products[0].layout, has_bias=products[0].has_bias)
+    else:
+        findings.skip("layer", f"of {type(module).__name__}, whose product is its own", example=layer.name)
+
+
 def _router(name: str, module: Any, findings: Findings) -> Iterator[Layer]:
     """Its own `forward` says whether it adds a bias, and whether it widens its operands."""
+    products = _products(module, module.weight.shape[1])
+    for each in products:
+        yield Layer(name, each.n, each.k, each.layout, each.has_bias, True, each.dtype != "bf16")
+    if not products:
+        findings.skip("weight", f"of {type(module).__name__}, no linear layer", example=f"{name}.weight")
+
+
+def _products(module: Any, k: int) -> list[Problem]:
     import torch
 
     from lt_tuner.integrations.record import Recorder
 
-    x = torch.empty(2, module.weight.shape[1], dtype=torch.bfloat16, device="meta")
+    x = torch.empty(_ROWS, k, dtype=torch.bfloat16, device="meta")
     # The product comes first, and what follows may need more arguments or real values.
     with Recorder() as recorder, suppress(Exception):
-        module.bfloat16()(x, *[None] * _other_arguments(module))
-    for each in recorder.counts:
-        yield Layer(name, each.n, each.k, each.layout, each.has_bias, True, each.dtype != "bf16")
-    if not recorder.counts:
-        findings.skip("weight", f"of {type(module).__name__}, no linear layer", example=f"{name}.weight")
+        deepcopy(module).bfloat16()(x, *[None] * _other_arguments(module))
+    return list(recorder.counts)
 
 
 def _other_arguments(module: Any) -> int:
@@ -78,33 +98,3 @@ def _top_k(block: Any, config: Any) -> int:
         getattr(owner, name, None) for owner in (*block.children(), block, config) for name in _TOP_K_NAMES
     )
     return next((each for each in found if type(each) is int), 0)
-
-
-def sharded(model: Any, layers: Sequence[Layer], tp: int, findings: Findings) -> list[Layer]:
-    plan = model.tp_plan or {}
-    names = (layer.name + ".gate_up_proj" * bool(layer.experts) for layer in layers)
-    styles = [plan.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), "") for name in names]
-    if not any("colwise" in style or "rowwise" in style for style in styles):
-        raise InputError(
-            f"{findings.name}: {type(model).__name__} has no tensor-parallel plan, which --tp needs"
-        )
-    shares = [_share(layer, style, tp, findings.name) for layer, style in zip(layers, styles, strict=True)]
-    config = model.config.get_text_config()
-    for name in ("num_attention_heads", "num_key_value_heads"):
-        if isinstance(heads := getattr(config, name, None), int) and heads % tp:
-            findings.note(f"--tp {tp} does not divide {name} ({heads}), so the plan splits single heads")
-    return shares
-
-
-def _share(layer: Layer, style: str, tp: int, source: str) -> Layer:
-    """Variants differ in how inputs and outputs travel. Every other style keeps a layer whole."""
-    if "colwise" not in style and "rowwise" not in style:
-        return layer
-    side, size = ("outputs", layer.n) if "colwise" in style else ("inputs", layer.k)
-    size //= 2 if layer.experts else 1  # gate and up are each divided
-    if size % tp:
-        raise InputError(f"{source}: --tp {tp} does not divide the {size} {side} of {layer.name}")
-    if "colwise" in style:
-        return layer._replace(n=layer.n // tp)
-    # The bias is added once, after the cards' results are summed.
-    return layer._replace(k=size // tp, has_bias=False)

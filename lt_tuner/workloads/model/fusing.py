@@ -1,0 +1,65 @@
+"""The problems that the compiler's backend makes of a model, as its own pass finds them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from lt_tuner.errors import InputError
+from lt_tuner.formats.spec import DTYPE_NAMES
+from lt_tuner.integrations import operators  # noqa: F401 (quantised layers call them)
+from lt_tuner.integrations.backend.launches import find_launches
+from lt_tuner.ops import OPERATIONS
+from lt_tuner.problems import Problem
+from lt_tuner.problems.fusion import MOST_DENSE_TOKENS, MOST_SIBLING_ROWS, MOST_TOKENS
+from lt_tuner.problems.problem import FP4
+from lt_tuner.problems.rules import FUSED, over_range
+from lt_tuner.workloads.model.trial import decode_graph
+
+# The backend fuses alike at every M between two of these.
+_EDGES = (0, MOST_TOKENS, MOST_DENSE_TOKENS, MOST_SIBLING_ROWS, 2**63)
+
+
+def fused_problems(
+    model: Any, dtype: str, singles: Mapping[str, Problem], tokens: Sequence[range], source: str
+) -> Iterator[tuple[Problem, int]]:
+    """With their counts. `singles` has each layer's own problem at one token."""
+    model.to(next(each for each, name in DTYPE_NAMES.items() if name == dtype))
+    for name, problem in singles.items():
+        if problem.op not in (*FUSED, "fp8_linear"):
+            raise InputError(f"the backend does not fuse {problem.op}, so --fused cannot go with it")
+        if problem.op != "matmul":
+            _quantise(model.get_submodule(name), problem)
+    for low, high in pairwise(_EDGES):
+        parts = [
+            part for rows in tokens if (part := range(max(rows.start, low + 1), min(rows.stop, high + 1)))
+        ]
+        if parts:
+            m = parts[0][-1]
+            launches = find_launches(decode_graph(model, m, source))
+            for problem, count in Counter(filter(None, (each.problem for each in launches))).items():
+                if problem.m == m:
+                    yield from ((over_range(problem.at(rows[-1]), rows.start), count) for rows in parts)
+                else:
+                    yield problem, count
+
+
+def _quantise(layer: Any, problem: Problem) -> None:
+    """It then calls what a quantised layer would."""
+    operation = OPERATIONS[problem.op]
+    function, options, (_, *operands) = operation.example(
+        problem, operation.zeros(problem, torch.device("meta"))
+    )
+    for place, operand in enumerate(operands):
+        is_batch = problem.dtype_b == FP4 and operand.dim() == 3
+        layer.register_buffer(f"operand_{place}", operand[0] if is_batch else operand)
+    layer.forward = partial(
+        _multiply, layer, getattr(torch.ops.lt_tuner, function.name), options, len(operands)
+    )
+
+
+def _multiply(layer: Any, operator: Any, options: Sequence[object], count: int, x: torch.Tensor) -> Any:
+    return operator([x, *(getattr(layer, f"operand_{place}") for place in range(count))], *options)
