@@ -59,9 +59,11 @@ def test_the_end_of_k_counts_through_every_door(has_bias):
             assert torch.equal(dispatcher.linear(*viewed), exact_linear(*viewed)), name
     assert torch.equal(torch.compile(dispatcher.linear, backend="aot_eager")(*tensors), expected)
     product, biased = exact_linear(x, weight), exact_linear(x, weight, bias)
+    stock = lt_tuner.restore(layer).bfloat16().requires_grad_(False)
     with lt_tuner.route_torch():
         for _ in range(3):
             assert torch.equal(F.linear(*tensors), expected)
+            assert torch.equal(stock(x), expected)
             assert torch.equal(torch.mm(x, weight.T, out_dtype=torch.float32).bfloat16(), product)
             assert torch.equal(torch.addmm(bias, x, weight.T, beta=0, alpha=-1), -product)
             assert torch.equal(bias.repeat(128, 1).addmm_(x, weight.T), biased)

@@ -111,6 +111,16 @@ def test_route_torch(probes, cpu_dispatcher):
         assert torch.equal(torch.baddbmm(bias, x[None], weight.T[None])[0], expected)
 
 
+@pytest.mark.parametrize("k", [WRONG_K, RIGHT_K])
+def test_a_layer_under_route_torch(probes, cpu_dispatcher, k):
+    x, weight, bias = operands(k)
+    layer = torch.nn.Linear(k, N, dtype=torch.bfloat16).requires_grad_(False)
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    with lt_tuner.route_torch():
+        assert all(torch.equal(layer(x), exact_linear(x, weight, bias)) for _ in range(4))
+    assert cpu_dispatcher.stats()["reasons"] == {Miss.FLOAT64 if k == WRONG_K else Miss.NO_RECORD: 4}
+
+
 def test_one_probe_for_a_suspect_shape_and_torch_keeps_what_it_gets_right(probes, cpu_dispatcher):
     for k, count, reason in [
         (512, 0, Miss.NO_RECORD),
