@@ -21,7 +21,7 @@ _MOST_LISTED = 10
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="After --, with its arguments.")],
     tune: Annotated[
         bool, typer.Option("--tune", help="Search the misses once the program has ended.")
     ] = False,
