@@ -27,7 +27,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 def replace_forward() -> Callable[[], None]:
     """Returns what undoes it."""
     stock = nn.Linear.forward
-    if stock.__globals__ is not vars(nn.modules.linear):  # another library has replaced it
+    if getattr(stock, "__globals__", None) is not vars(nn.modules.linear):  # another library has replaced it
         return lambda: None
     fast_paths: dict[object, FastPath] = {}  # those of usual calls; layers must stay picklable
 

@@ -2,6 +2,7 @@
 
 It replaces the kernels that `F.linear`, `@`, `einsum` and the rest end in. Unlike a patch of the Python
 functions, that holds on every thread and for names imported earlier, and leaves autograd and autocast alone.
+`nn.Linear` also gets a shortcut past those kernels.
 """
 
 import threading

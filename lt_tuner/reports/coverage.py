@@ -34,8 +34,8 @@ class Coverage:
             f"{'' if self.is_measured else 'an estimated '}{_percent(sum(gap.share for gap in self.gaps))}"
         )
         return (
-            f"No record covers {self.lacking:,} of the workload's {counted(self.problems, 'problem')}, "
-            f"with {share} of its time."
+            f"Records are missing for {self.lacking:,} of the workload's "
+            f"{counted(self.problems, 'problem')}, or {share} of its time."
         )
 
 

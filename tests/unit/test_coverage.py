@@ -12,7 +12,7 @@ from tests.helpers import problem
 from tests.unit.records import H200, record, run, store
 
 WORKLOAD = "shape,gpu_us\n1x64x64,10\n2x64x64,20\n3x64x64,40\n8x32x32,25\n9x32x32,5\n"
-SAID = "No record covers 3 of the workload's 5 problems, with 70% of its time."
+SAID = "Records are missing for 3 of the workload's 5 problems, or 70% of its time."
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_the_gaps_are_named_with_their_share(capfd, workload, command):
 def test_a_range_lacks_only_some_values_of_m(capfd, workload):
     workload.write_text("1-8x64x64")
     errors = run(capfd, "export", "--from", workload)[2]
-    assert "1 of the workload's 1 problem, with an estimated 75% of its time" in errors
+    assert "1 of the workload's 1 problem, or an estimated 75% of its time" in errors
     assert "matmul 3-8x64x64" in errors
 
 
