@@ -76,8 +76,11 @@ def test_what_goes_to_torch_is_right_too(dispatcher, dtype):
     assert dispatcher.experts(x[:0], gate_up, down, ids[:0], weights[:0]).shape == (0, 264)
     transposed = gate_up.mT.contiguous().mT
     assert torch.equal(dispatcher.experts(x, transposed, down, ids, weights), expected_layer(*given))
-    dispatcher.experts(x.requires_grad_(), *given[1:]).sum().backward()
-    assert x.grad.isfinite().all()
+    # Scaled down, since the gate's large values would carry some of the gradient past fp16's range.
+    dispatcher.experts(x.requires_grad_(), *given[1:]).backward(torch.full_like(x, 2**-8))
+    wide = x.detach().double().requires_grad_()
+    expected_layer(wide, gate_up, down, ids, weights.nan_to_num()).sum().mul(2**-8).backward()
+    assert (x.grad - wide.grad).norm() < 0.02 * wide.grad.norm()
     assert dispatcher.stats()["reasons"].keys() == {"empty", "strided view", "requires grad"}
 
 
