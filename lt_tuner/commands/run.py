@@ -56,6 +56,8 @@ def run(
         status, totals = run_routed(command, file, cache)
     except OSError as error:
         say(f"error: cannot run {command[0]!r}: {error.strerror}")
+        if misses is None:
+            file.unlink()
         raise typer.Exit(ExitStatus.CANNOT_RUN) from None
     untuned = [WorkloadEntry(*each) for each in totals.untuned.items()]
     entries, own_status = in_ranges(untuned), ExitStatus.FINE

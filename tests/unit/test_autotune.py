@@ -112,7 +112,9 @@ def test_a_run_counts_an_untuned_kernel_of_ours_as_a_miss(solvers, tmp_path, mon
     monkeypatch.setattr(cpu_solvers.CpuSolver, "default", lambda *_: {"does": "right", "us": 50})
     attach(tmp_path, tmp_path / "misses.json", on_cpu=True)
     mlp()(integers(8, 64))
+    torch.bmm(integers(4, 1, 64), integers(64, 16).expand(4, 64, 16))
     totals = read_journals(tmp_path)
+    assert totals.reasons == {"no record": 2, "strided view": 1}
     assert (totals.hits, totals.defaults, len(totals.untuned)) == (0, 2, 2)
 
 
