@@ -48,7 +48,7 @@ def layer_of(kind, n=200, k=512, bias=True):
     plain = torch.nn.Linear(k, n, bias, dtype=torch.float64).requires_grad_(False)
     plain.weight.copy_(values)
     if bias:
-        tensors["bias"] = plain.bias.bfloat16().float()
+        tensors["bias"] = plain.bias.bfloat16().half().float()  # exact in both, even where tiny
         plain.bias.copy_(tensors["bias"])
     return layer(**copy.deepcopy(tensors), dtype=torch.float32), tensors, plain
 

@@ -12,6 +12,12 @@ def gpu(request):
         (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)("needs an NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True)
+def seed():
+    """So that a test's data does not depend on the tests before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("gpu-cache")
