@@ -1,6 +1,5 @@
 """Times a layer of experts beside transformers and a read: `python -m benchmarks.experts`."""
 
-import argparse
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
@@ -11,16 +10,12 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from benchmarks import harness, limits
 from benchmarks.harness import Rival
-from benchmarks.kernels import no_records
+from benchmarks.kernels import no_records, tune_as_asked
 from lt_tuner import Problem, dispatcher
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.grouped.routings import even
 from lt_tuner.problems.experts import expert_size, experts_problem, slots
-from lt_tuner.problems.limits import DEFAULT_BUDGET_S
 from lt_tuner.solvers.base import Operands
-from lt_tuner.store import locations
-from lt_tuner.tuning.messages import SearchOptions
-from lt_tuner.tuning.session import Session
 
 # Experts, those of a token, H and I.
 LAYERS = {"Qwen3-30B-A3B": (128, 8, 2048, 768), "Mixtral-8x7B": (8, 2, 4096, 14336)}
@@ -31,15 +26,7 @@ _COLUMNS = ("read", "grouped_mm", "batched_mm", "untuned", "tuned")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cache", help="records that it already holds are not tuned again")
-    parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S, help="0 tunes nothing")
-    arguments = parser.parse_args()
-    dispatcher.configure(cache=arguments.cache)
-    tuned = [problem_of(name, MANY, "none") for name in LAYERS] if arguments.budget else []
-    with Session(locations.user_cache(arguments.cache)) as session:
-        for outcome in session.search(tuned, SearchOptions(arguments.budget)):
-            print(f"{outcome.problem}: {outcome.record.summary if outcome.record else outcome.failure}")
+    tuned = tune_as_asked(__doc__, [problem_of(name, MANY, "none") for name in LAYERS])
     times = {}
     for name, mode in product(LAYERS, MODES):
         stacks = weights_of(problem_of(name, 1, mode))

@@ -1,6 +1,5 @@
 """Times the FP8 products beside DeepGEMM, torch's bf16 and a read: `python -m benchmarks.fp8`."""
 
-import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,13 +11,9 @@ import torch.nn.functional as F
 
 from benchmarks import harness, limits
 from benchmarks.harness import Rival
-from benchmarks.kernels import no_records
+from benchmarks.kernels import no_records, tune_as_asked
 from lt_tuner import Problem, dispatcher
 from lt_tuner.problems import ProblemOptions, make_problem
-from lt_tuner.problems.limits import DEFAULT_BUDGET_S
-from lt_tuner.store import locations
-from lt_tuner.tuning.messages import SearchOptions
-from lt_tuner.tuning.session import Session
 
 # Two layers of DeepSeek-V3, and the four of Llama-3-8B.
 SHAPES = [(4096, 7168), (7168, 2048), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -31,16 +26,7 @@ Times = dict[tuple[int, int, int], dict[str, float]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cache", help="records that it already holds are not tuned again")
-    parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S, help="0 tunes nothing")
-    arguments = parser.parse_args()
-    dispatcher.configure(cache=arguments.cache)
-    with Session(locations.user_cache(arguments.cache)) as session:
-        for outcome in (
-            session.search(problems(), SearchOptions(arguments.budget)) if arguments.budget else ()
-        ):
-            print(f"{outcome.problem}: {outcome.record.summary if outcome.record else outcome.failure}")
+    tune_as_asked(__doc__, problems())
     report({shape: times for n, k in SHAPES for shape, times in measure(n, k)})
 
 

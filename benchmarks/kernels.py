@@ -31,14 +31,30 @@ def main() -> None:
     arguments = parser.parse_args()
 
     if tuned := [problem for group in arguments.tune for problem in GROUPS[group][1]]:
-        with Session(locations.user_cache(arguments.cache)) as session:
-            for outcome in session.search(tuned, SearchOptions(arguments.budget)):
-                print(f"{outcome.problem}: {outcome.record.summary if outcome.record else outcome.failure}")
+        _tune(tuned, arguments)
     print(f"\n{harness.machine()}; times in microseconds")
     for group in dict.fromkeys([*arguments.tune, *arguments.group] or GROUPS):
         field_of, problems = GROUPS[group]
         times = [measure(field_of(problem, arguments.peers), problem in tuned) for problem in problems]
         report(problems, times)
+
+
+def tune_as_asked(description: str | None, problems: list[Problem]) -> list[Problem]:
+    """By the command line's --cache and --budget. Returns those that were searched."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--cache", help="records that it already holds are not tuned again")
+    parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET_S, help="0 tunes nothing")
+    arguments = parser.parse_args()
+    dispatcher.configure(cache=arguments.cache)
+    tuned = problems if arguments.budget else []
+    _tune(tuned, arguments)
+    return tuned
+
+
+def _tune(problems: list[Problem], arguments: argparse.Namespace) -> None:
+    with Session(locations.user_cache(arguments.cache)) as session:
+        for outcome in session.search(problems, SearchOptions(arguments.budget)):
+            print(f"{outcome.problem}: {outcome.record.summary if outcome.record else outcome.failure}")
 
 
 @contextmanager
