@@ -1,10 +1,11 @@
 """What `load` needs from each kind of checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import transformers
 from torch import nn
 
 from lt_tuner.integrations.layers.packed import PackedModule
@@ -32,3 +33,12 @@ class Checkpoint(Protocol):
 def is_plain_linear(module: nn.Module | None) -> bool:
     """A subclass may compute something else, or have more than a quantised layer could stand in for."""
     return type(module) in (nn.Linear, conv1d())
+
+
+def named_class(names: Iterable[object]) -> Any:
+    """The first of a config's architectures that transformers has, or None."""
+    for name in names:
+        kind = getattr(transformers, str(name), None)
+        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+            return kind
+    return None

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.utils.logging import tqdm
 
 from lt_tuner.errors import InputError, UnsupportedError, first_line
-from lt_tuner.integrations.checkpoints.base import Checkpoint, Contents, ReadLayer
+from lt_tuner.integrations.checkpoints.base import Checkpoint, Contents, ReadLayer, named_class
 from lt_tuner.integrations.checkpoints.gguf_checkpoint import PART, GgufCheckpoint
 from lt_tuner.integrations.checkpoints.quantizer import QuantizationConfig
 from lt_tuner.integrations.checkpoints.safetensors_checkpoint import (
@@ -74,11 +74,8 @@ def build(checkpoint: Checkpoint, title: str, device: torch.device, dtype: torch
 
 
 def _model_class(config: Any) -> Any:
-    for name in config.architectures or ():
-        if isinstance(kind := getattr(transformers, name, None), type) and issubclass(
-            kind, transformers.PreTrainedModel
-        ):
-            return kind
+    if kind := named_class(config.architectures or ()):
+        return kind
     for mapping in (
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,

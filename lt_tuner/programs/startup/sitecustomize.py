@@ -27,11 +27,9 @@ class _AfterTorch:
             spec: Any = importlib.util.find_spec(name)
         finally:
             self._is_finding = False
-        if spec and isinstance(
-            spec.loader, importlib.machinery.SourceFileLoader
-        ):  # which is the module's own
-            loader: Any = spec.loader
-            loader.exec_module = partial(self._execute, loader.exec_module)
+        loader = spec and spec.loader
+        if isinstance(loader, importlib.machinery.SourceFileLoader):  # which is the module's own
+            loader.exec_module = partial(self._execute, loader.exec_module)  # type: ignore[method-assign]
         return spec
 
     def _execute(self, execute: Any, module: Any) -> None:

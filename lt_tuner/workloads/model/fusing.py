@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lt_tuner.errors import InputError
-from lt_tuner.formats.spec import DTYPE_NAMES
+from lt_tuner.formats.spec import TORCH_DTYPES
 from lt_tuner.integrations import operators  # noqa: F401 (quantised layers call them)
 from lt_tuner.integrations.backend.launches import find_launches
 from lt_tuner.ops import OPERATIONS
@@ -27,7 +27,7 @@ def fused_problems(
     model: Any, dtype: str, singles: Mapping[str, Problem], tokens: Sequence[range], source: str
 ) -> Iterator[tuple[Problem, int]]:
     """With their counts. `singles` has each layer's own problem at one token."""
-    model.to(next(each for each, name in DTYPE_NAMES.items() if name == dtype))
+    model.to(TORCH_DTYPES[dtype])
     for name, problem in singles.items():
         if problem.op not in (*FUSED, "fp8_linear"):
             raise InputError(f"the backend does not fuse {problem.op}, so --fused cannot go with it")

@@ -160,10 +160,12 @@ def _hub_config(name: str) -> dict[str, Any]:
 
 
 def _config_class(source: str, values: dict[str, Any], transformers: Any, findings: Findings) -> Any:
+    from lt_tuner.integrations.checkpoints.base import named_class
+
     model_type, names = values.get("model_type"), values.get("architectures")
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[model_type]
-    if (named := _named_class(names if isinstance(names, list) else [])) and named.config_class:
+    if (named := named_class(names if isinstance(names, list) else [])) and named.config_class:
         findings.note(
             f"transformers has no model type {quoted(model_type)}, so this is its own {named.__name__}"
         )
@@ -175,20 +177,6 @@ def _config_class(source: str, values: dict[str, Any], transformers: Any, findin
         raise InputError(f"{source} is no transformers config: it has no model_type")
     raise InputError(
         f"{source} has model type {quoted(model_type)}, which this version of transformers does not know"
-    )
-
-
-def _named_class(names: list[Any]) -> Any:
-    import transformers
-
-    classes = (getattr(transformers, str(name), None) for name in names)
-    return next(
-        (
-            each
-            for each in classes
-            if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)
-        ),
-        None,
     )
 
 
@@ -211,8 +199,10 @@ def _architecture(config: Any, findings: Findings) -> Any:
     """The class that the config names, or else its type's language model, or else its bare model."""
     import transformers
 
+    from lt_tuner.integrations.checkpoints.base import named_class
+
     names = config.architectures or []
-    if found := _named_class(names):
+    if found := named_class(names):
         return found
     if names and getattr(config, "auto_map", None):
         raise _needs_remote_code(findings.name)
