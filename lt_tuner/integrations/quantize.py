@@ -39,13 +39,16 @@ _FORMATS: dict[str, type[Q4KLinear | NVFP4Linear | FP8Linear]] = {
 _LARGEST_Q4K = 2**14  # so that a group's scale and middle stay within fp16
 
 
-def quantize(model: Model, format: str, *, layers: Choice | None = None) -> Model:
+def quantize(model: Model, format: str, *, layers: Choice | None = None, quantize_x: bool = True) -> Model:
     """Converts the model's linear layers to "q4k", "nvfp4" or "fp8", in place and one at a time.
 
     "fp8" also converts transformers' layers of experts.
     `layers` chooses them: by patterns of their names, such as "*.mlp.*", or by a function of (name, layer).
     By default it is all but the output head. An `LtTunerWarning` names any others that are left, and why.
+    With `quantize_x=False`, FP8 layers keep activations in 16 bits, as the other formats always do.
     """
+    if not isinstance(quantize_x, bool):
+        raise InputError(f"quantize_x must be True or False, not {quantize_x!r}")
     kind = _FORMATS[spelling.choose("format", format, dict.fromkeys(_FORMATS, ""))]
     modules = layers_of(model)
     products = _chosen({name: each for name, each in modules.items() if is_a_product(each)}, layers)
@@ -67,7 +70,7 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None) -> Mode
             _check_values(kind, name or title, weight)
     try:
         for name in converted:
-            _convert(kind, name or title, products[name])
+            _convert(kind, name or title, products[name], quantize_x)
     finally:
         mark_quantized(model)
     if by_reason or not converted:
@@ -84,8 +87,16 @@ def mark_quantized(model: Any) -> None:
     }
     if layers and hasattr(model, "all_tied_weights_keys"):
         untie(model, layers)
-        if not getattr(model.config, "quantization_config", None):
-            model.config.quantization_config = {"quant_method": QUANT_METHOD}
+        settings = getattr(model.config, "quantization_config", None)
+        if not settings or (isinstance(settings, dict) and settings.get("quant_method") == QUANT_METHOD):
+            model.config.quantization_config = {"quant_method": QUANT_METHOD, **_activations(model)}
+
+
+def _activations(model: nn.Module) -> dict[str, bool | list[str]]:
+    """The FP8 layers' `quantize_x`, or if they differ, the names of those that keep 16 bits."""
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, FP8Linear | FP8Experts)}
+    kept = [name for name, each in layers.items() if not each.quantize_x]
+    return {"quantize_x": kept if 0 < len(kept) < len(layers) else not kept} if layers else {}
 
 
 def untie(model: Any, layers: Iterable[str]) -> None:
@@ -154,7 +165,9 @@ def _check_values(kind: type[QuantizedLinear], name: str, weight: Any) -> None:
         raise InputError(f"{name} has weights that are NaN or beyond {largest:.5g}, so nothing was converted")
 
 
-def _convert(kind: type[Q4KLinear | NVFP4Linear | FP8Linear], name: str, layer: nn.Module) -> None:
+def _convert(
+    kind: type[Q4KLinear | NVFP4Linear | FP8Linear], name: str, layer: nn.Module, quantize_x: bool
+) -> None:
     try:
         stacks = [each.detach() for each in _weights_of(layer)]
         quantized = (
@@ -165,4 +178,6 @@ def _convert(kind: type[Q4KLinear | NVFP4Linear | FP8Linear], name: str, layer: 
             f"there is too little memory to quantise {name}. The layers before it are converted: "
             "free some, and call quantize again"
         ) from None
+    if isinstance(quantized, FP8Linear | FP8Experts):
+        quantized.quantize_x = quantize_x
     quantized.take_place_of(restore(layer))

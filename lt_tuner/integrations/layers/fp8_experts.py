@@ -20,10 +20,15 @@ Stack = tuple[torch.Tensor, torch.Tensor]  # codes, and their scales
 
 
 class FP8Experts(PackedModule):
-    """It is called as transformers' layers of experts are. Its tensors are those of `dispatcher.experts`."""
+    """It is called as transformers' layers of experts are. Its tensors are those of `dispatcher.experts`.
+
+    As in `FP8Linear`, the `state_dict` gives codes a leading dimension of 1, and `quantize_x` allows x to be
+    rounded to FP8. No kernel for experts does that.
+    """
 
     # Not transformers' names, which it would split by expert when it saves them.
     stored = ("gate_up", "gate_up_scale", "down", "down_scale")
+    quantize_x = True
     down_codes: torch.Tensor
     down_scales: torch.Tensor
 
@@ -36,9 +41,11 @@ class FP8Experts(PackedModule):
         *,
         activation: str = "silu",
         dtype: torch.dtype = torch.bfloat16,
+        quantize_x: bool = True,
     ) -> None:
+        check_tensors(" ".join(self.stored), (gate_up, gate_up_scale, down, down_scale))
+        gate_up, down = (each.squeeze(0) if each.dim() == 4 else each for each in (gate_up, down))
         tensors = gate_up, gate_up_scale, down, down_scale
-        check_tensors(" ".join(self.stored), tensors)
         check_together("FP8Experts", tensors)
         check_matrices(gate_up, down)
         if not gate_up.dtype == down.dtype == torch.float8_e4m3fn:
@@ -49,7 +56,7 @@ class FP8Experts(PackedModule):
             for codes, scale in (tensors[:2], tensors[2:])
         )
         super().__init__(dtype, codes=gate_up, scales=scales, down_codes=down, down_scales=down_scales)
-        self._mode, self.activation = mode, activation
+        self._mode, self.activation, self.quantize_x = mode, activation, quantize_x
 
     @classmethod
     def quantize(cls, gate_up: torch.Tensor, down: torch.Tensor) -> "FP8Experts":
@@ -89,7 +96,7 @@ class FP8Experts(PackedModule):
         self._take_over(layer, "gate_up_proj", "down_proj")
 
     def _standard(self) -> tuple[torch.Tensor, ...]:
-        return self.codes, self.scales, self.down_codes, self.down_scales
+        return self.codes[None], self.scales, self.down_codes[None], self.down_scales
 
     def _sizes(self) -> tuple[object, object]:
         return tuple(self.codes.shape), (tuple(self.scales.shape), tuple(self.down_scales.shape))

@@ -13,11 +13,15 @@ from lt_tuner.formats.spec import HALVES
 from lt_tuner.integrations.layers.base import QuantizedLinear, multiply
 from lt_tuner.integrations.layers.packed import PackedModule
 from lt_tuner.ops.call import Function, check_tensors, check_together
-from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, scale_mode_of
+from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR, scale_mode_of
 from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
 from lt_tuner.ops.quantised.scale_grid import decoded
 
 _E4M3 = torch.float8_e4m3fn
+
+
+def fp8_function(quantize_x: bool) -> Function:
+    return FP8_LINEAR if quantize_x else W8A16_LINEAR
 
 
 class KQuantLinear(QuantizedLinear):
@@ -137,9 +141,14 @@ class NVFP4Linear(QuantizedLinear):
 
 
 class FP8Linear(QuantizedLinear):
-    """e4m3 weights (N, K), times one scale, one for each row, or one for each block of 128x128."""
+    """e4m3 weights (N, K), times one scale, one for each row, or one for each block of 128x128.
+
+    With `quantize_x`, many rows of x are rounded to FP8 where that is faster. The `state_dict` has the
+    weights as (1, N, K), since a plain layer would take codes of its own shape for weights.
+    """
 
     stored = ("weight", "weight_scale")
+    quantize_x = True
 
     def __init__(
         self,
@@ -148,14 +157,17 @@ class FP8Linear(QuantizedLinear):
         bias: torch.Tensor | None = None,
         *,
         dtype: torch.dtype = torch.bfloat16,
+        quantize_x: bool = True,
     ) -> None:
         check_tensors("weight weight_scale", [weight, weight_scale])
+        weight = weight.squeeze(0) if weight.dim() == 3 else weight
         check_together("FP8Linear", [weight, weight_scale])
         self._mode = scale_mode_of(weight, weight_scale)
         scales = weight_scale.float().reshape(
             {"tensor": (), "row": (-1, 1)}.get(self._mode, weight_scale.shape)
         )
         super().__init__((len(weight), weight.shape[1]), bias, dtype, codes=weight, scales=scales)
+        self.quantize_x = quantize_x
 
     @classmethod
     def quantize(cls, weights: torch.Tensor) -> "FP8Linear":
@@ -168,10 +180,10 @@ class FP8Linear(QuantizedLinear):
         return cls(codes, scales, dtype=weights.dtype)
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
-        return multiply(FP8_LINEAR, (), x, self.codes, self.scales, self.bias)
+        return multiply(fp8_function(self.quantize_x), (), x, self.codes, self.scales, self.bias)
 
     def _decoded(self, rows: slice) -> torch.Tensor:
         return decoded(self.codes, torch.atleast_2d(self.scales), self._mode, rows)
 
     def _standard(self) -> tuple[torch.Tensor, ...]:
-        return self.codes, self.scales
+        return self.codes[None], self.scales
