@@ -1,7 +1,6 @@
 """Runs a test on the device in the middle of a user's call, and leaves no trace in that call."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
 from typing import TypeVar
@@ -9,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from lt_tuner.cuda import driver, torch_state
+from lt_tuner.cuda.own_thread import on_own_thread
 
 Result = TypeVar("Result")
 
@@ -27,13 +27,7 @@ def aside(device: torch.device, test: Callable[[], Result]) -> Result:
         with driver.setting_up(device), torch.cuda.stream(stream) if stream is not None else nullcontext():
             return test()
 
-    return _thread().submit(run).result()
-
-
-@cache
-def _thread() -> ThreadPoolExecutor:
-    """Kept, since a thread's first call to torch and cuBLAS takes milliseconds."""
-    return ThreadPoolExecutor(1, "lt-tuner")
+    return on_own_thread(run)
 
 
 @cache

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures  # whose pools cannot be imported after the main thread has returned
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -83,7 +83,7 @@ def fingerprint(*paths: Path) -> str:
     return hashlib.sha256(repr(texts).encode()).hexdigest()[:12]
 
 
-_pending: dict[tuple[Variant, str], Future[bytes]] = {}
+_pending: dict[tuple[Variant, str], futures.Future[bytes]] = {}
 _lock = threading.Lock()
 
 
@@ -102,8 +102,8 @@ def cubin(variant: Variant, arch: str) -> bytes:
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+def _pool() -> futures.Executor:
+    return futures.ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
 
 
 def cache_directory() -> Path:

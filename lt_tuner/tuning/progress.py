@@ -36,7 +36,8 @@ def search_with_progress(
         TextColumn("{task.fields[state]}"),
     )
     live = not quiet and (console.is_terminal or console.is_jupyter)
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    # With no thread to refresh it, which Python 3.12 would not start in an atexit handler.
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)
     # Not `disable=`, with which older versions of rich still print an empty line.
     with bar if live else nullcontext():
         task = bar.add_task("", total=options.budget_s, state="")
@@ -47,6 +48,7 @@ def search_with_progress(
             if live and time.monotonic() > shown + _REFRESH_S:
                 shown = time.monotonic()
                 bar.update(task, description=job.problem.key, completed=job.spent_s, state=_state(job))
+                bar.refresh()
 
         for number, outcome in enumerate(search(problems, options, watch), 1):
             yield outcome  # first, so that an interrupt never loses what has been announced
