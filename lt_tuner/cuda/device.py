@@ -16,6 +16,7 @@ class Card:
     sm_count: int
     l2_bytes: int
     memory_bytes: int
+    shared_bytes: int  # the most shared memory that one block may have
 
 
 @cache
@@ -27,6 +28,7 @@ def card(index: int) -> Card:
         found.multi_processor_count,
         found.L2_cache_size,
         found.total_memory,
+        getattr(found, "shared_memory_per_block_optin", 0),  # ROCm's torch lacks it
     )
 
 

@@ -53,8 +53,13 @@ def architecture(capability: tuple[int, int]) -> str:
         return f"sm_{own}{'a' if own in (90, 100) else ''}"
     if family in known:
         return f"sm_{family}"
-    # PTX, which the driver compiles. Not for 9.0, whose code has instructions that no later card has.
-    return f"compute_{max(each for each in known if each < own and each % 10 == 0 and each != 90)}"
+    # PTX, which the driver compiles. 9.0's has instructions that no later card has, and older code lacks
+    # the clusters, the waits for an overlapped launch and the FP8 rounding that such a card's plans rely on.
+    if older := [each for each in known if 90 < each < own and each % 10 == 0]:
+        return f"compute_{max(older)}"
+    raise UnsupportedError(
+        "NVRTC {}.{} is too old for a card of compute capability {}.{}".format(*version(), *capability)
+    )
 
 
 @cache

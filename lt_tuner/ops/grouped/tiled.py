@@ -11,7 +11,6 @@ from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import MOST_BLOCKS, Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.ops.quantised.launch import most_shared_bytes
 from lt_tuner.problems.fusion import GATES
 from lt_tuner.problems.problem import ACTIVATIONS, ceil_div
 
@@ -80,9 +79,7 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
     )
     constants = product.m, product.n, product.k, product.groups, *(product.scales or (0,) * 5)
     # With over half of an SM's shared memory, each block has an SM of its own, however early it starts.
-    shared_bytes = max(
-        stages * (_stage_bytes(product, rows, tokens) + 16), most_shared_bytes(gpu) // 2 + 2**10
-    )
+    shared_bytes = max(stages * (_stage_bytes(product, rows, tokens) + 16), gpu.shared_bytes // 2 + 2**10)
     return Kernel(
         Variant.of(
             FILE,
@@ -157,7 +154,7 @@ def _stage_bytes(product: GroupedProduct, rows: int, tokens: int) -> int:
 
 
 def _stages(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> int:
-    return min(_MOST_STAGES, most_shared_bytes(gpu) // (_stage_bytes(product, rows, tokens) + 16))
+    return min(_MOST_STAGES, gpu.shared_bytes // (_stage_bytes(product, rows, tokens) + 16))
 
 
 def _objection(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> str | None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from math import gcd
 from operator import itemgetter
 
-from lt_tuner.cuda.device import Card
 from lt_tuner.ops.quantised.operands import is_fp8, operand_specs, weights_of
 from lt_tuner.ops.quantised.scale_grid import grid_constants
 from lt_tuner.problems.problem import ACTIVATIONS, FP4, Problem, bias_dtype
@@ -15,11 +14,6 @@ from lt_tuner.solvers.base import Bindings
 STEP = 128
 # The scale modes that are not FP8's -> the decoder, and its `step_bytes`.
 _DECODERS = {"q4_k": ("Q4K", 80), "q6_k": ("Q6K", 112), "nvfp4": ("Nvfp4", 72)}
-
-
-def most_shared_bytes(gpu: Card) -> int:
-    """That one block may have."""
-    return {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(gpu.capability, 99) * 2**10
 
 
 def family(problem: Problem) -> str:

@@ -11,7 +11,7 @@ import torch
 from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.ops.quantised.launch import STEP, Arguments, family, most_shared_bytes, step_bytes
+from lt_tuner.ops.quantised.launch import STEP, Arguments, family, step_bytes
 from lt_tuner.ops.quantised.operands import is_fp8, matrices_of
 from lt_tuner.problems.fusion import fusion_of
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
@@ -150,7 +150,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
         return launch
     # Under PDL, blocks pile up on the SMs that fall idle first, and take twice as long there. With over half
     # of the shared memory, each gets an SM of its own.
-    return replace(launch, shared_bytes=max(launch.shared_bytes, most_shared_bytes(gpu) // 2 + 2**10))
+    return replace(launch, shared_bytes=max(launch.shared_bytes, gpu.shared_bytes // 2 + 2**10))
 
 
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
@@ -183,6 +183,6 @@ def _objection(problem: Problem, gpu: Card, settings: Settings) -> str | None:
         return "the sums do not fit in registers"
     inbox_bytes = fusion.sides * (4 * tokens * rows + 256)
     fusion_bytes = 4 * tokens * (settings["warps"] + 8) * fusion.norm + 2 * tokens * rows * fusion.residual
-    if _shared_bytes(problem, settings) + inbox_bytes + fusion_bytes > most_shared_bytes(gpu):
+    if _shared_bytes(problem, settings) + inbox_bytes + fusion_bytes > gpu.shared_bytes:
         return "the loads in flight do not fit in shared memory"
     return None

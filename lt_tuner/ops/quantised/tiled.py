@@ -12,7 +12,7 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
-from lt_tuner.ops.quantised.launch import STEP, Arguments, family, most_shared_bytes, step_bytes
+from lt_tuner.ops.quantised.launch import STEP, Arguments, family, step_bytes
 from lt_tuner.ops.quantised.operands import is_fp8, matrices_of, weights_of
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE
@@ -92,7 +92,7 @@ def choices(problem: Problem, gpu: Card) -> Choices:
 def objection(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> str | None:
     if _registers(problem, tiling, gpu) > (255 if tiling.groups < 3 else 168):
         return "the sums and the loads in flight do not fit in registers"
-    if tiling.shared_bytes > most_shared_bytes(gpu):
+    if tiling.shared_bytes > gpu.shared_bytes:
         return "the stages do not fit in shared memory"
     if tiling.split * tiling.unroll > grid.steps:
         return "K is too short for so many parts"
@@ -120,7 +120,7 @@ def _nanoseconds(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> flo
     """On the busiest SM, whose blocks share its throughput and, if they fit at once, its waits."""
     blocks = ceil_div(grid.tiles * tiling.split, gpu.sm_count)
     by_registers = _REGISTERS_A_GROUP_LANE // (tiling.groups * _registers(problem, tiling, gpu))
-    at_once = min(by_registers, most_shared_bytes(gpu) // tiling.shared_bytes)
+    at_once = min(by_registers, gpu.shared_bytes // tiling.shared_bytes)
     step = hypot(
         blocks * tiling.groups * tiling.tiles * (_TENSOR_A_TOKEN * tiling.tokens + _DECODE),
         blocks
