@@ -166,6 +166,48 @@ PATTERNS = {
     ),
 }
 
+
+@torch.library.custom_op("lt_tuner_tests::negate", mutates_args=["x"])
+def negate(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+def negated_corner(y):
+    negate(y[:, 1:, 8:24])
+    return y
+
+
+def zeroed_row(y):
+    y[0, torch.arange(1, device=y.device)] = 0
+    return y
+
+
+# Ways in which a product's memory may leave a graph, some only after Inductor has dropped a copy.
+ESCAPES = {
+    "itself": lambda y: y,
+    "a view": lambda y: y.unflatten(-1, (2, -1)).transpose(1, 2)[:, 1],
+    "a chunk": lambda y: y.chunk(2, -1)[1],
+    "its bits": lambda y: y.view(torch.int16),
+    "a clone": lambda y: y.clone(),
+    "a cat of one": lambda y: torch.cat([y.new_empty(0), y], -2),
+    "times ones": lambda y: y * torch.ones_like(y),
+    "there and back": lambda y: y.float().to(y.dtype),
+    "written by index": zeroed_row,
+    "written by an operator": negated_corner,
+}
+
+
+def check_own_storage(compiled, ways, device):
+    def function(x, p):
+        return [way(F.linear(x, weight)) for way in ways for weight in (p.gate, p.up)]
+
+    x, p = inputs(3, torch.float16, device)[0], parameters(torch.float16, device)
+    results, expected = compiled(function)(x, p), function(x, p)
+    assert_near(results, expected)
+    assert len({each.untyped_storage().data_ptr() for each in results}) == len(results)
+    assert all(each.untyped_storage().nbytes() <= 3 * N * 2 for each in results)
+
+
 _LAYERS = {"norm 64+32+32": 2, "norm silu": 2, "residual": 4}
 # The fused calls in a step of each tiny model. Its last norm is fused into its head.
 MODEL_FUSIONS = {

@@ -9,11 +9,13 @@ from torch._dynamo.utils import counters
 
 from lt_tuner.integrations.backend import BACKEND, SHOW_VARIABLE
 from tests.backend_cases import (
+    ESCAPES,
     MODEL_FUSIONS,
     PATTERNS,
     QUANTISED_FUSIONS,
     assert_near,
     check,
+    check_own_storage,
     inputs,
     model_step,
     parameters,
@@ -40,6 +42,10 @@ def test_a_pattern_is_fused_rightly_or_left_alone(compiled, dispatcher, capsys, 
     function, fusions = PATTERNS[name]
     check(compiled(function), function, inputs(3, HALF, GPU), parameters(HALF, GPU))
     assert shown(capsys) == Counter(fusions)
+
+
+def test_results_that_leave_the_graph_have_storage_of_their_own(compiled, dispatcher):
+    check_own_storage(compiled, list(ESCAPES.values()), GPU)
 
 
 def test_one_row_is_fused_under_coordinate_descent(compiled, dispatcher, capsys):

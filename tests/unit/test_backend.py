@@ -13,19 +13,25 @@ from torch._inductor import config
 import lt_tuner
 from lt_tuner import dispatcher
 from lt_tuner.integrations import backend
+from lt_tuner.integrations.backend.storage import COPY
+from lt_tuner.routing import plans
 from lt_tuner.routing.plans import Plans
 from lt_tuner.routing.router import Router
 from tests.backend_cases import (
+    ESCAPES,
     MODEL_FUSIONS,
     PATTERNS,
     QUANTISED_FUSIONS,
+    K,
     N,
     assert_near,
     check,
+    check_own_storage,
     inputs,
     model_step,
     parameters,
     quantised_llama,
+    scaled,
     shown,
 )
 from tests.checkpoint_data import IDS
@@ -45,10 +51,17 @@ def fresh_compiler(monkeypatch):
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def targets():
+    """Of the nodes in the graphs that `compiled` has run."""
+    return []
+
+
+@pytest.fixture
+def compiled(monkeypatch, targets):
     """Runs Inductor's passes, and then the graph as it is, since generating its code takes minutes."""
 
     def as_it_is(module, example_inputs, **settings):
+        targets.extend(node.target for node in module.graph.nodes)
         return make_boxed_func(module.forward)
 
     monkeypatch.setattr(backend, "compile_fx", partial(backend.compile_fx, inner_compile=as_it_is))
@@ -155,12 +168,71 @@ def test_under_autocast(compiled):
 def test_what_needs_gradients_goes_to_inductor_as_it_is(monkeypatch, capsys):
     monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda self, module, given: module)
     (x, r), p = inputs(3, HALF, "cpu"), parameters(HALF, "cpu")
-    found, expected = (
-        torch.autograd.grad(each(x.requires_grad_(), r, p).sum(), x)
-        for each in (torch.compile(EVERYTHING, backend="lt_tuner"), EVERYTHING)
-    )
+    monkeypatch.setattr(plans, "_warned", set())
+    with pytest.warns(lt_tuner.LtTunerWarning, match=r"needs gradients.*torch\.no_grad") as caught:
+        found, expected = (
+            torch.autograd.grad(each(x.requires_grad_(), r, p).sum(), x)
+            for each in (torch.compile(EVERYTHING, backend="lt_tuner"), EVERYTHING)
+        )
+        torch.compile(PATTERNS["siblings"].function, backend="lt_tuner")(x, r, p)
     assert torch.equal(*found, *expected)
-    assert (shown(capsys), counters["stats"]["unique_graphs"]) == ({}, 1)
+    assert (shown(capsys), counters["stats"]["unique_graphs"]) == ({}, 2)
+    assert [each.category for each in caught].count(lt_tuner.LtTunerWarning) == 1
+
+
+def test_an_input_with_a_history_is_fused_under_no_grad(compiled, capsys):
+    x, r = inputs(3, HALF, "cpu")
+    with torch.enable_grad():
+        x = x.requires_grad_() * 2
+    p = parameters(HALF, "cpu")
+    assert_near(compiled(EVERYTHING)(x, r, p), EVERYTHING(x, r, p))
+    assert shown(capsys) == {"norm silu residual": 1}
+
+
+def odd_operands(width, dtypes=(HALF,)):
+    """Whatever broadcasts to three rows of that width, but for the plain vector."""
+    shapes = [(), (1,), (1, 1), (3, 1), (1, width), (3, width)]
+    odd = [torch.randn(shape).to(dtype) for shape in shapes for dtype in dtypes]
+    return [*odd, torch.randn(1).half().expand(width), torch.randn(2 * width).half()[::2]]
+
+
+@pytest.mark.parametrize("shape", [(3, K), (1, 3, K)], ids=str)
+def test_a_bias_of_any_shape_gives_the_eager_result(compiled, shape):
+    def function(x, p, wide, narrow):
+        for each, bias in zip(wide, narrow, strict=True):
+            gate, up = F.linear(x, p.merged, each).chunk(2, -1)
+            yield F.silu(gate) * up
+            yield F.silu(F.linear(x, p.gate, bias)) * F.linear(x, p.up, p.bias)
+            yield F.linear(x, p.up, bias) + up.sum()
+
+    p = parameters(HALF, "cpu")
+    given = torch.randn(shape).half(), p, odd_operands(2 * N), odd_operands(N)
+    assert_near(compiled(lambda: list(function(*given)))(), list(function(*given)))
+
+
+def test_a_gain_scale_or_residual_of_any_shape_and_type_gives_the_eager_result(compiled):
+    def function(x, p, gains, others):
+        for gain, other in zip(gains, others, strict=True):
+            yield F.linear((scaled(x).half() * gain).half(), p.up) + other
+            yield F.silu(F.linear(x, p.gate)) * other * F.linear(x, p.up)
+
+    p, both = parameters(HALF, "cpu"), (HALF, torch.float32)
+    gains, others = ([*odd_operands(width, both), torch.randn(width)] for width in (K, N))
+    given = torch.randn(3, K).half(), p, gains, others
+    assert_near(compiled(lambda: list(function(*given)))(), list(function(*given)))
+
+
+def test_results_that_leave_the_graph_have_storage_of_their_own(compiled, capsys, targets):
+    check_own_storage(compiled, list(ESCAPES.values()), "cpu")
+    assert shown(capsys) == {f"{N}+{N}+{N}+{N}": len(ESCAPES) // 2}
+    assert targets.count(COPY) == 2 * len(ESCAPES)
+
+
+def test_an_operator_writes_to_the_right_one_of_joined_results(compiled):
+    def function(x, r, p):
+        return F.linear(x, p.gate) * ESCAPES["written by an operator"](F.linear(x, p.up))
+
+    check(compiled(function), function, inputs(3, HALF, "cpu"), parameters(HALF, "cpu"))
 
 
 def test_a_mode_and_the_users_own_pass_reach_inductor(compiled, capsys):
@@ -180,16 +252,17 @@ def test_a_mode_and_the_users_own_pass_reach_inductor(compiled, capsys):
 @pytest.mark.parametrize(
     ("family", "prepare"), [*((family, None) for family in MODEL_FUSIONS), ("qwen2", lt_tuner.accelerate)]
 )
-def test_a_tiny_model_gives_stock_logits(compiled, capsys, family, prepare):
+def test_a_tiny_model_gives_stock_logits(compiled, capsys, targets, family, prepare):
     model, arguments = model_step(family, HALF, "cpu")
     expected = model(**arguments).logits
     assert_near(compiled(prepare(model) if prepare else model)(**arguments).logits, expected)
     found = shown(capsys)
     assert found.pop("", 0) + found.total() >= 9
     assert found == MODEL_FUSIONS[family]
+    assert COPY not in targets
 
 
-def test_generate_with_a_compile_config(compiled, capsys):
+def test_generate_with_a_compile_config(compiled, capsys, targets):
     from transformers import CompileConfig
 
     model, arguments = model_step("llama", HALF, "cpu")
@@ -207,6 +280,7 @@ def test_generate_with_a_compile_config(compiled, capsys):
     )
     assert_near(found.logits, expected.logits)
     assert shown(capsys) == MODEL_FUSIONS["llama"]
+    assert COPY not in targets
 
 
 def test_its_misses_are_problems_that_a_search_takes(compiled, counted, command, tmp_path):

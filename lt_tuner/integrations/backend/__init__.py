@@ -18,6 +18,7 @@ from lt_tuner.integrations import experts_interface, operators  # noqa: F401 (th
 from lt_tuner.integrations.backend.launches import find_launches
 from lt_tuner.integrations.backend.rewrite import rewrite
 from lt_tuner.problems.spelling import parse_switch
+from lt_tuner.routing.plans import warn_once
 
 SHOW_VARIABLE = "LT_TUNER_SHOW_FUSIONS"
 
@@ -37,8 +38,12 @@ class _Backend:
     ) -> Any:
         experts_interface.route_under_backend()  # for later graphs, if transformers has come since
         inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-        values = [node.meta.get("example_value") for node in module.graph.nodes]
+        values = [node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"]
         if any(isinstance(value, torch.Tensor) and value.grad_fn for value in values):
+            warn_once(
+                "this graph needs gradients, so the backend fuses and tunes none of its products. "
+                "For inference, call the model under torch.no_grad() or torch.inference_mode()"
+            )
             return inductor(module, inputs)
         _fix_epsilons(module.graph)
         with config.patch(inductor.config):

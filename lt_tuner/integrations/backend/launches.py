@@ -212,8 +212,11 @@ def _part_of_merged(node: Node, singles: dict[Node, Single]) -> Single | None:
     if keeps_rows(node) or not (cut := columns_of(node)):
         return None
     whole, rows = singles.get(origin_of(cut[0])), cut[1]
-    is_part = whole and whole.function is LINEAR and rows and rows.start % WIDTH_MULTIPLE == 0
-    return whole._replace(rows=rows) if whole and is_part else None
+    if not (whole and whole.function is LINEAR and rows and rows.start % WIDTH_MULTIPLE == 0):
+        return None
+    _, weight, *bias = map(value_of, whole.tensors)
+    is_broadcast = any(not equal(each.shape, weight.shape[:1]) for each in bias)  # and has no such rows
+    return None if is_broadcast else whole._replace(rows=rows)
 
 
 def _gate(root: Node, two: frozenset[Node], branches: dict[Node, Single]) -> Launch | None:

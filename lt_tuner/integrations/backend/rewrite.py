@@ -9,6 +9,7 @@ from torch.fx import Graph, Node, map_arg
 
 from lt_tuner.integrations.backend.launches import Launch
 from lt_tuner.integrations.backend.nodes import aten, equal, is_tensor, value_of
+from lt_tuner.integrations.backend.storage import COPY, needs_own_storage
 
 
 def rewrite(graph: Graph, launches: Sequence[Launch]) -> None:
@@ -40,7 +41,7 @@ class _Writer:
         for old, width, end in zip(olds, widths, accumulate(widths), strict=True):
             # Flat first, or torch would guard on whether M divides the width.
             flat = self._add(aten.view.default, self.rows(buffer, range(end - width, end)), [-1])
-            yield old, self._shaped(flat, old)
+            yield old, self._shaped(self._add(COPY, flat) if needs_own_storage(old) else flat, old)
 
     def whole(self, node: Node) -> Node:
         return node
