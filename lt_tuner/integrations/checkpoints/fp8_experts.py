@@ -9,6 +9,8 @@ import torch
 
 from lt_tuner.errors import InputError, UnsupportedError
 from lt_tuner.integrations.checkpoints.safetensors_files import Unread, read
+from lt_tuner.integrations.checkpoints.stored_layers import fp8_linear, read_layer
+from lt_tuner.integrations.checkpoints.values import are_plainly_sound
 from lt_tuner.integrations.layers.fp8_experts import FP8Experts, stacked
 from lt_tuner.integrations.layers.linear import FP8Linear
 from lt_tuner.problems.experts import BLOCK_ROWS
@@ -50,14 +52,12 @@ def experts_reader(
     )
 
 
-def fp8_linear(weight: torch.Tensor, scale: torch.Tensor) -> FP8Linear:
-    """ModelOpt stores the scales of blocks with four dimensions."""
-    return FP8Linear(weight, scale.squeeze((1, 3)) if scale.dim() == 4 else scale)
-
-
 def _read(experts: int, stacks: Mapping[str, Sequence[Sequence[Unread]]], device: torch.device) -> FP8Experts:
     found = list[torch.Tensor]()
     for stack, matrices in stacks.items():
         weights, scales = (read(each, device) for each in zip(*matrices, strict=True))
         found += stacked(map(fp8_linear, weights, scales), experts, len(_PARTS[stack]))
+        if not are_plainly_sound(*found[-2:]):  # one check for all, since each waits for the GPU
+            for matrix in matrices:
+                read_layer(FP8Linear, matrix, device)
     return FP8Experts(*found)

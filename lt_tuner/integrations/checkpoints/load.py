@@ -21,14 +21,18 @@ def load(
     *,
     gguf_file: str | None = None,
     revision: str | None = None,
+    quantize_x: bool | None = None,
 ) -> Any:
     """A transformers model from a GGUF file, or from a folder or Hub repository of FP8 or NVFP4 safetensors.
 
     Its weights stay quantised. `gguf_file` chooses among several. `dtype` is that of the activations: by
     default the checkpoint's, or if it names none, bf16 on a GPU and fp32 on a CPU.
+    `quantize_x` says whether FP8 layers may round them to FP8: by default, as the checkpoint's scheme does.
     """
     if not isinstance(path_or_hub_name, str | os.PathLike) or not os.fspath(path_or_hub_name):
         raise InputError(f"load takes a path or a name on the Hub, not {path_or_hub_name!r}")
+    if not isinstance(quantize_x, bool | None):
+        raise InputError(f"quantize_x must be True, False or None, not {quantize_x!r}")
     place, chosen = _device(device), _dtype(dtype)
     if not all(map(find_spec, ("transformers", "accelerate"))):
         raise UnsupportedError("load needs transformers and accelerate: pip install 'lt-tuner[transformers]'")
@@ -43,7 +47,7 @@ def load(
     own = checkpoint.config.dtype if checkpoint.config.dtype in _DTYPES else None
     chosen = chosen or own or (torch.float32 if place.type == "cpu" else torch.bfloat16)
     try:
-        model = build(checkpoint, title, place, chosen)
+        model = build(checkpoint, title, place, chosen, quantize_x)
     except (torch.OutOfMemoryError, MemoryError):
         model = None  # raised below, so that no traceback keeps half a model alive
     if model is None:

@@ -1,6 +1,7 @@
 """Builds a checkpoint's model: transformers loads the plain tensors, and then the quantised layers follow."""
 
 import copy
+import re
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ import transformers
 from torch import nn
 from transformers.utils.logging import tqdm
 
-from lt_tuner.errors import InputError, UnsupportedError, first_line
+from lt_tuner.errors import InputError, UnsupportedError, quoted
 from lt_tuner.integrations.checkpoints.base import Checkpoint, Contents, ReadLayer, named_class
+from lt_tuner.integrations.checkpoints.configs import blaming
 from lt_tuner.integrations.checkpoints.gguf_checkpoint import PART, GgufCheckpoint
+from lt_tuner.integrations.checkpoints.no_fetching import no_hub_kernels
 from lt_tuner.integrations.checkpoints.quantizer import QuantizationConfig
 from lt_tuner.integrations.checkpoints.safetensors_checkpoint import (
     MODELOPT_SETTINGS,
@@ -18,10 +21,16 @@ from lt_tuner.integrations.checkpoints.safetensors_checkpoint import (
     quantization_of,
 )
 from lt_tuner.integrations.checkpoints.source import Source
+from lt_tuner.integrations.checkpoints.values import check_plain
 from lt_tuner.integrations.layers.embedding import KQuantEmbedding
 from lt_tuner.integrations.layers.experts import is_experts
-from lt_tuner.integrations.layers.survey import listed, matrix_of
+from lt_tuner.integrations.layers.fp8_experts import FP8Experts
+from lt_tuner.integrations.layers.linear import FP8Linear
+from lt_tuner.integrations.layers.survey import listed, matrix_of, weight_names
 from lt_tuner.integrations.quantize import mark_quantized
+
+# A file holds fewer than two weights in a byte. The rest is room for the buffers that a model computes.
+_MOST_VALUES_A_BYTE, _MOST_OTHER_VALUES = 4, 2**28
 
 
 def open_checkpoint(name: str, gguf_file: str | None, revision: str | None) -> Checkpoint:
@@ -29,7 +38,7 @@ def open_checkpoint(name: str, gguf_file: str | None, revision: str | None) -> C
     if gguf_file:
         return GgufCheckpoint(source, gguf_file)
     if settings := quantization_of(source):
-        return SafetensorsCheckpoint(source, settings)
+        return SafetensorsCheckpoint(source, *settings)
     models = {PART.sub("", each): each for each in reversed(source.gguf_files())}
     if len(models) > 1:
         raise InputError(f"{name} has several GGUF files: choose gguf_file= from {sorted(models.values())}")
@@ -41,41 +50,55 @@ def open_checkpoint(name: str, gguf_file: str | None, revision: str | None) -> C
     return GgufCheckpoint(source, *models.values())
 
 
-def build(checkpoint: Checkpoint, title: str, device: torch.device, dtype: torch.dtype) -> Any:
-    kind = _model_class(checkpoint.config)
-    try:
-        with torch.device("meta"):
+def build(
+    checkpoint: Checkpoint, title: str, device: torch.device, dtype: torch.dtype, quantize_x: bool | None
+) -> Any:
+    with no_hub_kernels():
+        kind = _model_class(checkpoint.config, title)
+        with blaming(f"the config of {title} makes no {kind.__name__}"), torch.device("meta"):
             skeleton = kind(copy.deepcopy(checkpoint.config))
-    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"the config of {title} makes no {kind.__name__}: {first_line(error)}") from None
-    contents = checkpoint.contents(skeleton, dtype)
-    model, report = kind.from_pretrained(
-        None,
-        config=checkpoint.config,
-        state_dict=dict(contents.tensors),
-        dtype=dtype,
-        device_map={"": device},
-        quantization_config=QuantizationConfig(list(contents.layers)),
-        generation_config=checkpoint.generation_config,
-        ignore_mismatched_sizes=True,  # which are named below
-        output_loading_info=True,
-    )
+        contents = checkpoint.contents(skeleton, dtype)
+        _check_size(skeleton, checkpoint, title)
+        with blaming(f"transformers cannot load {title}"):
+            model, report = kind.from_pretrained(
+                None,
+                config=checkpoint.config,
+                state_dict=dict(contents.tensors),
+                dtype=dtype,
+                device_map={"": device},
+                quantization_config=QuantizationConfig(list(contents.layers)),
+                generation_config=checkpoint.generation_config,
+                ignore_mismatched_sizes=True,  # which are named below
+                output_loading_info=True,
+                use_kernels=False,
+            )
     if report["missing_keys"]:
         raise InputError(f"{title} lacks {listed(sorted(report['missing_keys']))}")
+    if strays := sorted(report["unexpected_keys"]):
+        raise InputError(f"{kind.__name__} has no place for {listed(strays)} of {title}")
     shapes = {name: each.shape for name, each in skeleton.state_dict().items()}
     misfits = [name for name, each in model.state_dict().items() if each.shape != shapes[name]]
     if misfits := misfits or [name for name, *_ in report["mismatched_keys"]]:
         raise InputError(f"in {title}, the config gives another shape to {listed(misfits)}")
+    check_plain(model, title)
     # An ordinary model from here on: transformers refuses `.half()` on those that it takes for quantised.
     model.hf_quantizer.remove_quantization_config(model)
+    _widen_fp32_layers(model, contents, dtype)
     _add_layers(model, contents, title, device)
+    for layer in model.modules():
+        if quantize_x is not None and isinstance(layer, FP8Linear | FP8Experts):
+            layer.quantize_x = quantize_x
     mark_quantized(model)
     return model.requires_grad_(False).eval()
 
 
-def _model_class(config: Any) -> Any:
+def _model_class(config: Any, title: str) -> Any:
     if kind := named_class(config.architectures or ()):
         return kind
+    if config.architectures and getattr(config, "auto_map", None):
+        raise UnsupportedError(
+            f"{quoted(config.architectures[0])} of {title} needs remote code, which is never run"
+        )
     for mapping in (
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -83,6 +106,28 @@ def _model_class(config: Any) -> Any:
         if type(config) in mapping:
             return mapping[type(config)]
     raise UnsupportedError(f"transformers has no model for {config.architectures or config.model_type}")
+
+
+def _check_size(skeleton: nn.Module, checkpoint: Checkpoint, title: str) -> None:
+    """transformers would allocate and initialise all that the files lack before it said so."""
+    tensors = dict((*skeleton.named_parameters(), *skeleton.named_buffers()))
+    size = sum(each.stat().st_size for each in checkpoint.files)
+    if (count := sum(map(torch.numel, tensors.values()))) > _MOST_VALUES_A_BYTE * size + _MOST_OTHER_VALUES:
+        name = max(tensors, key=lambda each: tensors[each].numel())
+        raise InputError(
+            f"the config of {title} gives {count:,} values, with {tuple(tensors[name].shape)} in {name!r}, "
+            f"but its files have only {size:,} bytes"
+        )
+
+
+def _widen_fp32_layers(model: Any, contents: Contents, dtype: torch.dtype) -> None:
+    """A quantised layer takes its type from the weight that it replaces, and model code casts x to that."""
+    for pattern, own in model._get_dtype_plan(dtype).items():
+        for path in contents.layers:
+            layer = model.get_submodule(path)
+            for name in weight_names(layer):
+                if re.search(pattern.replace("*", ".*"), f"{path}.{name}"):
+                    setattr(layer, name, getattr(layer, name).to(own))
 
 
 def _add_layers(model: nn.Module, contents: Contents, title: str, device: torch.device) -> None:
