@@ -1,6 +1,6 @@
-"""Writes GGUF files of Llama and GPT-2 models, as llama.cpp's converter lays them out."""
+"""Writes GGUF files of transformers' models, as llama.cpp's converter lays them out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import gguf
@@ -21,34 +21,60 @@ _FACTORS = {
     Kind.Q8_0: (0, (3e-4,)),
 }
 _MERGES_A_TOKEN = 2.2  # as in Llama 3
+# A config's name for each of the architecture's keys.
+_KEYS = {
+    ".context_length": "max_position_embeddings",
+    ".block_count": "num_hidden_layers",
+    ".embedding_length": "hidden_size",
+    ".feed_forward_length": "intermediate_size",
+    ".vocab_size": "vocab_size",
+    ".attention.head_count": "num_attention_heads",
+    ".attention.head_count_kv": "num_key_value_heads",
+    ".attention.key_length": "head_dim",
+    ".attention.value_length": "head_dim",
+    ".attention.layer_norm_epsilon": "layer_norm_epsilon",
+    ".attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    ".attention.sliding_window": "sliding_window",
+    ".attention.scale": "attention_multiplier",
+    ".attn_logit_softcapping": "attn_logit_softcapping",
+    ".final_logit_softcapping": "final_logit_softcapping",
+    ".embedding_scale": "embedding_multiplier",
+    ".residual_scale": "residual_multiplier",
+    ".logit_scale": "logits_scaling",
+}
+_SCALING_KEYS = {
+    "factor": "factor",
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+}
 
 
 def write(
     path: Path,
     config: PreTrainedConfig,
-    tensors: Iterator[Tensor],
+    tensors: Iterable[Tensor],
+    keys: Mapping[str, object] | None = None,
     **options: object,
 ) -> None:
-    """With a made-up tokeniser of the right size."""
-    writer = gguf.GGUFWriter(path, config.model_type, **options)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_vocab_size(config.vocab_size)
-    if config.model_type == "gpt2":
-        writer.add_feed_forward_length(4 * config.hidden_size)
-        writer.add_layer_norm_eps(config.layer_norm_epsilon)
-    else:
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_dimension_count(config.head_dim)
-        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_token_list([f"t{index}" for index in range(config.vocab_size)])
-    writer.add_token_types([gguf.TokenType.NORMAL] * config.vocab_size)
-    writer.add_token_merges([f"t {index}" for index in range(int(_MERGES_A_TOKEN * config.vocab_size))])
+    """With a made-up tokeniser of the right size.
+
+    `keys` replace the config's metadata, and None drops one. A leading dot stands for the architecture.
+    """
+    architecture, tokens = _architecture(config), config.vocab_size
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    tokenizer = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.tokens": [f"t{index}" for index in range(tokens)],
+        "tokenizer.ggml.token_type": [int(gguf.TokenType.NORMAL)] * tokens,
+        "tokenizer.ggml.merges": [f"t {index}" for index in range(int(_MERGES_A_TOKEN * tokens))],
+    }
+    for key, value in {**_metadata(config), **tokenizer, **(keys or {})}.items():
+        if value is not None:
+            is_unsigned = type(value) is int and value >= 0
+            kind = gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(architecture * key.startswith(".") + key, value, kind)
     for name, values, kind in tensors:
         writer.add_tensor(name, values, raw_dtype=kind)
     writer.write_header_to_file()
@@ -57,20 +83,50 @@ def write(
     writer.close()
 
 
+def _architecture(config: PreTrainedConfig) -> str:
+    return config.model_type.removesuffix("_text")
+
+
+def _metadata(config: PreTrainedConfig) -> dict[str, object]:
+    keys = {key: getattr(config, name, None) for key, name in _KEYS.items()}
+    if config.model_type == "gpt2":
+        return keys | {".feed_forward_length": config.n_inner or 4 * config.hidden_size}
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    keys |= {
+        ".rope.freq_base": float(rope["rope_theta"]),
+        ".rope.freq_base_swa": config.rope_parameters.get("sliding_attention", {}).get("rope_theta"),
+        ".rope.dimension_count": int(_head_size(config) * rope.get("partial_rotary_factor", 1)),
+    }
+    if rope["rope_type"] in ("linear", "yarn"):
+        keys |= {".rope.scaling.type": rope["rope_type"]}
+        keys |= {f".rope.scaling.{key}": rope.get(name) for key, name in _SCALING_KEYS.items()}
+    return keys
+
+
+def _head_size(config: PreTrainedConfig) -> int:
+    return getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+
+
 def named_parameters(model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
-    """With matrices as (N, K), and with Llama's rotated pairs side by side."""
-    config = model.config
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == config.model_type)
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    """With matrices as (N, K), Llama's rotated pairs side by side, and one added to Gemma's norms."""
+    config, architecture = model.config, _architecture(model.config)
+    number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     for key, values in model.named_parameters():
         name = names.get_name(key, (".weight", ".bias")) or names.get_name(
             key.partition(".")[2], (".weight", ".bias")
         )
-        if config.model_type == "gpt2" and name.startswith("blk.") and values.dim() == 2:
+        if architecture == "gpt2" and name.startswith("blk.") and values.dim() == 2:
             values = values.T
-        if config.model_type == "llama" and (".attn_q." in name or ".attn_k." in name):
-            values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        if architecture in ("llama", "granite", "smollm3") and (".attn_q." in name or ".attn_k." in name):
+            values = values.unflatten(0, (-1, 2, _head_size(config) // 2)).transpose(1, 2).flatten(0, 2)
+        if architecture.startswith("gemma") and name.endswith("norm.weight"):
+            values = values + 1
         yield name, values.detach()
+
+
+def float_tensors(model: PreTrainedModel) -> list[Tensor]:
+    return [(name, values.contiguous().numpy(), None) for name, values in named_parameters(model)]
 
 
 def q4_k_m(name: str, layers: int) -> Kind:

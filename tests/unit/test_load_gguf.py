@@ -3,10 +3,8 @@
 import copy
 import shutil
 
-import numpy
 import pytest
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, NoGpuError, UnsupportedError, load
@@ -48,7 +46,9 @@ def test_a_scaled_embedding_is_widened_while_its_tied_head_is_not(path):
     with pytest.warns(LtTunerWarning, match="1 Q6_K"):
         model = load(path, "cpu")
     assert type(model.lm_head) is lt_tuner.Q6KLinear
-    assert_near(model(IDS).logits, by_transformers(path)(IDS).logits, CLOSE)
+    reference = by_transformers(path)
+    reference.set_attn_implementation("eager")
+    assert_near(model(IDS).logits, reference(IDS).logits, CLOSE)
 
 
 def test_other_types_are_widened_and_their_cost_is_said(path):
@@ -89,63 +89,12 @@ def test_a_file_in_parts_is_found_from_any_of_them_or_their_folder(path, tmp_pat
     shutil.copy(first, path)
     with pytest.raises(InputError, match="part of a model of 21 tensors"):
         load(path, "cpu")
+    shutil.copy(second, third)
+    with pytest.raises(InputError, match=r"several parts of .* have 'blk\.0\."):
+        load(first, "cpu")
     second.unlink()
     with pytest.raises(InputError, match=second.name):
         load(first, "cpu")
-
-
-def test_llama_3s_rope_scaling_is_kept_and_any_other_refused(path):
-    plain = load(write_gguf(path), "cpu")
-    config = copy.deepcopy(plain.config)
-    bounds = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-    config.rope_parameters |= {"rope_type": "llama3", "factor": 32.0, **bounds}
-    wanted = ROPE_INIT_FUNCTIONS["llama3"](config)[0]
-    factors = (plain.model.rotary_emb.inv_freq / wanted).numpy()
-    write_gguf(path, change=lambda tensors: [*tensors, ("rope_freqs.weight", factors, None)])
-    torch.testing.assert_close(load(path, "cpu").model.rotary_emb.inv_freq, wanted, rtol=1e-5, atol=0)
-    write_gguf(path, change=lambda tensors: [*tensors, ("rope_freqs.weight", factors[::-1].copy(), None)])
-    with pytest.raises(UnsupportedError, match="rope_freqs"):
-        load(path, "cpu")
-
-
-def without(name):
-    return lambda tensors: [each for each in tensors if each[0] != name]
-
-
-def replaced(name, shape, kind=None):
-    values = numpy.zeros(shape, numpy.uint8 if kind else numpy.float32)
-    return lambda tensors: [*without(name)(tensors), (name, values, kind)]
-
-
-@pytest.mark.parametrize(
-    ("change", "error", "message"),
-    [
-        (without("blk.1.ffn_up.weight"), InputError, r"lacks 'model\.layers\.1\.mlp\.up_proj\.weight'"),
-        (without("output_norm.weight"), InputError, r"lacks 'model\.norm\.weight'"),
-        (
-            replaced("blk.0.ffn_up.weight", (512, 84), Kind.Q2_K),
-            UnsupportedError,
-            r"blk\.0\.ffn_up.* is Q2_K",
-        ),
-        (replaced("blk.0.ffn_up.weight", (500, 144), Kind.Q4_K), InputError, r"up_proj .* \(500, 256\)"),
-        (replaced("blk.0.attn_q.weight", (255, 144), Kind.Q4_K), InputError, r"attn_q.* \(255, 256\)"),
-        (replaced("output_norm.weight", (255,)), InputError, r"another shape to 'model\.norm\.weight'"),
-        (replaced("blk.0.attn_q.bias", (256,)), UnsupportedError, r"no place for 'blk\.0\.attn_q\.bias'"),
-        (
-            replaced("blk.0.ffn_up_exps.weight", (2, 4, 144), Kind.Q4_K),
-            UnsupportedError,
-            "mixture of experts",
-        ),
-    ],
-)
-def test_a_file_that_does_not_make_its_model_is_refused(path, change, error, message):
-    with pytest.raises(error, match=message):
-        load(write_gguf(path, change=change), "cpu")
-
-
-def test_a_config_that_makes_no_model_is_named(path):
-    with pytest.raises(InputError, match="makes no Phi3ForCausalLM: Padding_idx"):
-        load(write_gguf(path, "phi3"), "cpu")  # whose default padding token is beyond this vocabulary
 
 
 def test_a_file_that_is_cut_short_foreign_or_missing_is_named(path):

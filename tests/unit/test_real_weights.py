@@ -33,8 +33,7 @@ def test_the_logits_are_those_of_transformers_dequantised_load(tmp_path, name, k
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
     whole, path = tmp_path / "whole.gguf", tmp_path / "model.gguf"
-    tensors = ((key, each.contiguous().numpy(), None) for key, each in gguf_files.named_parameters(original))
-    gguf_files.write(whole, original.config, tensors)
+    gguf_files.write(whole, original.config, gguf_files.float_tensors(original))
     subprocess.run(["llama-quantize", whole, path, "Q4_K_M"], check=True, capture_output=True)
     whole.unlink()
     assert {each.kind for each in read_header(path).tensors.values()} >= kinds
