@@ -7,6 +7,7 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 _POLL_S = 0.02
@@ -23,8 +24,10 @@ def replace_file(path: Path, content: bytes, draft: Path | None = None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft or path.with_name(f".lt-tuner-{secrets.token_hex(4)}.tmp")
     draft.unlink(missing_ok=True)
+    # Whoever opened the draft before it had the old file's mode could read it afterwards.
+    opener = partial(os.open, mode=0o600 if path.exists() else 0o666)
     try:
-        with draft.open("xb") as stream:
+        with open(draft, "xb", opener=opener) as stream:
             with suppress(FileNotFoundError, PermissionError):
                 old = path.stat()
                 os.fchmod(stream.fileno(), stat.S_IMODE(old.st_mode))

@@ -3,7 +3,7 @@
 import sys
 from enum import IntEnum
 
-from lt_tuner.errors import CacheError, InputError, LtTunerError, NoGpuError, printable
+from lt_tuner.errors import CacheError, InputError, NoGpuError, printable
 
 
 class ExitStatus(IntEnum):
@@ -16,12 +16,16 @@ class ExitStatus(IntEnum):
     INTERRUPTED = 130
 
 
-def status_for(error: LtTunerError) -> ExitStatus:
+def status_for(error: Exception) -> ExitStatus:
     if isinstance(error, NoGpuError):
         return ExitStatus.NO_GPU
     return ExitStatus.BAD_INPUT if isinstance(error, InputError | CacheError) else ExitStatus.FOUND_SOMETHING
 
 
 def say(message: str) -> None:
-    """Standard output is for results alone."""
-    print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
+    """Standard output is for results alone. A message that cannot be written changes no exit status."""
+    try:
+        if sys.stderr:
+            print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr, flush=True)
+    except OSError:
+        sys.stderr = None  # or Python would flush it again, and exit with 120

@@ -1,8 +1,10 @@
 """The options that commands share."""
 
+import os
 from collections.abc import Callable
 from dataclasses import fields
 from functools import wraps
+from glob import glob
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +18,8 @@ from lt_tuner.problems.rules import RULES
 
 if TYPE_CHECKING:
     from lt_tuner.workloads import Workload
+
+_MODEL_FILES = ("*config.json", "tokenizer*", "*.safetensors*", "*model*.bin", "*.gguf")
 
 
 def _problem(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -178,9 +182,18 @@ def check_destinations(context: typer.Context, *paths: Path | None) -> None:
     """Each must be writable, and be neither one of the command's inputs nor another of its outputs."""
     from lt_tuner.store.output_file import check_writable, replaced_file
 
-    taken = {replaced_file(each): "it is also given to --from" for each in workload(context).files}
+    inputs = workload(context)
+    taken = {replaced_file(each): "it is also given to --from" for each in inputs.files}
+    if inputs.model is not None:
+        taken |= {replaced_file(each): "it is a part of --model" for each in _model_files(inputs.model)}
     for path in filter(None, paths):
         check_writable(path)
         if (file := replaced_file(path)) and file in taken:
             raise InputError(f"cannot write {path}: {taken[file]}")
         taken[file] = "it is given for two outputs"
+
+
+def _model_files(model: str | os.PathLike[str]) -> list[Path]:
+    path = Path(os.path.expanduser(model))
+    folder = path.parent if os.path.isfile(path) else path
+    return [path, *(folder / name for pattern in _MODEL_FILES for name in glob(pattern, root_dir=folder))]

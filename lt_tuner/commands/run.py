@@ -1,5 +1,6 @@
 """`lt-tuner run`."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from lt_tuner.problems.workload_entry import WorkloadEntry, costliest_first
 
 if TYPE_CHECKING:
     from lt_tuner.api import SearchRun
-    from lt_tuner.programs.journal import Totals
+    from lt_tuner.programs.collector import Totals
 
 _MOST_LISTED = 10
 
@@ -39,54 +40,51 @@ def run(
     from lt_tuner.api import check_seconds, device_index
     from lt_tuner.programs.child import exit_like
     from lt_tuner.programs.misses import in_ranges, search_command, search_for
+    from lt_tuner.programs.misses_file import MissesFile
     from lt_tuner.programs.routed_run import run_routed
     from lt_tuner.store.locations import user_cache
-    from lt_tuner.store.output_file import write_workload
 
     if not tune and (budget is not None or total_budget is not None):
         raise InputError("--budget and --total-budget go with --tune")
     check_seconds("budget", budget)
     check_seconds("total budget", total_budget)
+    _refuse_deterministic_modes(command)
     index, cache = device_index(device), cache and user_cache(cache)
     if not shutil.which(command[0]):
         say(f"error: {command[0]!r} is no program that can be run; a script needs `python` before it")
         raise typer.Exit(ExitStatus.NO_SUCH_COMMAND)
-    file = _emptied(misses)
+    file = MissesFile(misses)
     try:
         status, totals = run_routed(command, file, cache)
     except OSError as error:
         say(f"error: cannot run {command[0]!r}: {error.strerror}")
-        if misses is None:
-            file.unlink()
         raise typer.Exit(ExitStatus.CANNOT_RUN) from None
     untuned = [WorkloadEntry(*each) for each in totals.untuned.items()]
     entries, own_status = in_ranges(untuned), ExitStatus.FINE
+    saved, troubles = file.save(entries)
     _summarise(totals, entries)
+    for message in troubles:
+        say(f"warning: {message}")
     try:
-        write_workload(file, entries)
         if tune and entries:
             own_status, is_done = _tune(search_for(entries, budget, total_budget), cache, index)
             entries = [] if is_done else entries
-    except LtTunerError as error:
+    except (LtTunerError, OSError) as error:
         say(f"error: {error}")
         own_status = status_for(error)
-    if entries:
-        say(f"The misses are saved. To tune them: {search_command(file, cache)}")
-    elif misses is None:
-        file.unlink(missing_ok=True)
+    if not entries:
+        file.remove_if_temporary()
+    elif saved:
+        say(f"The misses are saved. To tune them: {search_command(saved, cache)}")
     exit_like(status or own_status)
 
 
-def _emptied(given: Path | None) -> Path:
-    from lt_tuner.programs.misses import new_misses_file
-    from lt_tuner.store.output_file import replaced_file, write_text
-
-    if given is None:
-        return new_misses_file()
-    if (file := replaced_file(given)) is None:
-        raise InputError(f"--misses must name an ordinary file, which {given} is not")
-    write_text(file, "")
-    return file
+def _refuse_deterministic_modes(command: Sequence[str]) -> None:
+    """vLLM's and SGLang's promise that a row's bits do not depend on M, which routing would break."""
+    variable, option = "VLLM_BATCH_INVARIANT", "--enable-deterministic-inference"
+    is_set = os.environ.get(variable, "").strip() not in ("", "0") or f"{variable}=1" in command
+    if mode := variable if is_set else option if option in command else None:
+        raise InputError(f"{mode} needs the engine's own products, so run the program without lt-tuner")
 
 
 def _summarise(totals: "Totals", entries: Sequence[WorkloadEntry]) -> None:

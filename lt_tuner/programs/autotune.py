@@ -12,10 +12,10 @@ from lt_tuner.api import check_seconds, device_index
 from lt_tuner.errors import CacheError, LtTunerWarning, NoGpuError
 from lt_tuner.integrations.route_torch import Switch, route_torch
 from lt_tuner.problems.workload_entry import WorkloadEntry
-from lt_tuner.programs.misses import complaints, in_ranges, new_misses_file, search_command, search_for
+from lt_tuner.programs.misses import complaints, in_ranges, search_command, search_for
+from lt_tuner.programs.misses_file import MissesFile
 from lt_tuner.routing.router import ROUTER
 from lt_tuner.store.locations import PathLike, user_cache
-from lt_tuner.store.output_file import write_workload
 
 
 @contextmanager
@@ -63,10 +63,12 @@ def _tune(
     is_done = not messages and all(each.records for each in run.outcomes)
     messages += complaints(run.outcomes)
     if not is_done:
-        write_workload(file := new_misses_file(), entries)
-        messages.append(
-            f"the misses are saved. To tune the rest on a free card: {search_command(file, cache)}"
-        )
+        file, troubles = MissesFile(None).save(entries)
+        messages += troubles
+        if file:
+            messages.append(
+                f"the misses are saved. To tune the rest on a free card: {search_command(file, cache)}"
+            )
     return messages
 
 

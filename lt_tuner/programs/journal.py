@@ -1,78 +1,78 @@
-"""The hits and misses of a program's processes, in files that outlast a process however it ends.
+"""How a process of `lt-tuner run` reports its hits and misses, so that they outlast it however it ends.
 
-Each process counts in a file that it has mapped, and notes what each cell counts on a line of another.
+It tells the run of each new kind of miss over a socket, and counts in memory that it shares with the run.
+It keeps no file and no descriptor, so it needs no rights, and the program can remove or close nothing of it.
 """
 
 import ctypes
 import json
 import mmap
 import os
-import tempfile
-from collections import Counter
-from dataclasses import asdict, dataclass, field
-from itertools import count
-from pathlib import Path
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import NamedTuple
 
 from lt_tuner.problems import Problem
-from lt_tuner.problems.limits import MAX_NAMED_MISSES
-from lt_tuner.problems.workload_entry import WorkloadEntry
 
-_CELL_BYTES = ctypes.sizeof(ctypes.c_int64)
-_CELLS = 2 * MAX_NAMED_MISSES  # with room for the misses that name no problem
+CELL_BYTES = 64  # a cache line, so that processes do not slow each other
+PATIENCE_S = 10
+_PAUSE_S = 120
 
 
-@dataclass
-class Totals:
-    processes: int = 0
-    hits: int = 0
-    defaults: int = 0
-    reasons: Counter[str] = field(default_factory=Counter)
-    untuned: Counter[Problem] = field(default_factory=Counter)
-    is_full: bool = False  # so that some problems went unnamed
+class Address(NamedTuple):
+    """Any user can connect to an abstract socket, or take its name later, so each end must know a secret."""
+
+    name: str
+    greeting: str
+    answer: str
 
 
 class Journal:
-    def __init__(self, directory: Path, misses: Path) -> None:
-        self._directory, self._misses, self._pid = directory, misses, 0
+    def __init__(self, address: Address, complain: Callable[[str], None]) -> None:
+        self._address, self._complain = address, complain
+        self._cells: int | None = None
+        self._resumes_at, self._has_complained = 0.0, False
 
     def cell(self, reason: str | None, by_default: bool, untuned: Problem | None) -> ctypes.c_int64:
-        """A new one, for misses with that reason, or for hits."""
-        if self._pid != os.getpid():  # a forked process still counts in its parent's older cells
-            self._open()
-        number = next(self._numbers)
-        if untuned:
-            _append(self._misses, WorkloadEntry(untuned).as_json())
-        _append(self._index, [number, reason, by_default, untuned and asdict(untuned)])
-        return ctypes.c_int64.from_buffer(self._cells, number * _CELL_BYTES)
+        """A new one, for misses with that reason, or for hits. It never raises an error into the program."""
+        if time.monotonic() >= self._resumes_at:
+            try:
+                return self._ask([os.getpid(), reason, by_default, untuned and asdict(untuned)])
+            except Exception as error:
+                if isinstance(error, TimeoutError):
+                    self._resumes_at = time.monotonic() + _PAUSE_S
+                has_outlived_the_run = self._cells and isinstance(error, ConnectionError)
+                if not (has_outlived_the_run or self._has_complained):
+                    self._has_complained = True
+                    self._complain(f"process {os.getpid()} cannot report some of its misses: {error}")
+        return ctypes.c_int64()
 
-    def _open(self) -> None:
-        descriptor, name = tempfile.mkstemp(".cells", dir=self._directory)
-        with open(descriptor, "r+b") as file:
-            file.write(bytes(_CELLS * _CELL_BYTES))  # on a full disk, a sparse file would crash a later count
-            file.flush()
-            self._cells = mmap.mmap(descriptor, 0)
-        self._index, self._numbers, self._pid = Path(name).with_suffix(".index"), count(), os.getpid()
+    def _ask(self, note: object) -> ctypes.c_int64:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as run:
+            run.settimeout(PATIENCE_S)
+            run.connect(f"\0{self._address.name}")
+            run.send(self._address.greeting.encode(), socket.MSG_NOSIGNAL)
+            if run.recv(256) != self._address.answer.encode():
+                raise ConnectionRefusedError("the run has ended")
+            run.send(json.dumps(note).encode(), socket.MSG_NOSIGNAL)
+            offset, descriptors, _, _ = socket.recv_fds(run, 256, 1)
+        if not descriptors:
+            return ctypes.c_int64()
+        try:
+            self._cells = self._cells or _mapped(descriptors[0])
+        finally:
+            os.close(descriptors[0])
+        return ctypes.c_int64.from_address(self._cells + int(offset))
 
 
-def _append(path: Path, value: object) -> None:
-    """In one write, so that the lines of several processes do not mix."""
-    with path.open("ab", buffering=0) as file:
-        file.write(f"{json.dumps(value)}\n".encode())
-
-
-def read_journals(directory: Path) -> Totals:
-    totals = Totals()
-    for index in directory.glob("*.index"):
-        *lines, _ = index.read_bytes().split(b"\n")
-        cells = memoryview(index.with_suffix(".cells").read_bytes()).cast("q")
-        totals.processes += 1
-        totals.is_full |= len(lines) > MAX_NAMED_MISSES
-        for number, reason, by_default, untuned in map(json.loads, lines):
-            if reason is None:
-                totals.hits += cells[number]
-            elif calls := cells[number]:
-                totals.reasons[reason] += calls
-                totals.defaults += calls * by_default
-                if untuned:
-                    totals.untuned[Problem(**untuned)] += calls
-    return totals
+def _mapped(descriptor: int) -> int:
+    """For the life of the process. Python's own `mmap` would keep a descriptor open."""
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_ssize_t
+    size, access = ctypes.c_size_t(os.fstat(descriptor).st_size), mmap.PROT_READ | mmap.PROT_WRITE
+    address: int = function(None, size, access, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address

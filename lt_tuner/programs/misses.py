@@ -1,8 +1,6 @@
 """Turns a program's misses into searches."""
 
-import os
 import shlex
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -61,12 +59,6 @@ def search_for(
 def complaints(outcomes: Sequence[Outcome]) -> list[str]:
     failed = (each for each in outcomes if each.status == "failed")
     return [*remarks(outcomes), *(f"could not tune {each.problem}: {each.failure}" for each in failed)]
-
-
-def new_misses_file() -> Path:
-    descriptor, name = tempfile.mkstemp(".json", "lt-tuner-misses-")
-    os.close(descriptor)
-    return Path(name)
 
 
 def search_command(misses: Path, cache: Path | None) -> str:

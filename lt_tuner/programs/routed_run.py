@@ -3,28 +3,29 @@
 import ctypes
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from lt_tuner.programs.child import run_child
-from lt_tuner.programs.journal import Totals, read_journals
-from lt_tuner.store.locations import CACHE_VARIABLE
+from lt_tuner.programs.collector import Collector, Totals
+from lt_tuner.programs.misses_file import MissesFile
+from lt_tuner.store.locations import CACHE_VARIABLE, user_cache
 
 _STARTUP = Path(__file__).absolute().with_name("startup")
 
 
-def run_routed(command: Sequence[str], misses: Path, cache: Path | None) -> tuple[int, Totals]:
-    """Returns `run_child`'s status. Each new miss is appended to `misses`."""
-    with tempfile.TemporaryDirectory(prefix="lt-tuner-run-", ignore_cleanup_errors=True) as directory:
-        settings = {"directory": directory, "misses": str(misses), "on_cpu": not has_driver()}
+def run_routed(command: Sequence[str], misses: MissesFile, cache: Path | None) -> tuple[int, Totals]:
+    """Returns `run_child`'s status. Each new miss is added to `misses`."""
+    if os.environ.get(CACHE_VARIABLE):
+        cache = user_cache(cache)  # which is absolute, since the program may change its directory
+    with Collector(misses.add) as collector:
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
-            "LT_TUNER_RUN": json.dumps(settings),
+            "LT_TUNER_RUN": json.dumps({"address": collector.address, "on_cpu": not has_driver()}),
             **({CACHE_VARIABLE: str(cache)} if cache else {}),
         }
-        return run_child(command, environment), read_journals(Path(directory))
+        return run_child(command, environment), collector.totals()
 
 
 def has_driver() -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 
 from lt_tuner.errors import CacheError
@@ -128,7 +129,9 @@ def _sound(places: Iterable[tuple[CacheFile, str]], complain: Complain) -> Itera
 
 def _of_other_libraries(directories: Sequence[Path], target: Target, complain: Complain) -> list[CacheFile]:
     pattern = target.file_name_for("*")
-    paths = [path for each in directories for path in each.glob(pattern) if path.name != target.file_name]
+    # Unlike `Path.glob`, this passes over a directory that the user may not reach.
+    listed = (each / name for each in directories for name in glob(pattern, root_dir=each))
+    paths = [path for path in listed if path.name != target.file_name]
     found = [file for file in _read_all(paths, complain) if file.target.hardware == target.hardware]
 
     def distance(file: CacheFile) -> tuple[bool, int]:

@@ -26,7 +26,7 @@ def shipped_cache() -> Path:
     """The records that come with lt-tuner: inside an installed package, or beside a checkout's."""
     package = Path(__file__).resolve().parents[1]
     installed = package / "shipped"
-    return installed if installed.is_dir() else package.parent / "cache"
+    return installed if os.path.isdir(installed) else package.parent / "cache"
 
 
 def lookup_order(directory: PathLike | None = None) -> list[Path]:

@@ -18,7 +18,7 @@ from lt_tuner.integrations import route_torch
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.problems.workload_entry import WorkloadEntry
 from lt_tuner.programs.attach import attach
-from lt_tuner.programs.journal import read_journals
+from lt_tuner.programs.collector import Collector
 from lt_tuner.programs.misses import in_ranges
 from lt_tuner.workloads import Workload
 from tests.helpers import integers, problem
@@ -108,12 +108,13 @@ def test_a_view_that_no_plan_could_read_is_not_tuned(cache):
     assert (dispatcher.stats()["reasons"], cache.exists()) == ({"no record": 1}, False)
 
 
-def test_a_run_counts_an_untuned_kernel_of_ours_as_a_miss(solvers, tmp_path, monkeypatch):
+def test_a_run_counts_an_untuned_kernel_of_ours_as_a_miss(solvers, monkeypatch):
     monkeypatch.setattr(cpu_solvers.CpuSolver, "default", lambda *_: {"does": "right", "us": 50})
-    attach(tmp_path, tmp_path / "misses.json", on_cpu=True)
-    mlp()(integers(8, 64))
-    torch.bmm(integers(4, 1, 64), integers(64, 16).expand(4, 64, 16))
-    totals = read_journals(tmp_path)
+    with Collector(lambda problem: None) as collector:
+        attach(collector.address, True, pytest.fail)
+        mlp()(integers(8, 64))
+        torch.bmm(integers(4, 1, 64), integers(64, 16).expand(4, 64, 16))
+        totals = collector.totals()
     assert totals.reasons == {"no record": 2, "strided view": 1}
     assert (totals.hits, totals.defaults, len(totals.untuned)) == (0, 2, 2)
 

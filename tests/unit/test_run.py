@@ -180,6 +180,8 @@ def test_standard_input_and_nohup_reach_the_program(program):
         (["--budget", "1", "--", "true"], 2, "go with --tune"),
         (["--tune", "--total-budget", "0", "--", "true"], 2, "positive number of seconds"),
         (["--misses", "-", "--", "true"], 2, "ordinary file"),
+        (["--", "env", "VLLM_BATCH_INVARIANT=1", "true"], 2, "the engine's own products"),
+        (["--", "true", "--enable-deterministic-inference"], 2, "the engine's own products"),
     ],
 )
 def test_bad_arguments_are_refused_before_the_program_starts(arguments, status, message):

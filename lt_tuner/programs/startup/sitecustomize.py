@@ -8,6 +8,7 @@ import importlib.util
 import json
 import os
 import sys
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ class _AfterTorch:
 
     def __init__(self, settings: Any) -> None:
         self._settings, self._is_finding, self._depth = settings, False, 0
+        self._stderr = _stderr()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         # If a module of ours is importing torch, that module must be whole before we import it too.
@@ -47,9 +49,23 @@ class _AfterTorch:
 
     def _attach(self) -> None:
         try:
-            importlib.import_module("lt_tuner.programs.attach").attach(**self._settings)
+            importlib.import_module("lt_tuner.programs.attach").attach(
+                **self._settings, complain=self._complain
+            )
         except Exception as error:
-            print(f"lt-tuner: products under {sys.executable} are not routed: {error!r}", file=sys.stderr)
+            self._complain(f"products under {sys.executable} are not routed: {error!r}")
+
+    def _complain(self, message: str) -> None:
+        """Not through `sys.stderr`, whose failure to flush would change the exit status."""
+        if self._stderr and self._stderr == _stderr():  # else the descriptor may be a file of the program's
+            with suppress(OSError):
+                os.write(2, os.fsencode(f"lt-tuner: {message}\n"))
+
+
+def _stderr() -> Any:
+    with suppress(OSError):
+        found = os.fstat(2)
+        return found.st_dev, found.st_ino
 
 
 def _start() -> None:
