@@ -43,6 +43,12 @@ KNOWN = (
         "a beta and a zero scale of C. No plan of lt-tuner's has any of those",
     ),
     Fault(
+        range(130100, 130101),
+        range(9, 10),
+        "an FP8 product with N = 1 and a scale for each row writes only its first row. "
+        "lt-tuner uses its own kernel there",
+    ),
+    Fault(
         range(120000, 140000),
         range(9, 10),
         "under a partial MPS share of a Hopper card, large clusters are reported to leave output unwritten. "

@@ -9,10 +9,11 @@ import torch
 from lt_tuner.cuda import cublaslt_shapes, nvrtc
 from lt_tuner.cuda.aside import aside
 from lt_tuner.cuda.device import Card, card
+from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.ops.quantised import fp8_operands, skinny
 from lt_tuner.ops.quantised.fp8_operands import library_problem
 from lt_tuner.problems import Problem
-from lt_tuner.problems.problem import ceil_div
+from lt_tuner.problems.problem import ceil_div, itemsize
 from lt_tuner.problems.scale_modes import TILED
 from lt_tuner.solvers.base import Bindings, Plan, Space
 from lt_tuner.solvers.cublaslt.algorithm import Fields, first_safe, to_config
@@ -39,6 +40,10 @@ class Fp8CublasLtSolver(CublasLtSolver):
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
         if problem.scale_mode in TILED or (problem.m <= _MOST_SKINNY_TOKENS and skinny.takes(problem)):
+            return None
+        # The manual asks for aligned output rows. With N = 1 and a scale for each row, the heuristic offers
+        # an algorithm all the same, which writes only the first row.
+        if problem.n * itemsize(problem.out_dtype) % ALIGNMENT:
             return None
         # Some versions' heuristic spoils a capture on its own thread.
         return aside(device, partial(_untuned_pick, library_problem(problem), device))
