@@ -154,6 +154,12 @@ def has_kernel(operator: str, backend: str) -> bool:
     return exists and torch._C._dispatch_has_kernel_for_dispatch_key(operator, backend)
 
 
+def python_native_operators() -> set[str]:
+    """The operators for which torch itself registers kernels written in Python, as newer versions do."""
+    native = getattr(torch.backends, "python_native", None)
+    return {each for dsl in native.all_dsls for each in native.get_dsl_operations(dsl)} if native else set()
+
+
 def spin(cycles: int) -> None:
     """Holds the current stream for a number of clock cycles."""
     torch.cuda._sleep(cycles)

@@ -11,7 +11,8 @@ import torch
 
 from lt_tuner.cuda import torch_state
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.call import Function, Tensors, check_tensors
+from lt_tuner.ops.call import Function, Tensors, check_tensors, torch_only
+from lt_tuner.routing import end_of_k
 from lt_tuner.routing.outputs import check_like, check_no_grad
 from lt_tuner.routing.router import ROUTER
 
@@ -52,18 +53,27 @@ def _in_torch(function: Function, tensors: Tensors, *options: Any) -> torch.Tens
         return function.describe(tensors, *options).through_torch(*tensors)
 
 
+def _guarded(function: Function, tensors: Tensors, *options: Any) -> torch.Tensor:
+    with torch_state.autocast_off(tensors[0].device.type):
+        return ROUTER.dispatch(torch_only(function), options, tensors, None)
+
+
 def _like_torch(function: Function, tensors: Tensors, *options: Any) -> torch.Tensor:
     result = _in_torch(function, tensors, *options)
     return result.new_empty(result.shape)
 
 
 def _gradients(
-    function: Function, gradient: torch.Tensor, wanted: Sequence[int], tensors: Tensors, *options: Any
+    compute: Callable[..., torch.Tensor],
+    gradient: torch.Tensor,
+    wanted: Sequence[int],
+    tensors: Tensors,
+    *options: Any,
 ) -> list[torch.Tensor]:
-    """Of the tensors at the `wanted` places."""
+    """The gradients of the tensors at the `wanted` places."""
     with torch_state.autograd_on():
         inputs = [each.detach().requires_grad_(place in wanted) for place, each in enumerate(tensors)]
-        result = _in_torch(function, inputs, *options)
+        result = compute(inputs, *options)
         found = torch.autograd.grad(
             result, [inputs[place] for place in wanted], gradient, materialize_grads=True
         )
@@ -81,10 +91,22 @@ def _save(ctx: Any, inputs: Sequence[Any], output: object) -> None:
     ctx.options = inputs[1:]
 
 
+def _may_be_traced(function: Function, tensors: Tensors, *options: Any) -> bool:
+    """Whether the compiler may see the backward pass, whose products then escape the split-K probe."""
+    if function.fake:
+        return False
+    call, device = function.describe(tensors, *options), tensors[0].device
+    if call.problem is None:  # its sizes are symbolic
+        return not end_of_k.is_exposed(device)
+    return not (end_of_k.product_is_suspect(call, device) or end_of_k.gradients_are_suspect(call, device))
+
+
 def _backward(
-    gradients: Callable[..., list[torch.Tensor]], ctx: Any, gradient: torch.Tensor
+    function: Function, operator: Callable[..., list[torch.Tensor]], ctx: Any, gradient: torch.Tensor
 ) -> tuple[Any, ...]:
     tensors, needed = list(ctx.saved_tensors), ctx.needs_input_grad[0]
+    is_traced = _may_be_traced(function, tensors, *ctx.options)
+    gradients = partial(_gradients, partial(_in_torch, function)) if is_traced else operator
     found = iter(
         gradients(gradient, [place for place, each in enumerate(needed) if each], tensors, *ctx.options)
     )
@@ -102,15 +124,13 @@ def _define(schema: str, run: Callable[..., object], empty: Callable[..., object
 def _register(function: Function) -> None:
     name, arguments = function.name, f"Tensor[] tensors, {function.options}".rstrip(", ")
     run, empty = partial(_run, function), function.fake or partial(_like_torch, function)
-    gradients: Callable[..., list[torch.Tensor]] = partial(_gradients, function)
-    if function.fake:
-        schema = f"{name}_backward(Tensor gradient, int[] wanted, {arguments}) -> Tensor[]"
-        gradients = _define(schema, gradients, _like_gradients)
+    schema = f"{name}_backward(Tensor gradient, int[] wanted, {arguments}) -> Tensor[]"
+    gradients = _define(schema, partial(_gradients, partial(_guarded, function)), _like_gradients)
     # Two operators, so that inference does not pay for autograd's wrapper.
     _define(f"{name}({arguments}) -> Tensor", run, empty)
     with_grad = _define(f"{name}_with_grad({arguments}) -> Tensor", run, empty)
     torch.library.register_autograd(
-        with_grad, partial(_backward, gradients), setup_context=_save, lib=_library
+        with_grad, partial(_backward, function, gradients), setup_context=_save, lib=_library
     )
 
 

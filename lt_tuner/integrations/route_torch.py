@@ -16,18 +16,16 @@ from typing import Any, NoReturn
 import torch
 
 from lt_tuner.cuda.driver import this_thread
-from lt_tuner.cuda.torch_state import has_kernel, never_compiled
+from lt_tuner.cuda.torch_state import has_kernel, never_compiled, python_native_operators
 from lt_tuner.errors import InputError, UnsupportedError
 from lt_tuner.integrations.linear_forward import replace_forward
-from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops import ATEN_EQUIVALENTS, ATEN_PRODUCTS, from_aten
 from lt_tuner.ops.call import Call, Function, Miss, Tensors, Translate
 from lt_tuner.ops.matmul.aten import WITH_AN_ADDEND, unrouted
 from lt_tuner.routing import bypass, end_of_k
 from lt_tuner.routing.router import ROUTER
 
 BACKEND = "CUDA"
-
-_EQUIVALENT = {name: translate for each in OPERATIONS.values() for name, translate in each.aten.items()}
 
 _lock = threading.Lock()
 _switches: set["Switch"] = set()
@@ -66,16 +64,22 @@ class _DeclinedError(Exception):
 def _override() -> None:
     library, originals = torch.library.Library("aten", "IMPL"), dict[str, bypass.Kernel]()
     _in_place.callback(library._destroy)
-    guarded = WITH_AN_ADDEND if end_of_k.torch_has_the_fault() else ()
+    guards, shared = end_of_k.torch_has_the_fault(), python_native_operators()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in {*_EQUIVALENT, *guarded}:
-            translate = _translation(name, name in guarded)
-            for operator in _overloads(name, name in guarded):
-                original = torch.library.get_kernel(f"aten::{operator}", BACKEND).call_boxed
-                originals[operator], in_place = original, operator == f"{name}_"
-                kernel = _kernel(partial(unrouted, name) if in_place else translate, original, in_place)
-                library.impl(operator, never_compiled(kernel), BACKEND, with_keyset=True, allow_override=True)
+        for name in ATEN_PRODUCTS if guards else ATEN_EQUIVALENTS:
+            translate = partial(from_aten, name) if guards else ATEN_EQUIVALENTS[name]
+            for operator in _overloads(name, guards and name in WITH_AN_ADDEND):
+                in_place = operator == f"{name}_"
+                own = partial(unrouted, name) if in_place else translate
+                if operator in shared:
+                    key, original = "BackendSelect", _redispatching(operator)
+                    kernel = _on_backend(_kernel(own, original, in_place), original)
+                else:
+                    key, original = BACKEND, torch.library.get_kernel(f"aten::{operator}", BACKEND).call_boxed
+                    kernel = _kernel(own, original, in_place)
+                originals[operator] = original
+                library.impl(operator, never_compiled(kernel), key, with_keyset=True, allow_override=True)
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, BACKEND))
     bypass.replaced[BACKEND.lower()] = bypass.Kernels(keys, originals["mm"], originals["addmm"])
     _in_place.callback(bypass.replaced.clear)
@@ -88,13 +92,27 @@ def _overloads(name: str, in_place_too: bool) -> list[str]:
     return [each for each in operators if has_kernel(f"aten::{each}", BACKEND)]
 
 
-def _translation(name: str, is_guarded: bool) -> Translate:
-    equivalent = _EQUIVALENT.get(name, lambda *_, **__: None)
-    if not is_guarded:
-        return equivalent
-    return lambda *arguments, **keywords: (
-        equivalent(*arguments, **keywords) or unrouted(name, *arguments, **keywords)
+def _redispatching(operator: str) -> bypass.Kernel:
+    """Runs whichever kernel the backend has at the time.
+
+    torch swaps its `python_native` kernels whenever their settings change. A kernel of ours in the same place
+    would then call one that is gone, or be called after it had gone, so ours goes one dispatch key higher.
+    """
+    name, _, overload = operator.partition(".")
+    redispatch = getattr(getattr(torch.ops.aten, name), overload or "default").redispatch
+    return lambda keys, *arguments, **keywords: redispatch(
+        keys.remove(torch.DispatchKey.BackendSelect), *arguments, **keywords
     )
+
+
+def _on_backend(kernel: bypass.Kernel, original: bypass.Kernel) -> bypass.Kernel:
+    backend = getattr(torch.DispatchKey, BACKEND)
+
+    def select(keys: Any, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        is_ours = keys.remove(torch.DispatchKey.BackendSelect).highestPriorityTypeId() == backend
+        return (kernel if is_ours else original)(keys, *arguments, **keywords)
+
+    return select
 
 
 def _kernel(translate: Translate, original: Callable[..., Any], in_place: bool) -> Callable[..., Any]:

@@ -1,11 +1,15 @@
 """The operations, a folder for each: its mathematics, its calls, its solvers and its kernels."""
 
+from typing import Any
+
 from lt_tuner.ops.base import Operation
+from lt_tuner.ops.call import Request
 from lt_tuner.ops.cumsum.op import Cumsum
 from lt_tuner.ops.experts.op import Experts
 from lt_tuner.ops.fp8_linear.op import Fp8Linear, W8A16Linear
 from lt_tuner.ops.fused.op import FusedProduct
 from lt_tuner.ops.grouped.op import GroupedMatmul
+from lt_tuner.ops.matmul.aten import WITH_AN_ADDEND, unrouted
 from lt_tuner.ops.matmul.op import Matmul
 from lt_tuner.ops.nvfp4_gemv.op import Nvfp4Gemv
 from lt_tuner.ops.quantised.op import Nvfp4DualGemm, Nvfp4Linear, Nvfp4Matmul, Q4KLinear, Q6KLinear
@@ -31,3 +35,13 @@ OPERATIONS |= {
     each.name: each
     for each in map(FusedProduct, (Matmul(), W8A16Linear(), Q4KLinear(), Q6KLinear(), Nvfp4Linear()))
 }
+
+# torch's operators that a function of ours computes, and then all of those that multiply with cuBLASLt.
+ATEN_EQUIVALENTS = {name: translate for each in OPERATIONS.values() for name, translate in each.aten.items()}
+ATEN_PRODUCTS = tuple(dict.fromkeys((*ATEN_EQUIVALENTS, *WITH_AN_ADDEND)))
+
+
+def from_aten(name: str, *arguments: Any, **keywords: Any) -> Request | None:
+    """A call to one of `ATEN_PRODUCTS` as a call to the router, which guards it even without a plan."""
+    request = ATEN_EQUIVALENTS[name](*arguments, **keywords) if name in ATEN_EQUIVALENTS else None
+    return request or (unrouted(name, *arguments, **keywords) if name in WITH_AN_ADDEND else None)

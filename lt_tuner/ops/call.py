@@ -1,8 +1,9 @@
 """A public function's arguments, understood."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -106,6 +107,28 @@ Request = tuple[Function, tuple[Any, ...], Tensors]
 
 # The arguments of one of torch's operators -> the same call to ours, if there is such a call.
 Translate = Callable[..., Request | None]
+
+# (function, options, tensors, out) -> result, as the router has it.
+Dispatch = Callable[..., torch.Tensor]
+
+
+@cache
+def torch_only(function: Function) -> Function:
+    """The same function, never tuned or counted. The router still keeps it from cuBLASLt's split-K bug."""
+
+    def composed(compose: Callable[..., torch.Tensor], dispatch: Dispatch, *tensors: torch.Tensor) -> Any:
+        return compose(lambda part, *others: dispatch(torch_only(part), *others), *tensors)
+
+    def describe(tensors: Tensors, *options: object) -> Call:
+        call = function.describe(tensors, *options)
+        return replace(
+            call,
+            untunable=call.untunable or Miss.UNSUPPORTED,
+            is_counted=False,
+            composed=call.composed and partial(composed, call.composed),
+        )
+
+    return replace(function, describe=describe)
 
 
 def check_tensors(names: str, values: Sequence[object]) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from lt_tuner.cuda.torch_state import autocast_dtype, is_observed, is_wrapper, precision_switches
+from lt_tuner.cuda.torch_state import autocast_dtype, is_observed, is_wrapper, needs_grad, precision_switches
 from lt_tuner.errors import CudaError
 from lt_tuner.ops.call import Miss, Tensors
 from lt_tuner.routing import end_of_k
@@ -45,12 +45,16 @@ def choose_route(context: CallContext, plans: Plans | None, tensors: Tensors, di
             else chosen
         )
 
-    dtypes = {problem.dtype, *["fp16"] * call.follows_autocast}
-    if call.asks_cublas and any(
-        end_of_k.is_suspect(replace(problem, dtype=each), context.device) for each in dtypes
-    ):
-        return _ProbingRoute(end_of_k.Probe(call, tensors), route, context)
-    return route(False)
+    probe = partial(end_of_k.Probe, call, tensors)
+    if end_of_k.product_is_suspect(call, context.device):
+        chosen: Route = _ProbingRoute(probe(), route, context)
+    else:
+        chosen = route(False)
+    # A call that declines is below autograd, in a kernel through which the backward pass comes too.
+    if not call.decline and end_of_k.gradients_are_suspect(call, context.device):
+        checked = _ProbingRoute(probe(), lambda wrong: route(True) if wrong else chosen, context, True)
+        return _GradientRoute(chosen, checked)
+    return chosen
 
 
 def _route(context: CallContext, plans: Plans, found_wrong: bool) -> Route:
@@ -83,8 +87,14 @@ def _plan_route(context: CallContext, loaded: LoadedPlan, missed: Miss | None = 
 class _ProbingRoute(Route):
     """For a K that torch may cut short. What a probe finds holds until torch's settings change."""
 
-    def __init__(self, probe: end_of_k.Probe, route: Callable[[bool], Route], context: CallContext) -> None:
-        self._probe, self._route = probe, route
+    def __init__(
+        self,
+        probe: end_of_k.Probe,
+        route: Callable[[bool], Route],
+        context: CallContext,
+        in_backward: bool = False,
+    ) -> None:
+        self._probe, self._route, self._in_backward = probe, route, in_backward
         self._autocast_type = context.device.type if context.call.follows_autocast else ""
         self._routes: dict[object, Route] = {}
 
@@ -102,11 +112,29 @@ class _ProbingRoute(Route):
         autocast = autocast_dtype(self._autocast_type) if out is None else None
         if (key := (autocast, precision_switches(autocast or tensors[0].dtype)())) not in self._routes:
             try:
-                found_wrong = self._probe.finds_fault(autocast)
+                found_wrong = self._probe.finds_fault(autocast, self._in_backward)
             except RuntimeError:
                 return None
             self._routes[key] = self._route(found_wrong)
         return self._routes[key]
+
+
+class _GradientRoute(Route):
+    """Takes another route for the calls that need gradients."""
+
+    def __init__(self, usual: Route, with_gradients: Route) -> None:
+        self._usual, self._with_gradients = usual, with_gradients
+
+    def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor:
+        return self._route_for(tensors).run(tensors, out)
+
+    def fast_path(self, tensors: Tensors, matches: Matches) -> FastPath:
+        if any(each.requires_grad for each in tensors):
+            matches = while_unchanged(torch.is_grad_enabled, matches)
+        return self._route_for(tensors).fast_path(tensors, matches)
+
+    def _route_for(self, tensors: Tensors) -> Route:
+        return self._with_gradients if needs_grad(tensors) else self._usual
 
 
 class _RetryingRoute(Route):

@@ -1,7 +1,8 @@
 """Finds out whether torch drops the end of K on a call, by making that call on data that shows it."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -16,6 +17,7 @@ from lt_tuner.ops.call import Call, Tensors
 from lt_tuner.problems import Problem
 
 _NONZERO_BYTE = 0x7E  # as two FP4 values, and as an e4m3 or e8m0 scale
+_DIFFERENTIABLE = ("fp16", "bf16", "tf32")
 
 
 @cache
@@ -26,10 +28,34 @@ def torch_has_the_fault(capability: tuple[int, int] | None = None) -> bool:
         return True  # a library whose version is unknown is not trusted
 
 
+def is_exposed(device: torch.device) -> bool:
+    """Whether torch's products on that device can have the bug at all."""
+    return device.type == "cuda" and torch_has_the_fault(card(device.index).capability)
+
+
 def is_suspect(problem: Problem, device: torch.device) -> bool:
-    if device.type != "cuda" or not torch_has_the_fault((gpu := card(device.index)).capability):
-        return False
-    return faults.may_drop_end_of_k(problem, gpu.sm_count)
+    return is_exposed(device) and faults.may_drop_end_of_k(problem, card(device.index).sm_count)
+
+
+def product_is_suspect(call: Call, device: torch.device) -> bool:
+    return any(is_suspect(each, device) for each in _library_problems(call))
+
+
+def gradients_are_suspect(call: Call, device: torch.device) -> bool:
+    """Whether the backward pass, whose products sum along N and along M, may meet the bug."""
+    return any(
+        is_suspect(replace(each, m=m, n=n, k=k), device)
+        for each in _library_problems(call)
+        if each.dtype in _DIFFERENTIABLE
+        for m, n, k in ((each.m, each.k, each.n), (each.n, each.k, each.m))
+    )
+
+
+def _library_problems(call: Call) -> list[Problem]:
+    """What torch may ask of cuBLASLt for this call, with or without autocast."""
+    if not (call.asks_cublas and (problem := call.problem)):
+        return []
+    return [replace(problem, dtype=each) for each in {problem.dtype, *["fp16"] * call.follows_autocast}]
 
 
 class Probe:
@@ -41,23 +67,41 @@ class Probe:
         if not (first := self._specs[0]).strides[-1]:  # it has no last column to itself, and torch copies it
             self._specs[0] = Spec.dense(first.shape, first.dtype)
 
-    def finds_fault(self, autocast: torch.dtype | None) -> bool:
-        """Waits for the device."""
-        return aside(self._device, partial(self._finds_fault, autocast))
+    def finds_fault(self, autocast: torch.dtype | None, in_backward: bool = False) -> bool:
+        """Whether torch loses terms of the product, or else of its gradients. It waits for the device."""
+        return aside(self._device, partial(self._finds_fault, autocast, in_backward))
 
-    def _finds_fault(self, autocast: torch.dtype | None) -> bool:
+    def _finds_fault(self, autocast: torch.dtype | None, in_backward: bool) -> bool:
         memory = [_ones(spec, self._device) for spec in self._specs]
         tensors = [
             each.as_strided(spec.shape, spec.strides) for each, spec in zip(memory, self._specs, strict=True)
         ]
+        casting = torch.autocast(self._device.type, autocast) if autocast else nullcontext()
+        if in_backward:
+            return self._loses_gradients(tensors, casting)
         found = []
-        with torch.autocast(self._device.type, autocast) if autocast else nullcontext():
+        with casting:
             for way in (self._call.through_torch, *([] if autocast else self._other_ways())):
                 memory[0].view(torch.uint8).zero_()
                 without = way(*tensors)
                 _fill(tensors[0][..., -1:])
                 found.append((way(*tensors) == without).any())
         return bool(torch.stack(found).any())
+
+    def _loses_gradients(self, tensors: Tensors, casting: AbstractContextManager[object]) -> bool:
+        """The last column of the result's gradient reaches all of a's, and its last row all of b's."""
+        problem, (a, b) = self._call.problem, (each.requires_grad_() for each in tensors[:2])
+        assert problem is not None
+        with casting:
+            result = self._call.through_torch(*tensors)
+        whole = []
+        for factor, dim in ((a, 2), (b, 1)):
+            gradient = result.new_zeros(result.shape)
+            gradient.view(problem.batch, problem.m, problem.n).select(dim, -1).fill_(1)
+            for each in (gradient, *([gradient.mT.contiguous().mT] if gradient.dim() > 1 else [])):
+                with torch.autograd.set_multithreading_enabled(False):  # no other may work beside a capture
+                    whole.append(torch.autograd.grad(result, factor, each, retain_graph=True)[0].all())
+        return not torch.stack(whole).all()
 
     def _other_ways(self) -> list[Callable[..., torch.Tensor]]:
         call = self._call

@@ -14,8 +14,9 @@ from benchmarks.end_of_k import sweep
 from lt_tuner import dispatcher
 from lt_tuner.ops.call import Miss
 from tests.compile_cases import FP8
+from tests.end_of_k_cases import DOORS, with_gradients
 from tests.gpu.pinning import GPU, needs_hopper, pin
-from tests.helpers import exact_linear, integers, problem, python
+from tests.helpers import exact_linear, integers, padded, problem, python
 from tests.views import VIEWS
 
 
@@ -70,6 +71,42 @@ def test_the_end_of_k_counts_through_every_door(has_bias):
             assert torch.equal(torch.baddbmm(bias, x[None], weight.T[None])[0], biased)
             assert torch.equal(torch._addmm_activation(bias, x, weight.T), biased.relu())
             assert torch.equal(weight @ x[0], product[0])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_end_of_k_counts_under_the_backend(dynamic):
+    def doors(*tensors):  # on copies, or Inductor would share their products
+        return [door(*(each + 0 * at for each in tensors)) for at, door in enumerate(DOORS.values())]
+
+    torch.compiler.reset()
+    compiled = torch.compile(doors, backend="lt_tuner", dynamic=dynamic, mode="reduce-overhead")
+    for k in {wrong_k(False), wrong_k(True)}:
+        tensors = [each.half() for each in operands(128, 128, k)]
+        expected = doors(*(each.double() for each in tensors))
+        for _ in range(3):
+            for name, result, wanted in zip(DOORS, compiled(*tensors), expected, strict=True):
+                assert torch.equal(result, wanted.half()), name
+
+
+@pytest.mark.parametrize("way", ["eager", "inductor", "backend", "grouped"])
+def test_the_end_of_k_counts_in_gradients(way):
+    def grouped(x, weight):
+        return dispatcher.grouped_matmul(x, padded(weight).T[None], torch.tensor([len(x)], device=GPU))
+
+    function = {
+        "eager": dispatcher.linear,
+        "inductor": torch.compile(dispatcher.linear, dynamic=False),
+        "backend": torch.compile(lambda x, weight: F.linear(x, weight), backend="lt_tuner", dynamic=False),
+        "grouped": grouped,
+    }[way]
+    for place in range(3):
+        for size in range(11272, 14000, 64):
+            shape = [size if at == place else 128 for at in range(3)]
+            expected = with_gradients(F.linear, shape, torch.float64, GPU)
+            if not all(map(torch.equal, with_gradients(F.linear, shape, device=GPU), expected)):
+                break  # at a size that torch gets wrong, if there is one
+        for _ in range(3):
+            assert all(map(torch.equal, with_gradients(function, shape, device=GPU), expected)), shape
 
 
 def test_a_first_call_inside_a_capture_is_probed_too():

@@ -4,13 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import lt_tuner
 from lt_tuner.cuda import faults
 from lt_tuner.integrations import route_torch
+from lt_tuner.integrations.backend.guard import guard_products
 from lt_tuner.ops.call import Miss
 from lt_tuner.routing import end_of_k
-from tests.helpers import exact_linear, integers, problem
+from tests.end_of_k_cases import DOORS, with_gradients
+from tests.helpers import exact_linear, integers, padded, problem
 from tests.views import VIEWS
 
 M, N, WRONG_K, RIGHT_K = 8, 24, 9 * 64 + 8, 10 * 64 + 8
@@ -36,11 +39,14 @@ def probes(monkeypatch, cpu_dispatcher):
         "addmm_": lambda bias, *others, **scalars: bias.copy_(addmm(bias, *others, **scalars)),
         "addmm.out": lambda *tensors, out, **scalars: out.copy_(addmm(*tensors, **scalars)),
         "baddbmm": addmm,
+        "bmm": lambda a, b: product(a, b).to(a.dtype),
+        "bmm.out": lambda a, b, out: out.copy_(product(a, b)),
     }
     made, finds_fault = [], end_of_k.Probe.finds_fault
     monkeypatch.setattr(
         end_of_k, "is_suspect", lambda problem, device: faults.may_drop_end_of_k(problem, 132)
     )
+    monkeypatch.setattr(end_of_k, "is_exposed", lambda device: True)
     monkeypatch.setattr(end_of_k, "torch_has_the_fault", lambda: True)
     monkeypatch.setattr(end_of_k.Probe, "finds_fault", lambda *given: made.append(1) or finds_fault(*given))
     monkeypatch.setattr(route_torch, "BACKEND", "CPU")
@@ -150,3 +156,78 @@ def test_torch_is_not_trusted_until_a_probe_has_run(probes, cpu_dispatcher):
         cpu_dispatcher.linear(*operands(RIGHT_K))
     cpu_dispatcher.linear(*operands(RIGHT_K))
     assert cpu_dispatcher.stats()["reasons"] == {Miss.FLOAT64: 1, Miss.NO_RECORD: 1}
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_products_that_stay_with_inductor(probes, door):
+    function, tensors = DOORS[door], operands()
+    expected = function(*(each.double() for each in tensors)).bfloat16()
+    assert not torch.equal(function(*tensors), expected)
+    graph = make_fx(function, tracing_mode="symbolic" if "batch" in door else "fake")(*tensors)
+    guard_products(graph.graph)
+    graph.recompile()
+    assert torch.equal(graph(*tensors), expected)
+
+
+def test_products_that_cannot_meet_the_bug_stay_as_they_are(probes):
+    graph = make_fx(DOORS["einsum"], tracing_mode="fake")(*operands(512)).graph
+    before = [node.target for node in graph.nodes]
+    guard_products(graph)
+    assert [node.target for node in graph.nodes] == before
+
+
+@pytest.mark.parametrize("shape", [(WRONG_K, N, 16), (M, WRONG_K, 16), (1, WRONG_K, 16), (M, N, WRONG_K)])
+@pytest.mark.parametrize("way", ["eager", "compiled", "dynamic", "grouped"])
+def test_gradients(probes, cpu_dispatcher, way, shape):
+    def grouped(x, weight):
+        return cpu_dispatcher.grouped_matmul(x, padded(weight).T[None], torch.tensor([len(x)]))
+
+    torch.compiler.reset()
+    function = {"eager": cpu_dispatcher.linear, "grouped": grouped}.get(way) or torch.compile(
+        cpu_dispatcher.linear, backend="aot_eager", dynamic=way == "dynamic"
+    )
+    expected, theirs = (with_gradients(F.linear, shape, dtype) for dtype in (torch.float64, torch.bfloat16))
+    assert not all(map(torch.equal, theirs, expected))
+    for _ in range(3):
+        assert all(map(torch.equal, with_gradients(function, shape), expected))
+
+
+def test_a_shape_whose_gradients_are_wrong_keeps_torch_for_inference(probes, cpu_dispatcher):
+    x, weight = integers(WRONG_K, 16, dtype=torch.bfloat16), integers(N, 16, dtype=torch.bfloat16)
+    for wanted, reason in [(False, Miss.NO_RECORD), (True, Miss.FLOAT64), (False, Miss.NO_RECORD)]:
+        with torch.set_grad_enabled(wanted):
+            for _ in range(3):
+                cpu_dispatcher.linear(x, weight.requires_grad_())
+        assert cpu_dispatcher.stats(reset=True)["reasons"] == {reason: 3}
+
+
+def test_the_fallback_of_experts(probes, cpu_dispatcher):
+    x, weight, _ = operands()
+    gate_up, down = (
+        torch.cat([torch.zeros_like(weight), weight])[None],
+        torch.eye(WRONG_K, N).bfloat16()[None],
+    )
+    x[:, 0], gate_up[0, :N, 0] = 1, 128  # SiLU leaves 128 as it is
+    result = cpu_dispatcher.experts(
+        x, padded(gate_up), down, torch.zeros(M, 1).long(), torch.ones(M, 1) / 128
+    )
+    assert torch.equal(result[:, :N], exact_linear(x, weight))
+
+
+def test_route_torch_outlasts_a_change_of_torchs_python_kernels(probes, cpu_dispatcher, monkeypatch):
+    """As `torch.backends.python_native` does, each of these calls the kernel that it found in its place."""
+
+    def override():
+        below, library = torch.library.get_kernel("aten::bmm", "CPU"), torch.library.Library("aten", "IMPL")
+        library.impl("bmm", below.call_boxed, "CPU", with_keyset=True, allow_override=True)
+        return library
+
+    monkeypatch.setattr(route_torch, "python_native_operators", lambda: {"bmm"})
+    (x, weight, _), library = operands(), override()
+    with lt_tuner.route_torch():
+        library._destroy()
+        library = override()
+        assert torch.equal(torch.bmm(x[None], weight.T[None])[0], exact_linear(x, weight))
+        assert torch.bmm(x[None].to("meta"), weight.T[None].to("meta")).shape == (1, M, N)
+    assert torch.equal(torch.bmm(x[None].float(), weight.T[None].float())[0], exact_linear(x.float(), weight))
+    library._destroy()

@@ -195,7 +195,7 @@ def _a_fixed_capacity(given):
 def test_each_kind_of_fault_fails_its_own_gate(fault, gate):
     def run(out, operands, workspace):
         fault(given := {name: each.clone() for name, each in operands.items()})
-        out.copy_(layer("silu", "none", given.pop("a")[0], *given.values()))
+        out.copy_(layer("silu", "none", torch.matmul, given.pop("a")[0], *given.values()))
 
     verifier = Verifier(experts("40x96x200", 6, 2), OPERATIONS["experts"], CPU)
     assert next(each.name for each in verifier.gates if verifier.check(Plan(run, "faulty"), each)) == gate

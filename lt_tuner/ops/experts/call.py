@@ -11,6 +11,7 @@ from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_tensors, chec
 from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.experts.operands import grid_shape, operand_specs
 from lt_tuner.ops.grouped.call import INDEX_DTYPES
+from lt_tuner.ops.matmul.call import fallback
 from lt_tuner.ops.quantised.scale_grid import SCALE_DTYPES
 from lt_tuner.problems.experts import experts_problem, objection
 from lt_tuner.problems.fusion import GATES
@@ -74,9 +75,9 @@ def _describe(tensors: Tensors, activation: str) -> Call:
     check_together("experts", tensors)
     x, gate_up, down, ids, weights, *scales = tensors
     mode = scale_mode_of(gate_up, down, *scales) if scales else "none"
-    through_torch = partial(layer, activation, mode)
+    in_torch = fallback(partial(layer, activation, mode))
     if x.dtype not in HALVES or weights.dtype == torch.float64:
-        return Call(through_torch=through_torch, untunable=Miss.UNSUPPORTED)
+        return Call(**in_torch, untunable=Miss.UNSUPPORTED)
     (experts, n, k), top = gate_up.shape, ids.shape[-1]
     problem = experts_problem(prod(x.shape[:-1]), n, k, DTYPE_NAMES[x.dtype], experts, top, activation, mode)
     specs = operand_specs(problem)
@@ -99,7 +100,7 @@ def _describe(tensors: Tensors, activation: str) -> Call:
         if each.dtype != specs[name].dtype
     }
     return Call(
-        through_torch=through_torch,
+        **in_torch,
         problem=problem,
         untunable=untunable,
         shape=tuple(x.shape),

@@ -5,13 +5,14 @@ import torch
 from lt_tuner.cuda.torch_state import autocast_off
 from lt_tuner.ops.experts.operands import grid_shape
 from lt_tuner.ops.fused.operands import combined
-from lt_tuner.ops.grouped.in_torch import group_by_group, grouped_product
+from lt_tuner.ops.grouped.in_torch import Matmul, group_by_group, grouped_product
 from lt_tuner.ops.quantised.scale_grid import decoded
 
 
 def layer(
     gate: str,
     scale_mode: str,
+    matmul: Matmul,
     x: torch.Tensor,
     gate_up: torch.Tensor,
     down: torch.Tensor,
@@ -26,7 +27,7 @@ def layer(
 
     def multiply(rows: torch.Tensor, matrices: torch.Tensor, index: int) -> torch.Tensor:
         if not scales:
-            return grouped_product(rows, matrices.mT, ends)
+            return grouped_product(matmul, rows, matrices.mT, ends)
         _, n, k = matrices.shape
         grids = scales[index].reshape(experts, *grid_shape(scale_mode, (n, k)))
 
@@ -34,7 +35,7 @@ def layer(
             return decoded(matrices[expert], grids[expert], scale_mode, slice(0, n)).T.to(wide)
 
         wide = torch.promote_types(x.dtype, torch.float32)
-        return group_by_group(rows.to(wide), weights_of, ends, n).to(x.dtype)
+        return group_by_group(matmul, rows.to(wide), weights_of, ends, n).to(x.dtype)
 
     with autocast_off(x.device.type):
         inner = down.shape[2]

@@ -91,7 +91,7 @@ class Experts(Operation):
         _, _, tensors = self.example(problem, operands)
         if out.is_cuda and (problem.n % 16 or not stays_on_device(tensors[0], tensors[1].mT)):
             raise UnsupportedError("torch reads the routing on the host for this type or size")
-        return out[0].copy_(layer(problem.fusion, problem.scale_mode, *tensors))
+        return out[0].copy_(layer(problem.fusion, problem.scale_mode, torch.matmul, *tensors))
 
 
 def _fill_exact(problem: Problem, routing: Routing, operands: Operands, generator: torch.Generator) -> None:

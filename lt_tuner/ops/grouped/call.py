@@ -6,7 +6,8 @@ from lt_tuner.cuda.torch_state import autocast_off
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import DTYPE_NAMES, HALVES
 from lt_tuner.ops.call import Call, Function, Miss, Request, Tensors, check_tensors, check_together
-from lt_tuner.ops.grouped.in_torch import group_ends, grouped_product
+from lt_tuner.ops.grouped.in_torch import Matmul, group_ends, grouped_product
+from lt_tuner.ops.matmul.call import fallback
 from lt_tuner.problems.experts import grouped_problem, objection
 
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -31,7 +32,7 @@ def _describe(tensors: Tensors) -> Call:
     check_together("grouped_matmul", tensors)
     a, b, offsets = tensors
     if a.dtype not in HALVES:
-        return Call(through_torch=_through_torch, untunable=Miss.UNSUPPORTED)
+        return Call(**fallback(_through_torch), untunable=Miss.UNSUPPORTED)
     (groups, k, n), m = b.shape, len(a)
     problem = grouped_problem(m, n, k, DTYPE_NAMES[a.dtype], groups, "nt" if b.mT.is_contiguous() else "nn")
     untunable = None
@@ -42,7 +43,7 @@ def _describe(tensors: Tensors) -> Call:
     elif not (b.is_contiguous() or b.mT.is_contiguous()):  # weights are never copied
         untunable = Miss.VIEW
     return Call(
-        through_torch=_through_torch,
+        **fallback(_through_torch),
         problem=problem,
         untunable=untunable,
         shape=(m, n),
@@ -57,9 +58,9 @@ def _narrowed(offsets: torch.Tensor, m: int) -> torch.Tensor:
     return offsets if offsets.dtype == torch.int32 else offsets.clamp(0, m)
 
 
-def _through_torch(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+def _through_torch(matmul: Matmul, a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     with autocast_off(a.device.type):
-        return grouped_product(a, b, group_ends(offsets, len(a)))
+        return grouped_product(matmul, a, b, group_ends(offsets, len(a)))
 
 
 def _fake(tensors: Tensors) -> torch.Tensor:

@@ -6,6 +6,8 @@ import torch
 
 from lt_tuner.formats.spec import ALIGNMENT
 
+Matmul = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
 
 def group_ends(offsets: torch.Tensor, m: int) -> torch.Tensor:
     """As the kernel reads them: an offset that falls leaves its group empty, and none passes M."""
@@ -27,20 +29,20 @@ def stays_on_device(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
-def grouped_product(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+def grouped_product(matmul: Matmul, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """Rows past the last group are zero."""
     if not stays_on_device(a, b):
-        return group_by_group(a, b.unbind().__getitem__, ends, b.shape[2])
+        return group_by_group(matmul, a, b.unbind().__getitem__, ends, b.shape[2])
     # torch leaves those rows unwritten, in a's gradient too.
     is_real = (torch.arange(len(a), device=a.device) < ends[-1])[:, None]
     return torch._grouped_mm(a.where(is_real, 0) if a.requires_grad else a, b, ends).where(is_real, 0)
 
 
 def group_by_group(
-    a: torch.Tensor, weights_of: Callable[[int], torch.Tensor], ends: torch.Tensor, n: int
+    matmul: Matmul, a: torch.Tensor, weights_of: Callable[[int], torch.Tensor], ends: torch.Tensor, n: int
 ) -> torch.Tensor:
     """`weights_of` is asked for the (K, N) matrix of each group that has rows."""
     *groups, rest = a.tensor_split(ends.tolist())
-    products = [rows @ weights_of(index) for index, rows in enumerate(groups) if len(rows)]
+    products = [matmul(rows, weights_of(index)) for index, rows in enumerate(groups) if len(rows)]
     # An empty product gives zeros that autograd still traces to a.
     return torch.cat([*products, rest[:, :0] @ rest.new_empty(0, n)])

@@ -81,4 +81,4 @@ class GroupedMatmul(ProductOperation):
         a, b = operands["a"][0], operands["b"]
         if a.is_cuda and not stays_on_device(a, b):
             raise UnsupportedError("torch reads the offsets on the host for this type or size")
-        return out[0].copy_(grouped_product(a, b, group_ends(operands["offsets"], problem.m)))
+        return out[0].copy_(grouped_product(torch.matmul, a, b, group_ends(operands["offsets"], problem.m)))

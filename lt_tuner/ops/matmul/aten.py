@@ -63,7 +63,10 @@ def _describe_unrouted(tensors: Tensors, name: str, out_dtype: tuple[torch.dtype
         result: torch.Tensor = operator(addend.double(), a.double(), b.double(), **keywords)
         return result.to(*out_dtype or [a.dtype])
 
-    product = describe_matmul(tensors[:2], None)
+    factors = tensors[:2]
+    if name == "addbmm":  # which multiplies one pair at a time
+        factors = [each[:1] for each in factors]
+    product = describe_matmul(factors, None)
     return Call(
         through_torch=lambda a, b, addend: operator(addend, a, b, *out_dtype, **keywords),
         problem=product.problem,
@@ -81,4 +84,4 @@ EQUIVALENT: dict[str, Translate] = {"mm": _mm, "bmm": _bmm, "addmm": _addmm, "_i
 CONTAINING: dict[str, Translate] = {"baddbmm": _baddbmm, "_addmm_activation": _addmm_activation}
 
 # Those that `unrouted` takes.
-WITH_AN_ADDEND = ("addmm", "baddbmm", "addmv", "_addmm_activation")
+WITH_AN_ADDEND = ("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation")

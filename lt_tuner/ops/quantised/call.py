@@ -14,6 +14,8 @@ from lt_tuner.formats import nvfp4, q4k
 from lt_tuner.formats.spec import ALIGNMENT, DTYPE_NAMES, TORCH_DTYPES
 from lt_tuner.ops.blocks import slices
 from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_tensors, check_together
+from lt_tuner.ops.grouped.in_torch import Matmul
+from lt_tuner.ops.matmul.call import fallback
 from lt_tuner.ops.quantised.arguments import (
     NVFP4_OPTIONS,
     alpha_numbers,
@@ -106,14 +108,14 @@ def call_of(
 ) -> Call:
     specs, numbers = operand_specs(problem), alpha_numbers(alphas_of(problem), alphas, tensors)
     arrange = partial(in_shapes_of, specs, numbers)
-    in_torch = _TorchProduct(problem, shape, arrange, numbers).compute
+    in_torch = fallback(_TorchProduct(problem, shape, arrange, numbers).compute)
     if not prod(shape) * problem.k:
-        return Call(through_torch=in_torch, problem=problem, untunable=Miss.EMPTY)
+        return Call(**in_torch, problem=problem, untunable=Miss.EMPTY)
     given = named(specs, numbers, tensors)
     converted = [name for name in given if name == "bias" or name in alphas_of(problem)]
     batched = [name for name in given if name not in converted and problem.batch > 1]
     return Call(
-        through_torch=in_torch,
+        **in_torch,
         problem=problem,
         shape=shape,
         dtype=TORCH_DTYPES[problem.out_dtype],
@@ -142,25 +144,26 @@ class _TorchProduct:
     arrange: Callable[..., Operands]
     numbers: dict[str, float]
 
-    def compute(self, *tensors: torch.Tensor) -> torch.Tensor:
+    def compute(self, matmul: Matmul, *tensors: torch.Tensor) -> torch.Tensor:
         problem, operands = self.problem, self.arrange(*tensors)
         # Autograd would otherwise keep every decoded weight until the backward pass.
         decodes_twice = torch_state.needs_grad(tensors) and not torch_state.is_observed()
         step = max(1, _WEIGHTS_AT_ONCE // max(1, problem.batch * problem.k))
         with torch_state.autocast_off(tensors[0].device.type):
             x = self._decoded(operands, "a", slice(0, problem.m))
+            multiply = partial(self._columns, matmul)
             columns = [
-                checkpoint(self._columns, x, operands, rows, use_reentrant=False, preserve_rng_state=False)
+                checkpoint(multiply, x, operands, rows, use_reentrant=False, preserve_rng_state=False)
                 if decodes_twice
-                else self._columns(x, operands, rows)
+                else multiply(x, operands, rows)
                 for rows in slices(problem.n, step) or [slice(0, 0)]
             ]
             return torch.cat(columns, -1).view(self.shape)
 
-    def _columns(self, x: torch.Tensor, operands: Operands, rows: slice) -> torch.Tensor:
+    def _columns(self, matmul: Matmul, x: torch.Tensor, operands: Operands, rows: slice) -> torch.Tensor:
         problem, dtype = self.problem, TORCH_DTYPES[self.problem.out_dtype]
         return combine(
-            [x @ self._decoded(operands, name, rows).mT for name in weights_of(problem)],
+            [matmul(x, self._decoded(operands, name, rows).mT) for name in weights_of(problem)],
             [
                 operands[name].float() if name in operands else self.numbers[name]
                 for name in alphas_of(problem)
