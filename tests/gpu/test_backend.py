@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from lt_tuner.integrations.backend import BACKEND, SHOW_VARIABLE
+from tests import hub_kernels
 from tests.backend_cases import (
     ESCAPES,
     MODEL_FUSIONS,
@@ -80,6 +81,15 @@ def test_a_tiny_model_gives_stock_logits(compiled, dispatcher, capsys, family):
     del found[""]
     assert found == MODEL_FUSIONS[family]
     assert dispatcher.stats()["defaults"] >= found.total()
+
+
+def test_a_model_with_hub_kernels_is_fused(compiled, dispatcher, capsys, tmp_path, monkeypatch):
+    model, arguments = hub_kernels.llama_with_kernels(tmp_path, GPU, monkeypatch)
+    hub_kernels.calls.clear()
+    found = compiled(model)(**arguments).logits
+    assert (shown(capsys), hub_kernels.calls) == (MODEL_FUSIONS["llama"], {})
+    assert_near(found, model(**arguments).logits)
+    assert hub_kernels.calls == {"norm": 5, "silu": 2, "rotary": 4}
 
 
 @pytest.mark.parametrize("kind", QUANTISED_FUSIONS)

@@ -1,7 +1,8 @@
 """`torch.compile(backend="lt_tuner")` on a CPU, where a fused call computes its formula in torch."""
 
 from collections import Counter
-from functools import partial
+from functools import partial, wraps
+from types import MethodType
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from lt_tuner.integrations.backend.storage import COPY
 from lt_tuner.routing import plans
 from lt_tuner.routing.plans import Plans
 from lt_tuner.routing.router import Router
+from tests import hub_kernels
 from tests.backend_cases import (
     ESCAPES,
     MODEL_FUSIONS,
@@ -170,11 +172,11 @@ def test_what_needs_gradients_goes_to_inductor_as_it_is(monkeypatch, capsys):
     (x, r), p = inputs(3, HALF, "cpu"), parameters(HALF, "cpu")
     monkeypatch.setattr(plans, "_warned", set())
     with pytest.warns(lt_tuner.LtTunerWarning, match=r"needs gradients.*torch\.no_grad") as caught:
-        found, expected = (
-            torch.autograd.grad(each(x.requires_grad_(), r, p).sum(), x)
-            for each in (torch.compile(EVERYTHING, backend="lt_tuner"), EVERYTHING)
+        result, _ = (
+            torch.compile(each, backend="lt_tuner")(x.requires_grad_(), r, p)
+            for each in (EVERYTHING, PATTERNS["siblings"].function)
         )
-        torch.compile(PATTERNS["siblings"].function, backend="lt_tuner")(x, r, p)
+    found, expected = (torch.autograd.grad(each.sum(), x) for each in (result, EVERYTHING(x, r, p)))
     assert torch.equal(*found, *expected)
     assert (shown(capsys), counters["stats"]["unique_graphs"]) == ({}, 2)
     assert [each.category for each in caught].count(lt_tuner.LtTunerWarning) == 1
@@ -228,6 +230,29 @@ def test_results_that_leave_the_graph_have_storage_of_their_own(compiled, capsys
     assert targets.count(COPY) == 2 * len(ESCAPES)
 
 
+def test_a_result_that_alone_leaves_the_graph_starts_its_storage(compiled):
+    def function(x, p):
+        return F.linear(x, p.q).sum(), F.linear(x, p.k)
+
+    _, k = compiled(function)(inputs(3, HALF, "cpu")[0], parameters(HALF, "cpu"))
+    assert (k.storage_offset(), k.untyped_storage().nbytes()) == (0, k.nbytes)
+
+
+def test_filling_a_dynamic_cache_adds_no_copy(compiled, targets):
+    model, arguments = model_step("llama", HALF, "cpu")
+    found, expected = (
+        [
+            each
+            for layer in step(arguments["input_ids"]).past_key_values.layers
+            for each in (layer.keys, layer.values)
+        ]
+        for step in (compiled(model), model)
+    )
+    assert_near(found, expected)
+    assert len({each.untyped_storage().data_ptr() for each in found}) == len(found)
+    assert COPY not in targets
+
+
 def test_an_operator_writes_to_the_right_one_of_joined_results(compiled):
     def function(x, r, p):
         return F.linear(x, p.gate) * ESCAPES["written by an operator"](F.linear(x, p.up))
@@ -262,10 +287,68 @@ def test_a_tiny_model_gives_stock_logits(compiled, capsys, targets, family, prep
     assert COPY not in targets
 
 
-def test_generate_with_a_compile_config(compiled, capsys, targets):
+@pytest.fixture
+def with_kernels(tmp_path, monkeypatch):
+    return hub_kernels.llama_with_kernels(tmp_path, "cpu", monkeypatch)
+
+
+def kernels_run_by(function, *given, **named):
+    hub_kernels.calls.clear()
+    return function(*given, **named), dict(hub_kernels.calls)
+
+
+def test_hub_kernels_give_way_under_this_backend_only(compiled, capsys, with_kernels):
+    model, arguments = with_kernels
+    found, calls = kernels_run_by(compiled(model), **arguments)
+    assert (shown(capsys), calls) == (MODEL_FUSIONS["llama"], {})
+    for other in (model, torch.compile(model, backend="eager", fullgraph=True)):
+        expected, calls = kernels_run_by(other, **arguments)
+        assert calls == {"norm": 5, "silu": 2, "rotary": 4}
+        assert_near(found.logits, expected.logits)
+
+
+def with_silu_kernel(own_forward):
+    kernels = pytest.importorskip("kernels")
+    layer = kernels.use_kernel_forward_from_hub("Own")(
+        type("Own", (torch.nn.Module,), {"forward": own_forward})
+    )
+    with hub_kernels.mapped("cpu", Own=hub_kernels.Silu):
+        return kernels.kernelize(layer(), mode=kernels.Mode.INFERENCE, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("own_forward", "calls"),
+    [
+        (lambda self, x: F.silu(x), {}),
+        (lambda self, x: F.silu(x.cumsum(0).diff(dim=0, prepend=0 * x[:1])), {"silu": 1}),
+        (lambda self, x: None, {"silu": 1}),
+        (lambda self, x: self.missing(x), {"silu": 1}),
+        (wraps(hub_kernels.Silu.forward)(lambda self, x: x), {"silu": 1}),
+    ],
+    ids=["rowwise", "a scan", "no body", "raises", "a wrapper"],
+)
+def test_a_hub_kernel_stays_unless_its_module_has_a_rowwise_forward(compiled, own_forward, calls):
+    layer, x = with_silu_kernel(own_forward), torch.randn(3, 8)
+    found, run = kernels_run_by(compiled(lambda x: layer(x)), x)
+    assert_near(found, F.silu(x))
+    assert run == calls
+
+
+def test_a_forward_that_the_user_has_replaced_stays(compiled):
+    layer, x = with_silu_kernel(lambda self, x: F.silu(x)), torch.randn(3, 8)
+    whole = compiled(lambda x: layer(x))
+    assert_near(whole(x), F.silu(x))
+    layer.forward = MethodType(lambda self, x: -x, layer)
+    assert_near(whole(x), -x)
+
+
+@pytest.mark.parametrize("has_kernels", [False, True])
+def test_generate_with_a_compile_config(compiled, capsys, targets, request, has_kernels):
     from transformers import CompileConfig
 
-    model, arguments = model_step("llama", HALF, "cpu")
+    model, arguments = (
+        request.getfixturevalue("with_kernels") if has_kernels else model_step("llama", HALF, "cpu")
+    )
     settings = {
         "max_new_tokens": 4,
         "do_sample": False,

@@ -15,6 +15,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 
 from lt_tuner.integrations import experts_interface, operators  # noqa: F401 (the pass calls the operators)
+from lt_tuner.integrations.backend import hub_kernels
 from lt_tuner.integrations.backend.launches import find_launches
 from lt_tuner.integrations.backend.rewrite import rewrite
 from lt_tuner.problems.spelling import parse_switch
@@ -102,4 +103,5 @@ class _Pass(CustomGraphPass):
 
 
 BACKEND = _Backend()
+hub_kernels.bypass_under(experts_interface.NAME)
 experts_interface.route_under_backend()

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node, map_arg
 
 from lt_tuner.integrations.backend.launches import Launch
 from lt_tuner.integrations.backend.nodes import aten, equal, is_tensor, value_of
-from lt_tuner.integrations.backend.storage import COPY, needs_own_storage
+from lt_tuner.integrations.backend.storage import COPY, to_copy
 
 
 def rewrite(graph: Graph, launches: Sequence[Launch]) -> None:
@@ -38,10 +38,11 @@ class _Writer:
         # Seen as a row for each output column, the buffer divides where no symbolic size is needed.
         widths = [int(value_of(old).shape[-1]) for old in olds]
         buffer = self._add(aten.view.default, call, [sum(widths), -1])
+        copied = to_copy(olds)
         for old, width, end in zip(olds, widths, accumulate(widths), strict=True):
             # Flat first, or torch would guard on whether M divides the width.
             flat = self._add(aten.view.default, self.rows(buffer, range(end - width, end)), [-1])
-            yield old, self._shaped(self._add(COPY, flat) if needs_own_storage(old) else flat, old)
+            yield old, self._shaped(self._add(COPY, flat) if old in copied else flat, old)
 
     def whole(self, node: Node) -> Node:
         return node

@@ -1,6 +1,6 @@
 """Joined products write to one buffer. This finds the results for which that would show, and copies them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import getitem
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch.fx import Node
 
 from lt_tuner.cuda.torch_state import never_compiled
 from lt_tuner.integrations.backend.nodes import CONVERT, aten, equal, is_tensor, value_of
+
+_Use = Callable[[Node, Node], bool]  # a question about a user and its input
 
 # Inductor drops each of these where it changes nothing, or runs it in place.
 _ELIDED = (aten.clone, aten.copy, aten.cat, aten.repeat, aten.constant_pad_nd, CONVERT.overloadpacket)
@@ -23,18 +25,44 @@ torch.library.register_fake("lt_tuner::copy", lambda x: x.new_empty(x.shape), li
 COPY = torch.ops.lt_tuner.copy.default
 
 
-def needs_own_storage(result: Node) -> bool:
-    """Whether its memory may outlive the graph, or be written at offsets from its storage's start."""
+def to_copy(results: Sequence[Node]) -> list[Node]:
+    """Those of one buffer's results that need storage of their own."""
+    needed = [
+        each
+        for each in results
+        if _reaches(each, _is_kept, _is_view) or _reaches(each, _is_written, _may_alias)
+    ]
+    # One whose copy Inductor drops has the buffer to itself, as v does in a new dynamic cache.
+    kept = [each for each in results if each not in needed and _reaches(each, _is_kept, _may_alias)]
+    return needed + kept if len(kept) > 1 else needed
+
+
+def _reaches(result: Node, is_goal: _Use, passes_on: _Use) -> bool:
     pending, seen = [result], {result}
     for node in pending:
         for user in _users(node):
-            bases: Any = user.kwargs.get("_all_bases", ())  # what a custom operator writes to
-            if user.op == "output" or _packet(user) is aten.set_ or node in bases:
+            if is_goal(user, node):
                 return True
-            if user not in seen and _may_alias(user, node):
+            if user not in seen and passes_on(user, node):
                 seen.add(user)
                 pending.append(user)
     return False
+
+
+def _is_kept(user: Node, node: Node) -> bool:
+    return user.op == "output" or _packet(user) is aten.set_
+
+
+def _is_written(user: Node, node: Node) -> bool:
+    """By a custom operator, whose arguments torch finds by offsets from the start of their storage."""
+    bases: Any = user.kwargs.get("_all_bases", ())
+    return node in bases
+
+
+def _is_view(user: Node, node: Node) -> bool:
+    return (
+        user.target is getitem or getattr(user.target, "is_view", False) or _packet(user) is aten._unsafe_view
+    )
 
 
 def _users(node: Node) -> Iterator[Node]:
@@ -51,7 +79,7 @@ def _packet(node: Node) -> Any:
 
 def _may_alias(user: Node, node: Node) -> bool:
     packet, name = _packet(user), getattr(user.target, "__name__", "")
-    if user.target is getitem or getattr(user.target, "is_view", False) or packet is aten._unsafe_view:
+    if _is_view(user, node):
         return True
     if isinstance(user.target, torch._ops.HigherOrderOperator):
         return "functional" in name  # which wraps a kernel that writes to its arguments
