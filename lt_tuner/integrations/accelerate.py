@@ -60,8 +60,11 @@ def accelerate(model: Model) -> Model:
         if _STOCK not in vars(_class_of(router)):
             _set_class(router, _routed(_class_of(router)))
     for name, layer in layers.items():
-        if experts.is_experts(layer) and not experts.obstacle(layer):
-            experts_interface.route(layer)
+        if experts.is_experts(layer):
+            reason = experts.obstacle(layer)
+            (experts_interface.restore if reason else experts_interface.route)(layer)
+            left_alone[reason].append(name)
+            continue
         if _routing(_class_of(layer)) and not (
             foreign.obstacle(layer) or compressed_tensors.is_quantised(layer)
         ):
@@ -148,8 +151,6 @@ def _obstacle(layer: nn.Module) -> str:
     """Why the layer's product does not reach a plan. Empty if it does."""
     if isinstance(layer, PackedModule) or compressed_tensors.is_routed(layer):
         return ""
-    if experts.is_experts(layer):
-        return experts.obstacle(layer)
     if compressed_tensors.is_quantised(layer):
         return "compressed-tensors has decompressed the model, or must do so for another format"
     if reason := foreign.obstacle(layer):

@@ -20,16 +20,21 @@ from lt_tuner.routing.router import ROUTER
 
 NAME = "lt_tuner"
 _TRACEABLE = ("grouped_mm", "batched_mm", "auto")
+_FP8_MODULE = "transformers.integrations.finegrained_fp8"
+_SCALARS = frozenset((bool, int, float, str, type(None)))
 
 
 class RoutedConfig:
     """A layer's config, but for its implementation. Other models may share the config itself."""
 
     _experts_implementation = NAME
+    # The layer's settings when its formula was last tried, and whether that was not ours.
+    tried: list[object] | None = None
+    has_other_formula = False
 
     def __init__(self, stock: Any) -> None:
         import_module(experts.MODULE).ExpertsInterface.register(NAME, _forward)
-        if fp8 := sys.modules.get("transformers.integrations.finegrained_fp8"):
+        if fp8 := sys.modules.get(_FP8_MODULE):
             fp8.FP8ExpertsInterface.register(NAME, _forward)
         self.stock = stock
 
@@ -43,6 +48,7 @@ class RoutedConfig:
 def route(layer: Any) -> None:
     if not is_routed(layer):
         layer.config = RoutedConfig(layer.config)
+    layer.config.tried, layer.config.has_other_formula = _settings(layer), False
 
 
 def restore(layer: Any) -> None:
@@ -83,7 +89,7 @@ def _unless_ours_compiles(stock: Callable[..., torch.Tensor]) -> Callable[..., t
 
     def forward(self: Any, *arguments: torch.Tensor, **keywords: torch.Tensor) -> torch.Tensor:
         is_candidate = is_dynamo_compiling() and len(arguments) == 3 and not _trains(self, *arguments)
-        if is_candidate and is_ours(experts.obstacle(self)):
+        if is_candidate and is_ours(experts.plain_obstacle(self)):
             return _multiply(self, *arguments)
         return stock(self, *arguments, **keywords)
 
@@ -94,12 +100,25 @@ def _forward(
     self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> Any:
     arguments = hidden_states, top_k_index, top_k_weights
-    # The model may have changed its type since.
-    if experts.is_fp8(self) or not (experts.obstacle(self) or _trains(self, *arguments)):
+    config, is_fp8 = self.config, experts.is_fp8(self)
+    # The model may have changed its settings or its type since.
+    if not is_dynamo_compiling() and (settings := _settings(self)) != config.tried:
+        config.tried, config.has_other_formula = settings, bool(experts.other_formula(self))
+    if not (config.has_other_formula or experts.plain_obstacle(self)) and (
+        is_fp8 or not _trains(self, *arguments)
+    ):
         return _multiply(self, *arguments)
-    interface = sys.modules[experts.MODULE].ALL_EXPERTS_FUNCTIONS
-    name = self.config.stock._experts_implementation
+    interface = (
+        sys.modules[_FP8_MODULE].ALL_FP8_EXPERTS_FUNCTIONS
+        if is_fp8
+        else sys.modules[experts.MODULE].ALL_EXPERTS_FUNCTIONS
+    )
+    name = config.stock._experts_implementation
     return (interface[name] if name in interface else unwrap(type(self).forward))(self, *arguments)
+
+
+def _settings(layer: Any) -> list[object]:
+    return [each for each in vars(layer).values() if type(each) in _SCALARS]
 
 
 def _trains(layer: Any, *arguments: torch.Tensor) -> bool:

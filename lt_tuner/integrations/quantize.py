@@ -11,11 +11,12 @@ from torch import nn
 from lt_tuner.cuda.torch_state import is_plain
 from lt_tuner.errors import InputError, UnsupportedError
 from lt_tuner.integrations.accelerate import restore, stock_class
-from lt_tuner.integrations.layers import experts
+from lt_tuner.integrations.layers import experts, roles
 from lt_tuner.integrations.layers.base import QuantizedLinear
 from lt_tuner.integrations.layers.fp8_experts import FP8Experts
 from lt_tuner.integrations.layers.linear import FP8Linear, NVFP4Linear, Q4KLinear
 from lt_tuner.integrations.layers.packed import PackedModule
+from lt_tuner.integrations.layers.saving import QUANT_METHOD
 from lt_tuner.integrations.layers.survey import (
     conv1d,
     is_a_product,
@@ -27,10 +28,11 @@ from lt_tuner.integrations.layers.survey import (
 )
 from lt_tuner.problems import spelling
 
+__all__ = ["QUANT_METHOD", "mark_quantized", "quantize", "untie"]
+
 Model = TypeVar("Model", bound=nn.Module)
 Choice = str | Sequence[str] | Callable[[str, nn.Module], bool]
 
-QUANT_METHOD = "lt_tuner"
 _FORMATS: dict[str, type[Q4KLinear | NVFP4Linear | FP8Linear]] = {
     "q4k": Q4KLinear,
     "nvfp4": NVFP4Linear,
@@ -44,7 +46,8 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None, quantiz
 
     "fp8" also converts transformers' layers of experts.
     `layers` chooses them: by patterns of their names, such as "*.mlp.*", or by a function of (name, layer).
-    By default it is all but the output head. An `LtTunerWarning` names any others that are left, and why.
+    By default it is all but the output head. Routers, adapters and what transformers keeps in fp32 are
+    always left. An `LtTunerWarning` names the layers that are left, and why.
     With `quantize_x=False`, FP8 layers keep activations in 16 bits, as the other formats always do.
     """
     if not isinstance(quantize_x, bool):
@@ -60,7 +63,8 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None, quantiz
             for each in products.values()
             if owners[id(each._parameters.get("weight"))] > 1
         }
-        reasons |= dict.fromkeys(_heads(modules), "it is the output head")
+        reasons |= dict.fromkeys(roles.heads(modules), "it is the output head")
+    reasons |= roles.protected(modules)
     by_reason = defaultdict[str, list[str]](list)
     for name, layer in products.items():
         by_reason[reasons.get(layer) or _obstacle(kind, layer)].append(name)
@@ -80,23 +84,12 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None, quantiz
     return model
 
 
-def mark_quantized(model: Any) -> None:
-    """Tells transformers that it can neither tie these layers again nor load what it saves of them."""
-    layers = {
-        name for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, PackedModule)
-    }
-    if layers and hasattr(model, "all_tied_weights_keys"):
-        untie(model, layers)
-        settings = getattr(model.config, "quantization_config", None)
-        if not settings or (isinstance(settings, dict) and settings.get("quant_method") == QUANT_METHOD):
-            model.config.quantization_config = {"quant_method": QUANT_METHOD, **_activations(model)}
-
-
-def _activations(model: nn.Module) -> dict[str, bool | list[str]]:
-    """The FP8 layers' `quantize_x`, or if they differ, the names of those that keep 16 bits."""
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, FP8Linear | FP8Experts)}
-    kept = [name for name, each in layers.items() if not each.quantize_x]
-    return {"quantize_x": kept if 0 < len(kept) < len(layers) else not kept} if layers else {}
+def mark_quantized(model: nn.Module) -> None:
+    """Tells each transformers model in it not to tie its quantised layers again."""
+    for each in model.modules():
+        if "all_tied_weights_keys" in vars(each):
+            layers = each.named_modules(remove_duplicate=False)
+            untie(each, (name for name, layer in layers if isinstance(layer, PackedModule)))
 
 
 def untie(model: Any, layers: Iterable[str]) -> None:
@@ -122,16 +115,6 @@ def _chosen(products: dict[str, nn.Module], layers: Choice | None) -> dict[str, 
                 f"no linear layer's name matches {pattern!r}; they are like {list(products)[:2]}"
             )
     return {name: each for name, each in products.items() if any(fnmatchcase(name, one) for one in patterns)}
-
-
-def _heads(modules: dict[str, Any]) -> list[nn.Module]:
-    """A language model's, and what a transformers model has directly beside its base, as a classifier is."""
-    heads = [each for name, each in modules.items() if name.rpartition(".")[2] == "lm_head"]
-    for model in modules.values():
-        if hasattr(model, "get_output_embeddings"):
-            heads.append(model.get_output_embeddings())
-            heads += model.children() if getattr(model, "base_model", model) is not model else ()
-    return heads
 
 
 def _obstacle(kind: type[QuantizedLinear], layer: Any) -> str:

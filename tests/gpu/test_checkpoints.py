@@ -27,7 +27,8 @@ from tests.models import wide_model
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_layer_moves_with_its_bytes_and_runs_our_kernels(dispatcher, kind):
-    layer, tensors, plain = layer_of(kind)
+    layer, _, plain = layer_of(kind)
+    tensors = layer.state_dict()
     layer = copy.deepcopy(layer.to(GPU, torch.float16))
     for m, dtype in ((1, torch.float16), (7, torch.float32), (70, torch.bfloat16)):
         x = torch.randn(m, 512).to(dtype)
@@ -37,6 +38,13 @@ def test_a_layer_moves_with_its_bytes_and_runs_our_kernels(dispatcher, kind):
     assert dispatcher.stats()["defaults"] == 3
     assert same_bits(layer.float().state_dict(), tensors)
     assert same_bits(layer.cpu().state_dict(), tensors)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "row", "128x128"])
+def test_a_layer_that_keeps_16_bits_does_so_for_many_rows(kind):
+    layer, _, plain = layer_of(kind)
+    layer.quantize_x, x = False, torch.randn(300, 512).half()
+    assert_near(layer.to(GPU, torch.float16)(x.to(GPU)), plain(x.double()), 2**-9)
 
 
 @pytest.mark.parametrize("kind", ["q4k", "q6k", "nvfp4", "row"])

@@ -3,12 +3,16 @@
 import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    preset_name_to_scheme,
+)
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from transformers import AutoModelForCausalLM
 
 import lt_tuner
-from lt_tuner import InputError, LtTunerWarning
+from lt_tuner import LtTunerWarning, UnsupportedError, dispatcher
 from tests.checkpoint_data import IDS, assert_near, same_bits
 from tests.models import wide_model
 
@@ -22,12 +26,11 @@ GROUPED = {
 
 
 @torch.no_grad()
-def write(folder, scheme):
+def write(folder, scheme, **changes):
     """Returns the logits of the weights as that package decompresses them."""
     model, plain = wide_model("qwen2").bfloat16(), wide_model("qwen2").bfloat16()
-    apply_quantization_config(
-        model, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
-    )
+    group = preset_name_to_scheme(scheme, ["Linear"]).model_copy(update=changes)
+    apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": group}, ignore=["lm_head"]))
     layers = {name: each for name, each in model.named_modules() if name.endswith("_proj")}
     for layer in layers.values():
         settings, divisor = layer.quantization_scheme.weights, getattr(layer, "weight_global_scale", None)
@@ -69,8 +72,20 @@ def test_the_weights_stay_compressed_and_give_their_logits(tmp_path, scheme, rec
 @torch.no_grad()
 def test_integer_weights_are_left_to_that_package(tmp_path):
     expected = write(tmp_path, "W8A8")
-    with pytest.raises(InputError, match=r"not torch\.int8"):
+    with pytest.raises(UnsupportedError, match="int8"):
         lt_tuner.load(tmp_path, "cpu")
     with pytest.warns(LtTunerWarning, match="for another format"):
         model = lt_tuner.accelerate(AutoModelForCausalLM.from_pretrained(tmp_path))
     assert_near(model(IDS).logits, expected, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "op"), [({}, "fp8_linear"), ({"input_activations": None}, "w8a16_linear")]
+)
+@torch.no_grad()
+def test_accelerate_rounds_activations_only_if_the_scheme_does(tmp_path, changes, op):
+    expected = write(tmp_path, "FP8_DYNAMIC", **changes)
+    model = lt_tuner.accelerate(AutoModelForCausalLM.from_pretrained(tmp_path))
+    dispatcher.stats(reset=True)
+    assert_near(model(IDS).logits, expected, 2**-6)
+    assert {each.split()[0] for each in dispatcher.stats()["problems"]} == {op, "matmul"}

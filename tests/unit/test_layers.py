@@ -4,17 +4,27 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load, save
+from torch import nn
 
 import lt_tuner
-from lt_tuner import InputError, UnsupportedError
+from lt_tuner import InputError, UnsupportedError, dispatcher
 from lt_tuner.formats import k_quant
+from lt_tuner.integrations.layers.embedding import KQuantEmbedding
+from lt_tuner.integrations.layers.fp8_experts import FP8Experts
 from tests.checkpoint_data import LAYERS, assert_near, layer_of, same_bits
 
 EVERY_LAYER = pytest.mark.parametrize("kind", LAYERS)
+
+
+def as_saved(tensors):
+    """FP8 codes gain a leading dimension."""
+    weight = tensors["weight"]
+    return {**tensors, "weight": weight[None] if weight.is_floating_point() else weight}
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +75,7 @@ def through_a_file(layer):
 )
 def test_the_state_dict_has_the_formats_own_bytes_whatever_is_done_to_the_layer(kind, change):
     layer, tensors, _ = layer_of(kind, bias=False)
-    assert same_bits(change(layer).state_dict(), tensors)
+    assert same_bits(change(layer).state_dict(), as_saved(tensors))
 
 
 @EVERY_LAYER
@@ -74,7 +84,7 @@ def test_a_state_dict_is_loaded_in_place_and_not_shared(kind):
     before, addresses = copy.deepcopy(layer), [each.data_ptr() for each in layer.buffers()]
     layer.load_state_dict(given := load(save(other.state_dict())))
     given["weight"].view(torch.uint8).zero_()
-    assert same_bits(layer.state_dict(), tensors)
+    assert same_bits(layer.state_dict(), as_saved(tensors))
     assert [each.data_ptr() for each in layer.buffers()] == addresses
     assert torch.equal(layer(x := torch.randn(512)), other(x))
     assert not torch.equal(before(x), other(x))
@@ -85,7 +95,7 @@ def test_a_layer_on_the_meta_device_is_assigned_its_tensors(kind):
     layer, tensors, _ = layer_of(kind)
     assert layer.to("meta").state_dict()["weight"].is_meta
     layer.load_state_dict(tensors, assign=True)
-    assert same_bits(layer.state_dict(), tensors)
+    assert same_bits(layer.state_dict(), as_saved(tensors))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +114,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing_even_if_not_strict(kind,
     change(other)
     with pytest.raises(RuntimeError, match=message):
         layer.load_state_dict(other, strict=False)
-    assert same_bits(layer.state_dict(), tensors)
+    assert same_bits(layer.state_dict(), as_saved(tensors))
 
 
 def test_missing_and_unexpected_keys_are_reported():
@@ -116,22 +126,95 @@ def test_missing_and_unexpected_keys_are_reported():
 
 
 @EVERY_LAYER
-def test_the_weight_reads_as_a_plain_one_and_refuses_to_be_written(kind, monkeypatch):
+def test_the_weight_reads_as_a_plain_one(kind, monkeypatch):
     layer, _, plain = layer_of(kind)
     assert_near(F.linear(torch.eye(512), layer.weight).T, plain.weight, 2**-10)
     assert torch.equal(layer.weight.T, layer.dequantize().T)
-    for write in (
-        lambda: layer.weight.data.normal_(),
-        lambda: torch.neg(plain.weight.float(), out=layer.weight),
-    ):
-        with pytest.raises(UnsupportedError, match="cannot be written"):
-            write()
+    weight, row = layer.weight, layer.dequantize()[3]
+    with torch.inference_mode():
+        assert torch.equal(weight.data.view(2, 100, -1)[0].unbind()[3].contiguous(), row)
+    assert weight[3].tolist() == weight.numpy()[3].tolist() == row.tolist()
+    for own in (weight[3].clone(), copy.deepcopy(weight[3]), through_a_file(weight[3]), weight[[3]][0]):
+        assert torch.equal(own.neg_(), -row)
+    assert torch.equal(torch.empty(512).copy_(weight[3]), row)
     monkeypatch.setattr(layer, "dequantize", None)
     assert (layer.half().weight.dtype, layer.weight.shape, layer.weight.device.type) == (
         torch.float16,
         (200, 512),
         "cpu",
     )
+
+
+WRITES = [
+    "layer.weight.data.normal_()",
+    "layer.weight.data = new",
+    "layer.weight.data += new",
+    "layer.weight.data[0] = 1",
+    "layer.weight = new",
+    "layer.weight = nn.Parameter(new)",
+    "layer.weight = None",
+    "layer.weight[:4].add_(1)",
+    "layer.weight[[0, 2]] = 1",
+    "layer.weight[0].data = new[0]",
+    "layer.weight.T[1:].detach()[0, 0].zero_()",
+    "layer.weight.reshape(-1).contiguous().float().cpu().mul_(2)",
+    "layer.weight.chunk(2)[1].zero_()",
+    "next(iter(layer.weight)).zero_()",
+    "layer.weight.view(torch.int32).zero_()",
+    "layer.weight.set_(new)",
+    "layer.weight.apply_(abs)",
+    "torch.neg(new, out=layer.weight)",
+    "torch.max(new, 0, out=(layer.weight[0], torch.empty(512, dtype=torch.int64)))",
+    "torch._foreach_add_([new, layer.weight], 1)",
+    "torch.from_dlpack(layer.weight).zero_()",
+    "torch.utils.swap_tensors(layer.weight, new)",
+    "torch.func.functional_call(layer, {'weight': new}, new)",
+    "nn.init.orthogonal_(layer.weight)",
+    "nn.init.eye_(layer.weight)",
+    "nn.Parameter(layer.weight).data.zero_()",
+    "layer.reset_parameters()",
+    "layer.weight.numpy()[0] = 1",
+    "np.asarray(layer.weight[0]).fill(1)",
+]
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_every_write_to_a_weight_raises(write, mode):
+    linear, new = layer_of("q4k", 8)[0], torch.ones(8, 512)
+    for layer in (linear, KQuantEmbedding(linear)):
+        with mode(), pytest.raises((UnsupportedError, ValueError), match=r"cannot be written|read-only"):
+            exec(write, {"layer": layer, "new": new, "torch": torch, "nn": nn, "np": np})
+
+
+def test_stored_names_and_the_experts_plain_ones_cannot_be_written():
+    experts, new = FP8Experts.quantize(torch.randn(2, 8, 4), torch.randn(2, 4, 4)), torch.ones(2, 4, 4)
+    for write in (
+        lambda: setattr(experts, "down_proj", nn.Parameter(new)),
+        lambda: setattr(experts, "down", new),
+        lambda: experts.register_parameter("down_proj", nn.Parameter(new)),
+        lambda: setattr(layer_of("row")[0], "weight_scale", torch.ones(200, 1)),
+    ):
+        with pytest.raises(UnsupportedError, match="cannot be written"):
+            write()
+    with pytest.raises(RuntimeError, match="down_proj cannot be applied"):
+        experts.load_state_dict({"down_proj": new}, strict=False)
+
+
+def test_an_embedding_lists_its_tables_buffers():
+    table = layer_of("q6k", bias=False)[0]
+    assert dict(KQuantEmbedding(table).named_buffers()).keys() == {"table.codes", "table.scales"}
+
+
+@pytest.mark.parametrize(("quantize_x", "op"), [(True, "fp8_linear"), (False, "w8a16_linear")])
+def test_quantize_x_chooses_the_product_and_outlasts_copies_and_loads(quantize_x, op):
+    _, tensors, _ = layer_of("row")
+    layer = through_a_file(lt_tuner.FP8Linear(**tensors, quantize_x=quantize_x))
+    layer.load_state_dict(tensors)
+    dispatcher.stats(reset=True)
+    with torch.no_grad():
+        layer(torch.randn(70, 512).half())
+    assert [each.split()[0] for each in dispatcher.stats()["problems"]] == [op]
 
 
 BYTES = torch.zeros(4, 8, dtype=torch.uint8)

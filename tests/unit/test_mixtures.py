@@ -4,23 +4,25 @@ import copy
 import json
 import pickle
 from functools import partial
+from inspect import unwrap
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+from transformers.integrations.moe import use_experts_implementation
 
 import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, UnsupportedError, dispatcher
-from lt_tuner.integrations.experts_interface import route_under_backend
+from lt_tuner.integrations.experts_interface import is_routed, route_under_backend
 from lt_tuner.integrations.layers.fp8_experts import FP8Experts
 from lt_tuner.routing import plans
 from tests.checkpoint_data import IDS, MAKERS, same_bits, stored
 from tests.experts_data import E4M3, assert_logits_near, in_fp8, problems_run, tiny_mixture
 from tests.helpers import python
 from tests.models import MIXTURES
-from tests.unit.test_backend import compiled, fresh_compiler  # noqa: F401
+from tests.unit.test_backend import compiled, fresh_compiler, targets  # noqa: F401
 
 quietly = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
 
@@ -225,3 +227,81 @@ def test_accelerate_routes_transformers_own_fp8_experts():
         ours.mlp.experts.load_state_dict(tensors, assign=True)
     assert_logits_near(lt_tuner.accelerate(model).requires_grad_(False)(IDS).logits, plain(IDS).logits)
     assert problems_run(dispatcher, "experts 6x256x64 bf16 nt b=fp8_e4m3") == 2
+
+
+def fp8_experts():
+    """transformers' own, which on a CPU can only run once they are dequantised."""
+    model = tiny_mixture("qwen3_moe", experts_implementation="eager")
+    replace_with_fp8_linear(model, ["lm_head", ".*self_attn"], FineGrainedFP8Config())
+    layer = model.model.layers[0].mlp.experts.to_empty(device="cpu").requires_grad_(False)
+    for name, parameter in layer.named_parameters():
+        parameter.copy_(torch.ones(parameter.shape) if "scale" in name else torch.randn(parameter.shape))
+    return layer
+
+
+CAPS = [{"limit": 7.0}, {"limit": 1e4}, {"limit": 7.0, "swiglu_alpha": 1.7}]
+
+
+@pytest.mark.parametrize("settings", [*CAPS, {"gate_softcap": 1e3, "up_softcap": 1e3}])
+def test_fp8_experts_with_a_cap_are_left_and_named(settings):
+    layer = fp8_experts()
+    if not all(hasattr(layer, name) for name in settings):
+        pytest.skip("this version of transformers has no such setting")
+    assert is_routed(lt_tuner.accelerate(layer))
+    vars(layer).update(settings)
+    with pytest.warns(LtTunerWarning, match="capped"):
+        assert not is_routed(lt_tuner.accelerate(layer))
+
+
+@torch.no_grad()
+def test_routed_fp8_experts_are_compiled_whole(compiled):  # noqa: F811
+    layer = lt_tuner.accelerate(fp8_experts())
+    inputs = torch.randn(3, 64).bfloat16(), torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1)
+    assert torch.equal(compiled(layer)(*inputs), layer(*inputs))
+    assert problems_run(dispatcher, "experts") == 2
+
+
+def test_a_cap_that_is_set_after_accelerate_is_applied(monkeypatch):
+    layer = lt_tuner.accelerate(fp8_experts())
+    monkeypatch.setattr(type(layer), "linear", lambda self, x, weight, *_, **__: x @ weight.to(x.dtype).T)
+    inputs = torch.randn(3, 64).bfloat16(), torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1)
+    uncapped, layer.limit = layer(*inputs), 1.0
+    assert layer(*inputs).norm() < uncapped.norm() / 10
+    assert torch.equal(layer(*inputs), lt_tuner.restore(layer)(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda self, result: result * 1.01, "scaled"),
+        (lambda self, result: result.clamp(max=6e4), "capped"),
+        (lambda self, result: result + self.shift, "also have 'shift'"),
+    ],
+)
+def test_experts_whose_own_forward_computes_more_are_left_and_named(change, cause):
+    model = tiny_mixture("mixtral", experts_implementation="eager")
+    layer = model.model.layers[0].mlp.experts
+    stock = type(layer)
+
+    @use_experts_implementation
+    class Changed(stock):
+        def forward(self, *arguments):
+            return change(self, unwrap(stock.forward)(self, *arguments))
+
+    layer.__class__ = Changed
+    if "shift" in cause:
+        layer.register_buffer("shift", torch.zeros(()))
+    for call in (lt_tuner.accelerate, partial(lt_tuner.quantize, format="fp8")):
+        with pytest.warns(LtTunerWarning, match=rf"0\.mlp\.experts', since [^;]*{cause}"):
+            call(model)
+        assert (type(layer), is_routed(layer)) == (Changed, False)
+
+
+@quietly
+@pytest.mark.parametrize("rows", [1, 40])
+@torch.no_grad()
+def test_the_backend_rounds_no_activation_of_a_model_that_keeps_16_bits(compiled, rows):  # noqa: F811
+    model = lt_tuner.quantize(tiny_mixture("mixtral"), "fp8", quantize_x=False)
+    ids = torch.arange(rows)[None]
+    assert_logits_near(compiled(model)(ids).logits, model(ids).logits)
+    assert problems_run(dispatcher, "fp8_linear") == 0 < problems_run(dispatcher, "w8a16_linear")

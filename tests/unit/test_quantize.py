@@ -10,7 +10,7 @@ import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, UnsupportedError, quantize
 from lt_tuner.integrations.layers.base import QuantizedLinear
 from tests.checkpoint_data import IDS, assert_near, same_bits
-from tests.models import wide_model
+from tests.models import tiny_model, wide_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
 # The most that each loses of Gaussian weights.
@@ -66,6 +66,36 @@ def test_layers_that_are_not_plain_are_left_and_still_work():
         with pytest.warns(LtTunerWarning, match="shares its weight.*Doubled is no plain.*owner multiplies"):
             assert_near(quantize(model, "fp8")(x), expected, 0.03)
     assert quantised(model) == ["4.linear1", "4.linear2"]
+
+
+@pytest.mark.parametrize("layers", [None, "*.layers.*"])
+@pytest.mark.parametrize(
+    ("family", "settings", "router"),
+    [
+        ("hunyuan_v1_moe", {"num_experts": 4, "moe_topk": 2, "head_dim": 32}, "mlp.gate.wg"),
+        ("qwen2_moe", {"num_experts": 4, "moe_intermediate_size": 8}, "mlp.shared_expert_gate"),
+        ("jetmoe", {"kv_channels": 32}, "mlp.router.layer"),
+    ],
+)
+def test_routers_and_the_gates_of_shared_experts_are_left(family, settings, router, layers):
+    model = tiny_model(family, **settings)
+    with pytest.warns(LtTunerWarning, match="it is a router"):
+        assert quantised(quantize(model, "fp8", layers=layers))
+    assert type(model.model.layers[1].get_submodule(router)) is nn.Linear
+
+
+def test_a_router_is_known_by_its_width_and_a_model_is_none_by_its_name():
+    block = nn.ModuleDict({"choose": nn.Linear(8, 2), "gate_proj": nn.Linear(8, 8)})
+    block["experts"] = nn.ModuleList([nn.Linear(8, 1), nn.Linear(8, 1)])
+    assert quantised(quantize(block, "fp8")) == ["gate_proj", "experts.0", "experts.1"]
+    assert len(quantised(quantize(nn.ModuleDict({"router": tiny_model("llama")}), "fp8"))) == 14
+
+
+def test_what_transformers_keeps_in_fp32_is_left_in_any_wrapper():
+    model = nn.Sequential(tiny_model("t5"))
+    with pytest.warns(LtTunerWarning, match="wo' and 1 like it, since transformers keeps it in fp32"):
+        names = {name.rpartition(".")[2] for name in quantised(quantize(model, "fp8"))}
+    assert names == {"q", "k", "v", "o", "wi_0", "wi_1"}
 
 
 def test_a_layer_keeps_its_identity_its_bias_and_its_hooks_even_after_accelerate(recwarn):
@@ -145,6 +175,7 @@ def test_too_little_memory_leaves_a_model_that_works_and_can_be_finished(monkeyp
     ("arguments", "keywords", "message"),
     [
         ((nn.Linear(4, 4), "int4"), {}, "choose from q4k, nvfp4, fp8"),
+        ((nn.Linear(4, 4), "fp8"), {"quantize_x": "no"}, "True or False"),
         (("gpt2", "fp8"), {}, "must be a torch.nn.Module"),
         ((nn.Sequential(nn.Linear(4, 4)), "fp8"), {"layers": "mlp"}, "matches 'mlp'"),
         ((nn.Linear(4, 4), "fp8"), {"layers": 3}, "patterns of names"),

@@ -31,8 +31,8 @@ def multiply(
     return ROUTER.dispatch(function, options, tensors, None).to(dtype)
 
 
-class QuantizedLinear(PackedModule):
-    """`x @ weight.T + bias`."""
+class QuantizedLinear(PackedModule, nn.Linear):
+    """`x @ weight.T + bias`. It is an nn.Linear so that libraries such as PEFT take it for one."""
 
     k_multiple: ClassVar[int] = 1
     _x_dtypes: ClassVar[tuple[torch.dtype, ...]] = HALVES
@@ -86,4 +86,4 @@ class QuantizedLinear(PackedModule):
     def take_place_of(self, layer: nn.Module) -> None:
         """`layer` becomes this one, but keeps its bias."""
         self.dtype = layer.weight.dtype  # type: ignore[assignment]
-        self._take_over(layer, "weight")
+        self._take_over(layer)

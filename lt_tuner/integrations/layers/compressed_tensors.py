@@ -11,7 +11,8 @@ import torch
 
 from lt_tuner.errors import InputError
 from lt_tuner.integrations.layers.base import multiply
-from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, scale_mode_of
+from lt_tuner.integrations.layers.linear import fp8_function
+from lt_tuner.ops.fp8_linear.call import scale_mode_of
 from lt_tuner.ops.quantised.call import NVFP4_LINEAR
 
 _FORWARD, _HOOK = "_lt_tuner_stock_forward", "_lt_tuner_stock_hook"
@@ -33,22 +34,29 @@ def route(modules: Iterable[Any]) -> None:
             vars(model)[_HOOK] = model._forward_pre_hooks.pop(model.ct_decompress_hook.id)
             for layer in layers:
                 vars(layer).update({_FORWARD: layer.forward, "forward": MethodType(forward, layer)})
+                layer._lt_tuner_quantize_x = _rounds_to_fp8(layer.quantization_scheme.input_activations)
 
 
 def restore(module: Any) -> None:
     if is_routed(module):
         module.forward = vars(module).pop(_FORWARD)
+        vars(module).pop("_lt_tuner_quantize_x", None)
     if _HOOK in vars(module):
         module.ct_decompress_hook = module.register_forward_pre_hook(vars(module).pop(_HOOK))
 
 
 def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     if "weight_packed" not in self._parameters:
-        return multiply(FP8_LINEAR, (), input, self.weight, self.weight_scale, self.bias)
+        function = fp8_function(getattr(self, "_lt_tuner_quantize_x", False))
+        return multiply(function, (), input, self.weight, self.weight_scale, self.bias)
     alpha = self.weight_global_scale.float().reciprocal()
     return multiply(
         NVFP4_LINEAR, ("plain", None), input, self.weight_packed, self.weight_scale, self.bias, alpha
     )
+
+
+def _rounds_to_fp8(activations: Any) -> bool:
+    return activations is not None and activations.type == "float" and activations.num_bits == 8
 
 
 def _can_be_routed(layer: Any) -> bool:

@@ -1,6 +1,7 @@
 """A quantised layer's `weight`, which much model code reads only for its type, device or shape."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -8,26 +9,89 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lt_tuner.errors import UnsupportedError
 
 
-class DecodedWeight(torch.Tensor):
-    """It holds no values. An operator that needs them gets the layer's `dequantize()`."""
+def refuse_write(*arguments: object, **keywords: object) -> NoReturn:
+    raise UnsupportedError(
+        "a quantised layer's weight cannot be written to. Change the weights, or merge an adapter, before "
+        "quantising; load_state_dict takes new quantised ones, and dequantize() gives a copy"
+    )
 
-    layer: Any
+
+class DecodedWeight(torch.Tensor):
+    """A read-only tensor. An operator gets the layer's `dequantize()`, and its views are read-only too."""
+
+    _source: Any  # the layer, or the values of a view
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, layer: Any) -> "DecodedWeight":
-        shape = layer.out_features, layer.in_features
-        weight: Any = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=layer.dtype, device=layer.codes.device
-        )
-        weight.layer = layer
+    def __new__(cls, source: Any) -> "DecodedWeight":
+        make: Any = torch.Tensor._make_wrapper_subclass
+        if isinstance(source, torch.Tensor):
+            layout = source.shape, source.stride(), source.storage_offset()
+            weight = make(cls, *layout, dtype=source.dtype, device=source.device)
+        else:
+            shape = source.out_features, source.in_features
+            weight = make(cls, shape, dtype=source.dtype, device=source.codes.device)
+        weight._source = source
         return weight  # type: ignore[no-any-return]
+
+    def _read(self) -> torch.Tensor:
+        source = self._source
+        return source if isinstance(source, torch.Tensor) else source.dequantize(self.dtype)
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(isinstance(each, cls) for each in _written(operator, args, kwargs or {})):
+            refuse_write()
+
+        def view(source: Any) -> torch.Tensor:
+            with torch.inference_mode(args[0].is_inference()):  # a view shares its base's version counter
+                return cls(source)
+
         if operator is torch.ops.aten.detach.default:  # as `.data` is
-            return cls(args[0].layer)
-        written = kwargs.get("out", args[0]) if operator._schema.is_mutable else None
-        if any(isinstance(each, cls) for each in tree_leaves(written)):
-            raise UnsupportedError("a quantised layer's weight cannot be written to: use load_state_dict")
-        args, kwargs = tree_map_only(cls, lambda each: each.layer.dequantize(each.dtype), (args, kwargs))
-        return operator(*args, **kwargs)
+            return view(args[0]._source)
+        given, named = tree_map_only(cls, cls._read, (args, kwargs or {}))
+        result = operator(*given, **named)
+        if not (args and isinstance(args[0], cls)):
+            return result
+        return tree_map_only(
+            torch.Tensor, lambda each: view(each) if torch._C._is_alias_of(each, given[0]) else each, result
+        )
+
+    # None of the rest passes through an operator.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("data", "__class__"):  # the latter by `swap_tensors`
+            super().__setattr__(name, value)
+        elif not is_weight_of(self._source, value):
+            refuse_write()
+
+    apply_ = map_ = map2_ = __dlpack__ = refuse_write
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._read().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return repr(self._read())
+
+
+def is_weight_of(layer: object, value: object) -> bool:
+    """Whether assigning the value to the layer's weight would change nothing."""
+    return isinstance(value, DecodedWeight) and value._source is layer
+
+
+def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    schema = operator._schema
+    for at, argument in enumerate(schema.arguments):
+        # Collectives such as `broadcast_` say so only by their names.
+        if (argument.alias_info and argument.alias_info.is_write) or (at == 0 and schema.name.endswith("_")):
+            yield from tree_leaves(args[at] if at < len(args) else kwargs.get(argument.name))

@@ -1,4 +1,4 @@
-"""Reads transformers' layers of experts. `gate_of` and `obstacle` are also traced by torch.compile."""
+"""Reads transformers' layers of experts. `gate_of` and `plain_obstacle` are also traced by torch.compile."""
 
 import sys
 from typing import Any
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from lt_tuner.cuda.torch_state import is_plain
 from lt_tuner.formats.spec import HALVES
+from lt_tuner.integrations.layers.experts_probe import computes_plain_gate
 
 MODULE = "transformers.integrations.moe"
 
@@ -19,6 +20,7 @@ _GATES = {
         ("GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"), "gelu_tanh"
     ),
 }
+_OTHER_GATE = "its experts' gate is not plain SiLU or GELU"
 
 
 def is_experts(layer: object) -> bool:
@@ -39,24 +41,34 @@ def is_fp8(layer: Any) -> bool:
 
 def other_formula(layer: Any) -> str:
     """How it differs from what `dispatcher.experts` computes. Empty if it does not."""
+    if reason := _declared_formula(layer):
+        return reason
+    for name, _ in (*layer.named_parameters(), *layer.named_buffers()):
+        if not any(stack in name for stack in ("gate_up_proj", "down_proj")) or "bias" in name:
+            return f"its experts also have {name!r}"
+    return "" if computes_plain_gate(layer, str(gate_of(layer))) else f"{_OTHER_GATE}, or is capped or scaled"
+
+
+def _declared_formula(layer: Any) -> str:
     if not layer.has_gate:
         return "its experts have no gate"
     if layer.has_bias or layer.is_transposed or not layer.is_concatenated:
         return "its experts have biases, or are transposed or interleaved"
     if getattr(layer, "has_post_expert_norm", False):
         return "its experts have a norm"
-    if is_fp8(layer):
-        is_usual = layer.swiglu_alpha is None and layer.limit is None
-    else:
-        is_usual = (
-            "_apply_gate" not in vars(layer) and type(layer)._apply_gate.__name__ == "_default_apply_gate"
-        )
-    return "" if is_usual and gate_of(layer) else "its experts' gate is not plain SiLU or GELU"
+    # FP8Experts has one `_apply_gate` for every formula, so only running it tells.
+    is_usual = is_fp8(layer) or type(layer)._apply_gate.__name__ == "_default_apply_gate"
+    return "" if is_usual and "_apply_gate" not in vars(layer) and gate_of(layer) else _OTHER_GATE
 
 
 def obstacle(layer: Any) -> str:
     """Why it is left to transformers. Empty if it is not."""
-    if reason := other_formula(layer):
+    return plain_obstacle(layer) or other_formula(layer)
+
+
+def plain_obstacle(layer: Any) -> str:
+    """The part of `obstacle` that shows without running the layer, and so is quick enough for each call."""
+    if reason := _declared_formula(layer):
         return reason
     weight = layer.gate_up_proj
     if not is_plain(weight):

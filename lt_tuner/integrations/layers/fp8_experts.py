@@ -28,6 +28,7 @@ class FP8Experts(PackedModule):
 
     # Not transformers' names, which it would split by expert when it saves them.
     stored = ("gate_up", "gate_up_scale", "down", "down_scale")
+    replaced = ("gate_up_proj", "down_proj")
     quantize_x = True
     down_codes: torch.Tensor
     down_scales: torch.Tensor
@@ -93,7 +94,7 @@ class FP8Experts(PackedModule):
     def take_place_of(self, layer: Any) -> None:
         """`layer` is transformers', and gives its activation."""
         self.activation, self.dtype = str(gate_of(layer)), layer.down_proj.dtype
-        self._take_over(layer, "gate_up_proj", "down_proj")
+        self._take_over(layer)
 
     def _standard(self) -> tuple[torch.Tensor, ...]:
         return self.codes[None], self.scales, self.down_codes[None], self.down_scales

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from lt_tuner.errors import InputError
+from lt_tuner.integrations.layers.decoded_weight import is_weight_of, refuse_write
+from lt_tuner.integrations.layers.saving import mark_when_saving
 
 Layer = TypeVar("Layer", bound="PackedModule")
 
@@ -17,15 +19,28 @@ class PackedModule(nn.Module):
     """Conversions of type change its parameters and `dtype`, and never a code or a scale."""
 
     stored: ClassVar[tuple[str, ...]]  # its `state_dict` but for any bias, and so its first arguments
+    replaced: ClassVar[tuple[str, ...]] = ("weight",)  # the parameters of the plain layer
 
     codes: torch.Tensor
     scales: torch.Tensor
 
     def __init__(self, dtype: torch.dtype, **packed: torch.Tensor) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would make a weight
+        mark_when_saving(PackedModule)
         self.dtype = dtype
         for name, tensor in packed.items():
             self.register_buffer(name, tensor.detach().contiguous(), persistent=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.stored and name not in self.replaced:
+            super().__setattr__(name, value)
+        elif not is_weight_of(self, value):  # PEFT assigns a layer its own weight when it unloads an adapter
+            refuse_write()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name in self.stored or name in self.replaced:
+            refuse_write()
+        super().register_parameter(name, param)
 
     def _standard(self) -> tuple[torch.Tensor, ...]:
         """The tensors that `stored` names."""
@@ -56,6 +71,7 @@ class PackedModule(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        mark_when_saving(PackedModule)
         for name in vars(self).pop("_fp8"):
             setattr(self, name, self.get_buffer(name).view(torch.float8_e4m3fn))
 
@@ -76,6 +92,9 @@ class PackedModule(nn.Module):
         keys = [prefix + name for name in self.stored]
         absent = [key for key in keys if key not in state_dict]
         given = [state_dict.pop(key) for key in keys if key in state_dict]
+        for key in state_dict:  # even if not `strict`, since the model would quietly lack them
+            if key.startswith(prefix) and self._changes_weights(key.removeprefix(prefix)):
+                error_msgs.append(f"{key} cannot be applied to a quantised layer")
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -91,6 +110,10 @@ class PackedModule(nn.Module):
             except InputError as error:
                 error_msgs.append(f"{keys[0]}: {error}")
 
+    def _changes_weights(self, key: str) -> bool:
+        """Plain weights, or an adapter that PEFT could not attach, as to experts."""
+        return key in self.replaced or "lora_" in key
+
     def _copy(self, other: "PackedModule", assign: bool) -> None:
         """In place unless `assign`, so that a captured graph sees the new weights."""
         for what, own, new in zip(("weights", "scales"), self._sizes(), other._sizes(), strict=True):
@@ -99,10 +122,10 @@ class PackedModule(nn.Module):
         for name, tensor in other.named_buffers():
             setattr(self, name, tensor if assign else self.get_buffer(name).copy_(tensor))
 
-    def _take_over(self, layer: nn.Module, *weights: str) -> None:
-        """`layer` loses those weights and becomes this one, but keeps its hooks and all that refer to it."""
+    def _take_over(self, layer: nn.Module) -> None:
+        """`layer` loses its weights and becomes this one, but keeps its hooks and all that refer to it."""
         plain = vars(nn.Module())
-        for name in weights:
+        for name in self.replaced:
             delattr(layer, name)
         layer.__class__ = type(self)
         vars(layer).update({name: each for name, each in vars(self).items() if name not in plain})
