@@ -1,9 +1,10 @@
-"""A GGUF file's metadata reaches the model. The oracles are the original model, and llama.cpp if it is there."""
+"""A GGUF file's metadata reaches the model, as the original model and llama.cpp both show."""
 
 import math
 import shutil
 import subprocess
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy
@@ -19,13 +20,14 @@ from tests.models import tiny_model
 
 IDS = torch.arange(3, 43)[None]
 CONTEXT = 2048
+NONE = MappingProxyType({})
 
 
 class Case(NamedTuple):
     family: str
-    settings: dict = {}  # of the original model
-    keys: dict = {}  # beside those that the settings give
-    tensors: dict = {}
+    settings: dict = NONE  # of the original model
+    keys: dict = NONE  # beside those that the settings give
+    tensors: dict = NONE
     zeroed: tuple = ()  # biases that are zero, and left out of the file
     as_llama_cpp: bool = True
 
@@ -179,7 +181,7 @@ def written(path, case):
     shared = {"initializer_range": 0.15, "max_position_embeddings": CONTEXT, "pad_token_id": 0}
     if case.family != "gpt2":
         shared["rms_norm_eps"] = 0.003
-    model = tiny_model(case.family, **shared | case.settings, attn_implementation="eager")
+    model = tiny_model(case.family, **{**shared, **case.settings}, attn_implementation="eager")
     for name, each in model.requires_grad_(False).named_parameters():
         if each.dim() == 1:
             each.add_(torch.randn_like(each) / 5).mul_(not name.endswith(case.zeroed))

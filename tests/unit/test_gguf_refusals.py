@@ -1,4 +1,4 @@
-"""A GGUF file that is damaged, or that asks for what lt-tuner lacks, is refused by the key's or tensor's name."""
+"""A GGUF file that is damaged, or needs what lt-tuner lacks, is refused by its key's or tensor's name."""
 
 import math
 import re

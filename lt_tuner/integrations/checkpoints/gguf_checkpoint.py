@@ -120,7 +120,7 @@ class GgufCheckpoint:
         return keys
 
     def _omitted_biases(self, model: Any) -> list[str]:
-        """One setting gives several modules a bias. Those that have none in any layer of the file are zero."""
+        """One setting gives several modules a bias. It is zero for those that have none in any layer."""
         optional = {each for modules in self._architecture.optional_biases.values() for each in modules}
         omitted = optional - {key.split(".")[-2] for key in self._entries if key.endswith(".bias")}
         biases = (name for name in model.state_dict() if name.endswith(".bias"))
