@@ -142,9 +142,10 @@ def test_tensors_that_the_model_rightly_ignores_are_no_strays(originals, changed
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
         for name in ("q_proj.input_scale", "k_scale", "v_proj.v_scale", "rotary_emb.inv_freq"):
             tensors[f"model.layers.0.self_attn.{name}"] = torch.ones(1)
+        tensors["model.layers.2.eh_proj.weight"] = torch.ones(1)
 
     folder = changed("transformers", change)
-    edit(folder / "config.json", architectures=[architecture])
+    edit(folder / "config.json", architectures=[architecture], num_nextn_predict_layers=1)
     expected = load(originals / "transformers", "cpu").model(IDS).last_hidden_state
     assert torch.equal(load(folder, "cpu").base_model(IDS).last_hidden_state, expected)
 

@@ -196,6 +196,11 @@ MLP, ATTENTION = {"gate_proj", "up_proj", "down_proj"}, {"q_proj", "k_proj", "v_
         ("compressed-tensors FP8", compressed(group(x=FP8_X), group("re:.*mlp.*")), ATTENTION),
         ("compressed-tensors FP8", compressed(group("re:.*_proj"), group("up_proj", FP8_X)), {"up_proj"}),
         ("compressed-tensors FP8", {"config_groups": {"FP8_DYNAMIC": ["Linear"]}}, MLP | ATTENTION),
+        (
+            "compressed-tensors FP8",
+            {**compressed(group(x=FP8_X)), "quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"},
+            MLP | ATTENTION,
+        ),
         ("ModelOpt FP8", {}, MLP | ATTENTION),
         ("ModelOpt FP8 blocks", {}, set()),
     ],

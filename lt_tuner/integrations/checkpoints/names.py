@@ -25,7 +25,12 @@ class Names:
         self._renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         self._converters = [each for each in mapping if isinstance(each, WeightConverter)]
         tied_head = [r"^lm_head\.weight$"] if getattr(model.config, "tie_word_embeddings", False) else []
-        self._spare = [*_SPARE, *tied_head, *(model._keys_to_ignore_on_load_unexpected or ())]
+        self._spare = [
+            *_SPARE,
+            *tied_head,
+            *_draft_layers(model.config),
+            *(model._keys_to_ignore_on_load_unexpected or ()),
+        ]
         self._buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
 
     def is_needed(self, key: str) -> bool:
@@ -67,3 +72,12 @@ class Names:
         return rename_source_key(
             key, self._renamings, self._converters * convert, self._model.base_model_prefix, self.tensors
         )
+
+
+def _draft_layers(config: Any) -> list[str]:
+    """The layers for multi-token prediction follow the model's own, and transformers does not run them."""
+    text = config.get_text_config(decoder=True)
+    first, count = (getattr(text, key, None) for key in ("num_hidden_layers", "num_nextn_predict_layers"))
+    if not (isinstance(first, int) and isinstance(count, int)):
+        return []
+    return [rf"(^|\.)layers\.{number}\." for number in range(first, first + count)]

@@ -85,7 +85,8 @@ class SafetensorsCheckpoint:
     def _check(self, settings: Mapping[str, Any], title: str) -> None:
         if self._method not in _METHODS and not self._method.startswith("modelopt"):
             raise UnsupportedError(
-                f"{self._title} is quantised with {quoted(self._method)}, and not with {' or '.join(_METHODS)}"
+                f"{self._title} is quantised with {quoted(self._method)}, "
+                f"and not with {' or '.join(_METHODS)}"
             )
         if field(settings, "transform_config", dict, title):
             raise UnsupportedError(

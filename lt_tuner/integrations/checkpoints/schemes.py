@@ -27,7 +27,9 @@ class Schemes(NamedTuple):
 
 
 NVFP4 = Scheme("NVFP4")
+_MIXED = "MIXED_PRECISION"
 _MODELOPT = {
+    _MIXED: None,  # each layer has its own
     "FP8": Scheme("FP8", "tensor", True),
     "W8A16_FP8": Scheme("FP8", "tensor"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("FP8", "row", True),
@@ -51,7 +53,8 @@ def schemes_in(settings: Mapping[str, Any], title: str) -> Schemes:
         return _ours(settings, title)
     if method.startswith("modelopt"):
         settings = field(settings, "quantization", dict, title) or settings
-        if "quant_algo" in settings or "config_groups" not in settings:
+        is_named = settings.get("quant_algo") not in (None, _MIXED) or "quantized_layers" in settings
+        if is_named or "config_groups" not in settings:
             return _modelopt(settings, title)
     if method.startswith("modelopt") or method == "compressed-tensors":
         return _compressed_tensors(settings, title)

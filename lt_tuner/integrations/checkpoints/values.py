@@ -66,7 +66,7 @@ def check_k_quant(weight: Named, block_bytes: int) -> None:
 def check_plain(model: nn.Module, title: str) -> None:
     """Buffers may be infinite, as masks and bounds are, but for RoPE's frequencies."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if not tensor.is_floating_point() or tensor.is_meta:
+        if not tensor.is_floating_point() or tensor.element_size() == 1 or tensor.is_meta:
             continue
         low, high = _range(tensor)
         is_bounded = isinstance(tensor, nn.Parameter) or name.endswith("inv_freq")
