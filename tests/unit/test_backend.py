@@ -397,9 +397,11 @@ def test_a_quantised_model_is_fused(compiled, capsys, tmp_path, kind):
     assert shown(capsys) == QUANTISED_FUSIONS[kind]
 
 
-def test_a_model_that_reads_its_quantised_layers_weight_compiles_whole(compiled):
+def test_a_model_that_reads_its_quantised_layers_weight_compiles_whole(compiled, capsys):
     model = wide_model("t5", num_layers=1).half()
-    model._keep_in_fp32_modules = None  # or `quantize` would leave these layers
+    for each in model.modules():
+        vars(each).pop("_keep_in_fp32_modules", None)  # or `quantize` would leave these layers
     lt_tuner.quantize(model, "q4k", layers="*.wo")
     arguments = {"input_ids": IDS, "decoder_input_ids": IDS, "use_cache": False}
     assert_near(compiled(model)(**arguments).logits, model(**arguments).logits)
+    assert "q4k_linear" in capsys.readouterr().err
