@@ -6,6 +6,7 @@ from lt_tuner.problems.problem import BITS, Problem, ceil_div
 
 _STAGE_BITS = 1024  # of K in one stage of algorithm 66: 64 values of 16 bits
 _TILE_OUTPUTS, _TILE_SIDE = 2**16, 768  # no tile of its has more
+FAR_ROW_BYTES = 2**31  # from which a leading dimension overflows in algorithm 66
 _MOST_WAVES = 4  # K is split only to fill the card, so this is generous
 
 

@@ -65,6 +65,7 @@ _func_transforms: Callable[[], bool] = _private("_are_functorch_transforms_activ
 _fp16_reduction = _private("_get_cublas_allow_fp16_reduced_precision_reduction", _never)
 _fp16_accumulation = _private("_get_cublas_allow_fp16_accumulation", _never)
 _bf16_reduction = _private("_get_cublas_allow_bf16_reduced_precision_reduction", _never)
+_blas_library = _private("_get_blas_preferred_backend", _never)
 
 # `torch.compiler.disable`, but it imports the compiler only when the function is first called.
 never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = getattr(
@@ -73,10 +74,10 @@ never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = getattr(
 
 
 def precision_switches(dtype: torch.dtype) -> Callable[[], object]:
-    """Reads those of `torch.backends.cuda.matmul`'s switches that change the algorithm for this type."""
+    """Returns a reader of torch's settings that change the algorithm for this type."""
     if dtype == torch.float16:
-        return lambda: (_fp16_reduction(), _fp16_accumulation())
-    return _bf16_reduction if dtype == torch.bfloat16 else _never  # type: ignore[no-any-return]
+        return lambda: (_fp16_reduction(), _fp16_accumulation(), _blas_library())
+    return lambda: (dtype == torch.bfloat16 and _bf16_reduction(), _blas_library())
 
 
 def is_observed() -> bool:

@@ -15,6 +15,7 @@ from lt_tuner.solvers.base import Bindings, Operands
 
 # A function's tensor arguments, in the order of its operation's operands.
 Tensors = Sequence[torch.Tensor]
+Matmul = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Miss(str, Enum):
@@ -73,6 +74,10 @@ class Call:
     composed: Callable[..., torch.Tensor] | None = None
     parts: tuple[Problem, ...] = ()
 
+    # (matmul, *tensors) -> result, where torch's way is made of plain products. The router runs it in place
+    # of `through_torch`, with a `matmul` that is guarded against cuBLASLt's faults.
+    from_matmuls: Callable[..., torch.Tensor] | None = None
+
     # If not, it is neither a hit nor a miss: only its parts count, or it is one of torch's own calls, which
     # is only kept from going wrong.
     is_counted: bool = True
@@ -110,6 +115,11 @@ Translate = Callable[..., Request | None]
 
 # (function, options, tensors, out) -> result, as the router has it.
 Dispatch = Callable[..., torch.Tensor]
+
+
+def fallback(compute: Callable[..., torch.Tensor]) -> dict[str, Any]:
+    """The fields of a `Call` whose way through torch is `compute(matmul, *tensors)`."""
+    return {"through_torch": partial(compute, torch.matmul), "from_matmuls": compute}
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from lt_tuner.cuda.faults import FAR_ROW_BYTES
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems.problem import canonical_layout
 
@@ -67,6 +68,17 @@ def geometry_of(a: torch.Tensor, b: torch.Tensor, transposes: bool = False) -> G
     )
 
 
+def has_far_rows(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether torch may give cuBLASLt a view whose rows lie too far apart, as in `hidden[:, -1]`."""
+    first = 0 if b.dim() <= 2 else -2  # against one matrix, a's leading dimensions fold into its rows
+    return any(
+        size > 1 and stride * each.itemsize >= FAR_ROW_BYTES
+        for each, at in ((a, first), (b, -2))
+        if not _is_contiguous(each.shape, each.stride())
+        for size, stride in zip(each.shape[at:], each.stride()[at:], strict=True)
+    )
+
+
 def _storage(shape: Sequence[int], strides: Sequence[int]) -> tuple[str, bool]:
     """The layout letter that is nearest to the strides, and whether it is exact."""
     if _is_contiguous(shape, strides):
@@ -84,7 +96,8 @@ def _row_stride(shape: Sequence[int], strides: Sequence[int], letter: str, items
     if not rows or shape[-1] == 1 or strides[-1] != 1:
         return 0
     pitch, even = rows[-1][1], all(outer == size * inner for (_, outer), (size, inner) in pairwise(rows))
-    return pitch if even and pitch > shape[-1] and pitch * itemsize % ALIGNMENT == 0 else 0
+    is_readable = pitch * itemsize % ALIGNMENT == 0 and pitch * itemsize < FAR_ROW_BYTES
+    return pitch if even and pitch > shape[-1] and is_readable else 0
 
 
 def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -1,7 +1,7 @@
 """The data on which products are verified. docs/verification.md gives the reasoning."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import sqrt
 from typing import NamedTuple
@@ -16,6 +16,8 @@ FP8_ACCUMULATOR_BITS = 14
 
 # A sum this many standard deviations out turns up once in billions.
 _SIGMAS = 6.4
+
+_END_OF_K = 512  # positions, which is few enough for exact sums
 
 
 class Block(NamedTuple):
@@ -62,7 +64,15 @@ class Data:
 
 
 def gate_data(problem: Problem) -> list[Data]:
-    return [_signed(problem), _large(problem, cancel=False), _large(problem, cancel=True), _random(problem)]
+    exact, large = _signed(problem), [_large(problem, cancel) for cancel in (False, True)]
+    # With few outputs and a long K the exact data's sums grow until rounding hides the loss of a few terms.
+    is_coarse = exact_density(problem, 2.5) * max(problem.m, problem.n) < 1
+    end = replace(exact, name="end_of_k", draw_b=partial(_end_of_k, exact.draw_b, problem.k))
+    return [exact, *[end] * is_coarse, *large, _random(problem)]
+
+
+def _end_of_k(draw: Draw, k: int, block: Block) -> torch.Tensor:
+    return draw(block).mul_(block.indices(block.ks) >= k - _END_OF_K)
 
 
 def exact_density(problem: Problem, mean_square: float) -> float:

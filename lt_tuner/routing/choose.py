@@ -9,6 +9,7 @@ import torch
 from lt_tuner.cuda.torch_state import autocast_dtype, is_observed, is_wrapper, needs_grad, precision_switches
 from lt_tuner.errors import CudaError
 from lt_tuner.ops.call import Miss, Tensors
+from lt_tuner.ops.geometry import has_far_rows
 from lt_tuner.routing import end_of_k
 from lt_tuner.routing.fast_path import FastPath, Matches, while_unchanged
 from lt_tuner.routing.plans import LoadedPlan, NotLoadedError, Plans, warn_once
@@ -45,6 +46,8 @@ def choose_route(context: CallContext, plans: Plans | None, tensors: Tensors, di
             else chosen
         )
 
+    if call.asks_cublas and end_of_k.is_exposed(context.device) and has_far_rows(*tensors[:2]):
+        return route(True)
     probe = partial(end_of_k.Probe, call, tensors)
     if end_of_k.product_is_suspect(call, context.device):
         chosen: Route = _ProbingRoute(probe(), route, context)

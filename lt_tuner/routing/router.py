@@ -16,7 +16,8 @@ from lt_tuner.cuda.torch_state import dispatch_modes, fp32_precision
 from lt_tuner.errors import NoGpuError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.base import Operation
-from lt_tuner.ops.call import Function, Request, Tensors
+from lt_tuner.ops.call import Function, Request, Tensors, torch_only
+from lt_tuner.ops.matmul.call import MATMUL
 from lt_tuner.problems import Problem
 from lt_tuner.problems.spelling import parse_switch
 from lt_tuner.routing.choose import choose_route
@@ -142,6 +143,8 @@ class Router:
         call = function.describe(tensors, *options)
         if call.composed:
             call = replace(call, through_torch=partial(call.composed, self.dispatch))
+        elif call.from_matmuls:
+            call = replace(call, through_torch=partial(call.from_matmuls, self._guarded_matmul))
         with self._lock:
             if self._strict is None:
                 self._strict = parse_switch(STRICT_VARIABLE, os.environ.get(STRICT_VARIABLE) or "0")
@@ -153,6 +156,9 @@ class Router:
             if key:
                 self._known[key] = _Known(route, call.problem)
         return route
+
+    def _guarded_matmul(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return self.dispatch(torch_only(MATMUL), (None,), (a, b), None)
 
     def _plans_for(self, device: torch.device) -> Plans | None:
         if device not in self._plans:

@@ -109,6 +109,16 @@ def test_the_end_of_k_counts_in_gradients(way):
             assert all(map(torch.equal, with_gradients(function, shape, device=GPU), expected)), shape
 
 
+@pytest.mark.parametrize("m", [2, 3])
+def test_rows_2_gib_apart(m):
+    x, weight, _ = operands(m, 4096, 256)
+    far = x.new_empty(m, 2**30 + 256)[:, :256].copy_(x)
+    for _ in range(3):
+        assert torch.equal(dispatcher.linear(far, weight), exact_linear(x, weight))
+        with lt_tuner.route_torch():
+            assert torch.equal(F.linear(far, weight), exact_linear(x, weight))
+
+
 def test_a_first_call_inside_a_capture_is_probed_too():
     script = f"""
 import torch

@@ -10,8 +10,12 @@ import lt_tuner
 from lt_tuner.cuda import faults
 from lt_tuner.integrations import route_torch
 from lt_tuner.integrations.backend.guard import guard_products
+from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.call import Miss
+from lt_tuner.ops.geometry import geometry_of, has_far_rows
+from lt_tuner.ops.verify import Verifier
 from lt_tuner.routing import end_of_k
+from lt_tuner.solvers.base import Plan
 from tests.end_of_k_cases import DOORS, with_gradients
 from tests.helpers import exact_linear, integers, padded, problem
 from tests.views import VIEWS
@@ -231,3 +235,22 @@ def test_route_torch_outlasts_a_change_of_torchs_python_kernels(probes, cpu_disp
         assert torch.bmm(x[None].to("meta"), weight.T[None].to("meta")).shape == (1, M, N)
     assert torch.equal(torch.bmm(x[None].float(), weight.T[None].float())[0], exact_linear(x.float(), weight))
     library._destroy()
+
+
+def test_the_gates_see_the_last_term_of_a_very_long_k():
+    tuned, operation = problem("1x1x400000", dtype="bf16"), OPERATIONS["matmul"]
+
+    def without_the_last(out, operands, workspace):
+        out.copy_(operands["a"][..., :-1].double() @ operands["b"][:, :-1].double())
+
+    verifier = Verifier(tuned, operation, torch.device("cpu"))
+    (gate,) = (each for each in verifier.gates if each.name == "end_of_k")
+    assert verifier.check(Plan(without_the_last, "faulty"), gate)
+
+
+def test_rows_2_gib_apart_reach_neither_a_plan_nor_torchs_product():
+    hidden, weight = torch.empty(4, 2**17, 8192, dtype=torch.bfloat16, device="meta"), torch.empty(8, 8192)
+    for view in (hidden[:, -1], hidden[:, -1:]):
+        assert has_far_rows(view, weight.T)
+        assert not geometry_of(view, weight, transposes=True).row_strides
+    assert not any(has_far_rows(view, weight.T) for view in (hidden, hidden[:1, -1], hidden[0, ::2]))

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma2Config
 
-from lt_tuner import InputError, UnsupportedError, load
+from lt_tuner import InputError, UnsupportedError, load, quantize
 from lt_tuner.integrations.layers.packed import PackedModule
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.workloads import Workload
@@ -245,3 +245,19 @@ def test_layers_that_transformers_keeps_in_fp32_have_its_range_although_quantise
     model = load(RELEASED / "fp8_t5", "cpu", torch.float16)
     assert isinstance(model.encoder.block[0].layer[1].DenseReluDense.wo, PackedModule)
     assert_near(model(outputs["ids"], decoder_input_ids=outputs["ids"]).logits, outputs["logits"], 0.02)
+
+
+def test_a_soft_cap_on_the_attention_survives_saving(tmp_path):
+    sizes = {
+        "vocab_size": 64,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "head_dim": 8,
+    }
+    config = Gemma2Config(**sizes, attn_logit_softcapping=0.01, initializer_range=1.0)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    quantize(model, "fp8").save_pretrained(tmp_path)
+    ids = torch.arange(3, 11)[None]
+    with torch.no_grad():
+        torch.testing.assert_close(load(tmp_path, device="cpu")(ids).logits, model(ids).logits)

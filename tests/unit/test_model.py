@@ -218,7 +218,7 @@ def _group(*targets, **weights):
                     "mlp": _group("re:.*mlp", type="float", num_bits=4, group_size=16),
                 },
             },
-            {"fp8_linear row": 6, "nvfp4_linear nvfp4": 6, "matmul": 3},
+            {"w8a16_linear row": 6, "nvfp4_linear nvfp4": 6, "matmul": 3},
         ),
         (
             {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.layers.0*"]},

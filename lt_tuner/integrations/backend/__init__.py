@@ -3,7 +3,8 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.fx import Graph, GraphModule
 
 from lt_tuner.integrations import experts_interface, operators  # noqa: F401 (the pass calls the operators)
 from lt_tuner.integrations.backend import hub_kernels
+from lt_tuner.integrations.backend.guard import guard_products
 from lt_tuner.integrations.backend.launches import find_launches
 from lt_tuner.integrations.backend.rewrite import rewrite
 from lt_tuner.problems.spelling import parse_switch
@@ -23,8 +25,8 @@ from lt_tuner.routing.plans import warn_once
 
 SHOW_VARIABLE = "LT_TUNER_SHOW_FUSIONS"
 
-# It runs before Inductor pads or merges any product.
-_HOOK = "joint_custom_pre_pass"
+_FUSION_HOOK = "joint_custom_pre_pass"  # before Inductor pads or merges any product
+_GUARD_HOOK = "post_grad_custom_pre_pass"  # after it has padded K, and in the backward graph too
 
 
 class _Backend:
@@ -38,19 +40,21 @@ class _Backend:
         options: dict[str, Any] | None = None,
     ) -> Any:
         experts_interface.route_under_backend()  # for later graphs, if transformers has come since
-        inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+        patches, table = torch._TorchCompileInductorWrapper(mode, options, None).config, None
         values = [node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"]
-        if any(isinstance(value, torch.Tensor) and value.grad_fn for value in values):
-            warn_once(
-                "this graph needs gradients, so the backend fuses and tunes none of its products. "
-                "For inference, call the model under torch.no_grad() or torch.inference_mode()"
-            )
-            return inductor(module, inputs)
-        _fix_epsilons(module.graph)
-        with config.patch(inductor.config):
-            patches = {**inductor.config, _HOOK: _Pass(getattr(config, _HOOK))}
-            # Only where needed, since newer versions of torch cache nothing under a table of our own.
-            table = _without_mm() if config.coordinate_descent_tuning else None
+        with config.patch(patches):
+            patches = {**patches, _GUARD_HOOK: _Pass(guard_products, getattr(config, _GUARD_HOOK))}
+            if any(isinstance(value, torch.Tensor) and value.grad_fn for value in values):
+                warn_once(
+                    "this graph needs gradients, so the backend fuses and tunes none of its products. "
+                    "For inference, call the model under torch.no_grad() or torch.inference_mode()"
+                )
+            else:
+                _fix_epsilons(module.graph)
+                shows = parse_switch(SHOW_VARIABLE, os.environ.get(SHOW_VARIABLE) or "0")
+                patches[_FUSION_HOOK] = _Pass(partial(_fuse, shows), getattr(config, _FUSION_HOOK), not shows)
+                # Only where needed, since newer versions of torch cache nothing under a table of our own.
+                table = _without_mm() if config.coordinate_descent_tuning else None
         return compile_fx(module, inputs, config_patches=patches, decompositions=table)
 
     def reset(self) -> None:
@@ -76,28 +80,29 @@ def _fix_epsilons(graph: Graph) -> None:
                 float(value)  # which guards on it
 
 
+def _fuse(shows: bool, graph: Graph) -> None:
+    launches = find_launches(graph)
+    if shows and launches:
+        counts = Counter(str(each.problem or "a product of unknown size") for each in launches)
+        products = sum(len(each.singles) for each in launches)
+        lines = (f"{count:6}  {name}" for name, count in counts.items())
+        print(f"lt-tuner: {products} products in {len(launches)} calls", *lines, sep="\n", file=sys.stderr)
+    rewrite(graph, launches)
+
+
 class _Pass(CustomGraphPass):
-    def __init__(self, earlier: Any) -> None:
+    def __init__(self, own: Callable[[Graph], None], earlier: Any, may_be_cached: bool = True) -> None:
         """`earlier` is whatever the user has put on the same hook."""
-        self._earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
-        self._shows = parse_switch(SHOW_VARIABLE, os.environ.get(SHOW_VARIABLE) or "0")
+        others = list(earlier) if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
+        self._steps, self._may_be_cached = [*others, own], may_be_cached and not others
 
     def __call__(self, graph: Graph) -> None:
-        for each in self._earlier:
+        for each in self._steps:
             each(graph)
-        launches = find_launches(graph)
-        if self._shows and launches:
-            counts = Counter(str(each.problem or "a product of unknown size") for each in launches)
-            products = sum(len(each.singles) for each in launches)
-            lines = (f"{count:6}  {name}" for name, count in counts.items())
-            print(
-                f"lt-tuner: {products} products in {len(launches)} calls", *lines, sep="\n", file=sys.stderr
-            )
-        rewrite(graph, launches)
 
     def uuid(self) -> object:
         """None keeps Inductor from its cache, where the pass would not run."""
-        if self._shows or self._earlier:
+        if not self._may_be_cached:
             return None
         return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py")))))
 

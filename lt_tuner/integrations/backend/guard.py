@@ -13,7 +13,8 @@ from lt_tuner.cuda import torch_state
 from lt_tuner.formats.spec import DTYPE_NAMES
 from lt_tuner.integrations.backend.nodes import aten, value_of
 from lt_tuner.ops import ATEN_PRODUCTS, from_aten
-from lt_tuner.ops.call import torch_only
+from lt_tuner.ops.call import is_ordinary, torch_only
+from lt_tuner.ops.geometry import has_far_rows
 from lt_tuner.problems import Problem
 from lt_tuner.routing import end_of_k
 from lt_tuner.routing.router import ROUTER
@@ -38,6 +39,8 @@ def _is_suspect(node: Node) -> bool:
     dtype = DTYPE_NAMES.get(a.dtype)
     if dtype is None or (name == "_grouped_mm" and dtype == "bf16"):  # for which torch has CUTLASS
         return False
+    if is_ordinary((a, b)) and end_of_k.is_exposed(a.device) and has_far_rows(a, b):
+        return True
     if dtype == "fp32" and torch_state.fp32_precision() == "tf32":
         dtype = "tf32"
     m, n = (a.shape[-2], b.shape[-1]) if a.dim() == b.dim() > 1 else (1, 1)

@@ -110,7 +110,6 @@ def _gemma2(keys: Metadata, shared: Settings) -> Settings:
     return _gemma(keys, shared, window=4096, period=2, layers_of_27b=46) | {
         "attn_logit_softcapping": keys.number("attn_logit_softcapping", 50) or None,
         "final_logit_softcapping": keys.number("final_logit_softcapping", 30) or None,
-        "attn_implementation": "eager",  # transformers 5.17 would take SDPA, which drops the soft cap
     }
 
 

@@ -59,6 +59,8 @@ def build(
             skeleton = kind(copy.deepcopy(checkpoint.config))
         contents = checkpoint.contents(skeleton, dtype)
         _check_size(skeleton, checkpoint, title)
+        # transformers 5.17 would choose SDPA, which drops a soft cap on the attention's logits.
+        is_capped = getattr(checkpoint.config.get_text_config(), "attn_logit_softcapping", None)
         with blaming(f"transformers cannot load {title}"):
             model, report = kind.from_pretrained(
                 None,
@@ -71,6 +73,7 @@ def build(
                 ignore_mismatched_sizes=True,  # which are named below
                 output_loading_info=True,
                 use_kernels=False,
+                **({"attn_implementation": "eager"} if is_capped else {}),
             )
     if report["missing_keys"]:
         raise InputError(f"{title} lacks {listed(sorted(report['missing_keys']))}")

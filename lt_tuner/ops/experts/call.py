@@ -7,11 +7,10 @@ import torch
 
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import DTYPE_NAMES, HALVES, Spec
-from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_tensors, check_together
+from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_tensors, check_together, fallback
 from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.experts.operands import grid_shape, operand_specs
 from lt_tuner.ops.grouped.call import INDEX_DTYPES
-from lt_tuner.ops.matmul.call import fallback
 from lt_tuner.ops.quantised.scale_grid import SCALE_DTYPES
 from lt_tuner.problems.experts import experts_problem, objection
 from lt_tuner.problems.fusion import GATES

@@ -5,9 +5,18 @@ import torch
 from lt_tuner.cuda.torch_state import autocast_off
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import DTYPE_NAMES, HALVES
-from lt_tuner.ops.call import Call, Function, Miss, Request, Tensors, check_tensors, check_together
-from lt_tuner.ops.grouped.in_torch import Matmul, group_ends, grouped_product
-from lt_tuner.ops.matmul.call import fallback
+from lt_tuner.ops.call import (
+    Call,
+    Function,
+    Matmul,
+    Miss,
+    Request,
+    Tensors,
+    check_tensors,
+    check_together,
+    fallback,
+)
+from lt_tuner.ops.grouped.in_torch import group_ends, grouped_product
 from lt_tuner.problems.experts import grouped_problem, objection
 
 INDEX_DTYPES = (torch.int32, torch.int64)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 
 from lt_tuner.formats.spec import ALIGNMENT
-
-Matmul = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+from lt_tuner.ops.call import Matmul
 
 
 def group_ends(offsets: torch.Tensor, m: int) -> torch.Tensor:

@@ -10,14 +10,12 @@ from lt_tuner.cuda import torch_state
 from lt_tuner.formats.spec import DTYPE_NAMES
 from lt_tuner.ops.call import (
     Call,
-    Dispatch,
     Function,
     Miss,
     Tensors,
     check_product_options,
     check_tensors,
     is_ordinary,
-    torch_only,
 )
 from lt_tuner.ops.geometry import Geometry, geometry_of
 from lt_tuner.ops.matmul.in_torch import (
@@ -58,15 +56,6 @@ LINEAR = Function(
     "linear", describe_linear, "str? activation, ScalarType? out_dtype", traceable=partial(_traceable, True)
 )
 AFFINE = Function("affine", describe_affine, traceable=partial(_traceable, False))
-
-
-def fallback(compute: Callable[..., torch.Tensor]) -> dict[str, Any]:
-    """A `Call`'s ways through torch, given `compute(matmul, *tensors)`. The router guards each product."""
-
-    def composed(dispatch: Dispatch, *tensors: torch.Tensor) -> torch.Tensor:
-        return compute(lambda a, b: dispatch(torch_only(MATMUL), (None,), (a, b), None), *tensors)
-
-    return {"through_torch": partial(compute, torch.matmul), "composed": composed}
 
 
 def _describe(

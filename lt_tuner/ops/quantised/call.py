@@ -13,9 +13,7 @@ from lt_tuner.errors import InputError
 from lt_tuner.formats import nvfp4, q4k
 from lt_tuner.formats.spec import ALIGNMENT, DTYPE_NAMES, TORCH_DTYPES
 from lt_tuner.ops.blocks import slices
-from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_tensors, check_together
-from lt_tuner.ops.grouped.in_torch import Matmul
-from lt_tuner.ops.matmul.call import fallback
+from lt_tuner.ops.call import Call, Function, Matmul, Miss, Tensors, check_tensors, check_together, fallback
 from lt_tuner.ops.quantised.arguments import (
     NVFP4_OPTIONS,
     alpha_numbers,

@@ -1,5 +1,6 @@
 """What cuBLASLt's manual rules out. The library accepts such descriptors, and says only "not supported"."""
 
+from lt_tuner.cuda.faults import FAR_ROW_BYTES
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems import Problem
 from lt_tuner.problems.problem import BITS
@@ -34,7 +35,7 @@ def check_supported(problem: Problem, capability: tuple[int, int], version: int)
         (problem.n if problem.layout[1] == "n" else problem.k, problem.dtype_b),
         (problem.n, problem.out_dtype),
     )
-    if any(length * BITS[dtype] // 8 >= 2**31 for length, dtype in rows):
+    if any(length * BITS[dtype] // 8 >= FAR_ROW_BYTES for length, dtype in rows):
         raise UnsupportedError("cuBLASLt can fault on rows of 2 GiB or more")
     mode = problem.scale_mode
     if mode == "none":

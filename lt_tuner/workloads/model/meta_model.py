@@ -58,8 +58,10 @@ def build_model(source: str, findings: Findings) -> MetaModel:
 def _built(config: Callable[[], Any], findings: Findings) -> Any:
     import torch
 
+    from lt_tuner.integrations.checkpoints.no_fetching import no_hub_kernels
+
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), no_hub_kernels():
             made = config()
             return _architecture(made, findings)._from_config(made, attn_implementation="eager").eval()
     except InputError:
@@ -108,15 +110,9 @@ def _modelopt_settings(source: str, is_local: bool) -> dict[str, Any] | None:
 
 
 def _formats(source: str, settings: Any) -> Formats:
-    from lt_tuner.integrations.quantize import QUANT_METHOD
-
     read = cache(lambda: formats_in(settings))  # only if they are needed
 
     def format_of(name: str, is_head: bool) -> Format | None:
-        if settings == {"quant_method": QUANT_METHOD}:
-            raise InputError(
-                f"{source} was saved by lt-tuner, and its config names no format: pass --op, or use autotune"
-            )
         try:
             return read()(name, is_head)
         except (AttributeError, LookupError, TypeError, re.error) as error:
