@@ -134,6 +134,7 @@ def test_the_weight_reads_as_a_plain_one(kind, monkeypatch):
     with torch.inference_mode():
         assert torch.equal(weight.data.view(2, 100, -1)[0].unbind()[3].contiguous(), row)
     assert weight[3].tolist() == weight.numpy()[3].tolist() == row.tolist()
+    assert f"{weight[3, 0]:.3f}" == f"{row[0]:.3f}"
     for own in (weight[3].clone(), copy.deepcopy(weight[3]), through_a_file(weight[3]), weight[[3]][0]):
         assert torch.equal(own.neg_(), -row)
     assert torch.equal(torch.empty(512).copy_(weight[3]), row)
@@ -162,6 +163,7 @@ WRITES = [
     "next(iter(layer.weight)).zero_()",
     "layer.weight.view(torch.int32).zero_()",
     "layer.weight.set_(new)",
+    "new.set_(layer.weight)",
     "layer.weight.apply_(abs)",
     "torch.neg(new, out=layer.weight)",
     "torch.max(new, 0, out=(layer.weight[0], torch.empty(512, dtype=torch.int64)))",

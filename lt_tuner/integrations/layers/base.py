@@ -37,7 +37,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
     k_multiple: ClassVar[int] = 1
     _x_dtypes: ClassVar[tuple[torch.dtype, ...]] = HALVES
 
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
 
     def __init__(
         self, shape: tuple[int, int], bias: torch.Tensor | None, dtype: torch.dtype, **packed: torch.Tensor
@@ -50,7 +50,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
         self.register_parameter("bias", bias if is_ready else nn.Parameter(bias, requires_grad=False))  # type: ignore[arg-type]
 
     @property
-    def weight(self) -> torch.Tensor:
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
         """For model code that reads a layer's weight. Each use of its values decodes them anew."""
         return self.dequantize(self.dtype) if torch.compiler.is_compiling() else DecodedWeight(self)
 

@@ -52,8 +52,9 @@ class DecodedWeight(torch.Tensor):
         result = operator(*given, **named)
         if not (args and isinstance(args[0], cls)):
             return result
+        is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
         return tree_map_only(
-            torch.Tensor, lambda each: view(each) if torch._C._is_alias_of(each, given[0]) else each, result
+            torch.Tensor, lambda each: view(each) if is_alias(each, given[0]) else each, result
         )
 
     # None of the rest passes through an operator.
@@ -80,7 +81,10 @@ class DecodedWeight(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __format__(self, format_spec: str) -> str:
+        return format(self._read(), format_spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._read())
 
 
@@ -91,6 +95,8 @@ def is_weight_of(layer: object, value: object) -> bool:
 
 def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
     schema = operator._schema
+    if schema.name == "aten::set_":  # which would give a writable alias
+        yield from args
     for at, argument in enumerate(schema.arguments):
         # Collectives such as `broadcast_` say so only by their names.
         if (argument.alias_info and argument.alias_info.is_write) or (at == 0 and schema.name.endswith("_")):

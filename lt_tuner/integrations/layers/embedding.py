@@ -20,12 +20,12 @@ class KQuantEmbedding(nn.Embedding):
         self.num_embeddings, self.embedding_dim = table.out_features, table.in_features
 
     @property
-    def weight(self) -> torch.Tensor:
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
         return self.table.weight
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            self.table.weight = value
+            self.table.weight = value  # type: ignore[misc]
         else:
             super().__setattr__(name, value)
 

@@ -8,19 +8,17 @@ import sys
 from functools import cache, wraps
 from typing import Any
 
-from torch import nn
-
 QUANT_METHOD = "lt_tuner"
 
 
-def mark_when_saving(kind: type[nn.Module]) -> None:
+def mark_when_saving(kind: type) -> None:
     """From now on, a model that has layers of that kind is saved as quantised."""
     if module := sys.modules.get("transformers.modeling_utils"):
         _wrap_save(module.PreTrainedModel, kind)
 
 
 @cache
-def _wrap_save(base: Any, kind: type[nn.Module]) -> None:
+def _wrap_save(base: Any, kind: type) -> None:
     stock = base.save_pretrained
 
     @wraps(stock)
