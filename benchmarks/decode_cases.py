@@ -142,7 +142,7 @@ def _fill_at_random(cache: StaticCache, model: PreTrainedModel, batch: int) -> N
 def weight_bytes(model: PreTrainedModel) -> int:
     """Those that every step reads."""
     layers = [each for name, each in model.named_modules(remove_duplicate=False) if "embed" not in name]
-    dense = sum(each.weight.nbytes for each in layers if isinstance(each, torch.nn.Linear))
+    dense = sum(each.weight.nbytes for each in layers if type(each) is torch.nn.Linear)
     chosen = (
         each.nbytes * layer.config.num_experts_per_tok // len(each)
         for layer in filter(is_experts, layers)

@@ -48,6 +48,7 @@ def test_transformers_alone_refuses_every_format(tmp_path):
         **{name: quantize(wide_model("gpt2", n_layer=1), name) for name in ("fp8", "nvfp4", "q4k")},
         "head": quantize(tiny_model("llama"), "fp8", layers="lm_head"),
         "mixture": quantize(tiny_mixture("mixtral"), "fp8"),
+        "only_experts": quantize(tiny_mixture("qwen3_moe"), "fp8", layers="*.experts"),
         "one_layer": quantize(tiny_model("llama"), "fp8", layers="*.0.*.o_proj"),
     }
     for name, model in models.items():
@@ -75,6 +76,12 @@ def test_a_model_whose_original_format_joins_or_splits_matrices_comes_back(tmp_p
     )
     model.save_pretrained(tmp_path)
     assert torch.equal(lt_tuner.load(tmp_path, "cpu")(IDS)[0], model(IDS)[0])
+
+
+def test_no_plain_model_passes_over_quantised_experts():
+    state = quantize(tiny_mixture("mixtral"), "fp8", layers="*.experts").state_dict()
+    with pytest.raises(RuntimeError, match=r"size mismatch for \S*experts"):
+        tiny_mixture("mixtral").load_state_dict(state, strict=False)
 
 
 def test_only_models_with_quantised_layers_are_saved_as_quantised(tmp_path):

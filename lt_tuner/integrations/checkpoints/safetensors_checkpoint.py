@@ -126,7 +126,8 @@ class SafetensorsCheckpoint:
         is_ours = self._method == OURS
         if is_ours and is_experts(module):
             _usual_experts(f"{owner} of {self._title}", module)
-            return partial(read_layer, FP8Experts, self._picked(owner, members, FP8Experts.stored))
+            stacks = self._picked(owner, members, FP8Experts.stored, FP8Experts.misfit)
+            return partial(read_layer, FP8Experts, stacks)
         if is_plain_linear(module) or (is_ours and type(module) is nn.Embedding):
             kind, wanted = format_of(members, matrix_of(module).shape[1], self._method, self._title)
             if is_plain_linear(module) or issubclass(kind, KQuantLinear):

@@ -29,6 +29,8 @@ class FP8Experts(PackedModule):
     # Not transformers' names, which it would split by expert when it saves them.
     stored = ("gate_up", "gate_up_scale", "down", "down_scale")
     replaced = ("gate_up_proj", "down_proj")
+    # Saved as an empty tensor, which a plain model refuses. It would pass over the names that it lacks.
+    misfit = "down_proj"
     quantize_x = True
     down_codes: torch.Tensor
     down_scales: torch.Tensor
@@ -98,6 +100,15 @@ class FP8Experts(PackedModule):
 
     def _standard(self) -> tuple[torch.Tensor, ...]:
         return self.codes[None], self.scales, self.down_codes[None], self.down_scales
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + self.misfit] = self.scales.new_empty(0)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        if (key := prefix + self.misfit) in state_dict and not state_dict[key].numel():
+            del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _sizes(self) -> tuple[object, object]:
         return tuple(self.codes.shape), (tuple(self.scales.shape), tuple(self.down_scales.shape))
