@@ -80,7 +80,8 @@ def test_safetensors_give_the_logits_of_their_decoded_weights(dispatcher, tmp_pa
 @torch.no_grad()
 def test_accelerate_routes_a_model_that_transformers_loaded_in_fp8(dispatcher, tmp_path, recwarn):
     expected = write_safetensors(tmp_path, "transformers", "llama")(IDS).logits
-    model = lt_tuner.accelerate(AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda"))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda", use_kernels=False)
+    lt_tuner.accelerate(model)
     assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
     assert_near(model(IDS.to(GPU)).logits, expected, 2**-5)
     assert dispatcher.stats()["misses"] == 15

@@ -99,6 +99,11 @@ whole = call("cuDeviceGetDevResource", device, api().CUdevResourceType.CU_DEV_RE
 parts = call("cuDevSmResourceSplitByCount", 1, whole, 1, 4)  # 1: its SMs need not share a GPC
 green = call("cuGreenCtxCreate", call("cuDevResourceGenerateDesc", parts[:1], 1), device, 1)
 stream = torch.cuda.ExternalStream(int(call("cuGreenCtxStreamCreate", green, 1, 0)))
+with torch.cuda.stream(stream):
+    try:
+        torch.nn.functional.linear(many, weight)
+    except RuntimeError:
+        raise SystemExit("torch fails") from None
 dispatcher.stats(reset=True)
 with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(stream):
     warnings.simplefilter("always")
@@ -120,6 +125,8 @@ def test_on_a_green_context_clusters_give_way_with_one_warning(tune, cache):
     four_blocks = 4  # CUBLASLT_CLUSTER_SHAPE_4x1x1
     pin(cache, tune(square), config=next(each for each in configs(square) if each["cluster"] == four_blocks))
     done = python("-c", ON_A_GREEN_CONTEXT)
+    if done.stderr.rstrip().endswith("torch fails"):
+        pytest.skip("torch's own product cannot run on these SMs, so there is nothing to give way to")
     assert done.returncode == 0, done.stderr
     right, warnings, there, afterwards = json.loads(done.stdout)
     assert (right, len(warnings)) == (True, 1), done.stdout
