@@ -21,9 +21,9 @@ from transformers import (
 
 import lt_tuner
 from benchmarks import gguf_files
-from lt_tuner.integrations.layers.base import QuantizedLinear
-from lt_tuner.integrations.layers.experts import is_experts
-from lt_tuner.integrations.layers.survey import layers_of, routers_in
+from lt_tuner.nn.base import QuantizedLinear
+from lt_tuner.nn.experts import is_experts
+from lt_tuner.nn.survey import layers_of, routers_in
 
 CACHED_TOKENS, NEW_TOKENS, CACHE_LENGTH = 128, 256, 512
 GGUF = "Q4_K_M"

@@ -12,7 +12,7 @@ import torch
 import lt_tuner
 from benchmarks import harness
 from benchmarks.decode_cases import CACHED_TOKENS, CONFIGS, build, random_ids
-from lt_tuner.integrations import route_torch
+from lt_tuner.integrations.torch import route_torch
 
 _NEW_TOKENS, _ROUNDS = 16, 11
 

@@ -13,7 +13,7 @@ from benchmarks.harness import Rival
 from benchmarks.kernels import no_records, tune_as_asked
 from lt_tuner import Problem, dispatcher
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.grouped.routings import even
+from lt_tuner.ops.routings import even
 from lt_tuner.problems.experts import expert_size, experts_problem, slots
 from lt_tuner.solvers.base import Operands
 

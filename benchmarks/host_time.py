@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import lt_tuner
 from benchmarks import harness
 from lt_tuner import dispatcher
-from lt_tuner.routing.plans import loses_on_the_host
+from lt_tuner.dispatcher.plans import loses_on_the_host
 
 SHAPES = [(1, 1536, 1536), (32, 1024, 4096), (192, 2048, 1024)]
 

@@ -21,14 +21,14 @@ from lt_tuner.problems import Problem
 if TYPE_CHECKING:
     from lt_tuner import dispatcher, nvfp4
     from lt_tuner.api import search
+    from lt_tuner.checkpoints.load import load
     from lt_tuner.formats.k_quant import Q6KWeight
     from lt_tuner.formats.q4k_weight import Q4KWeight
-    from lt_tuner.integrations.accelerate import accelerate, restore
-    from lt_tuner.integrations.checkpoints.load import load
-    from lt_tuner.integrations.layers.linear import FP8Linear, NVFP4Linear, Q4KLinear, Q6KLinear
-    from lt_tuner.integrations.quantize import quantize
-    from lt_tuner.integrations.record import record
-    from lt_tuner.integrations.route_torch import route_torch
+    from lt_tuner.integrations.torch.record import record
+    from lt_tuner.integrations.torch.route_torch import route_torch
+    from lt_tuner.nn.accelerate import accelerate, restore
+    from lt_tuner.nn.linear import FP8Linear, NVFP4Linear, Q4KLinear, Q6KLinear
+    from lt_tuner.nn.quantize import quantize
     from lt_tuner.programs.autotune import autotune
     from lt_tuner.store.record import Record
 
@@ -66,16 +66,14 @@ __all__ = [
 # Loaded on first use, so that importing the package waits for neither torch nor pydantic.
 _LAZY = {
     "search": "lt_tuner.api",
-    "accelerate": "lt_tuner.integrations.accelerate",
+    "accelerate": "lt_tuner.nn.accelerate",
     "autotune": "lt_tuner.programs.autotune",
-    "restore": "lt_tuner.integrations.accelerate",
-    "record": "lt_tuner.integrations.record",
-    "route_torch": "lt_tuner.integrations.route_torch",
-    "load": "lt_tuner.integrations.checkpoints.load",
-    "quantize": "lt_tuner.integrations.quantize",
-    **dict.fromkeys(
-        ("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear"), "lt_tuner.integrations.layers.linear"
-    ),
+    "restore": "lt_tuner.nn.accelerate",
+    "record": "lt_tuner.integrations.torch.record",
+    "route_torch": "lt_tuner.integrations.torch.route_torch",
+    "load": "lt_tuner.checkpoints.load",
+    "quantize": "lt_tuner.nn.quantize",
+    **dict.fromkeys(("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear"), "lt_tuner.nn.linear"),
     "Record": "lt_tuner.store.record",
     "Q4KWeight": "lt_tuner.formats.q4k_weight",
     "Q6KWeight": "lt_tuner.formats.k_quant",

@@ -7,10 +7,10 @@ from itertools import pairwise, product
 
 import torch
 
+from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.errors import InputError, UnsupportedError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.problems.problem import BITS, EPILOGUES, SCALE_MODES
-from lt_tuner.routing.router import ROUTER
 from lt_tuner.solvers.base import Plan
 from tests.helpers import problem
 
@@ -141,11 +141,11 @@ def as_called(tuned, view, place, before=lambda: None):
         chosen = place % (len(tensors) + 1)
         tensors = [amid_nan(each, **VIEWS[view] if at == chosen else {}) for at, each in enumerate(tensors)]
         before()
-        result = ROUTER.dispatch(function, options, tensors, None)
+        result = DISPATCHER.dispatch(function, options, tensors, None)
         if chosen == len(tensors):
             target = amid_nan(torch.empty_like(result), **VIEWS[view])
             target.fill_(torch.nan if target.is_floating_point() else -77)
-            result = ROUTER.dispatch(function, options, tensors, target)
+            result = DISPATCHER.dispatch(function, options, tensors, target)
         out.copy_(result.reshape(out.shape))
 
     return Plan(run, view)

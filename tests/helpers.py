@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.problems import ProblemOptions, make_problem
-from lt_tuner.routing.router import ROUTER
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -17,10 +17,10 @@ def problem(shape, **options):
     return make_problem(shape, ProblemOptions(**options))
 
 
-def use_router(monkeypatch, router):
+def use_dispatcher(monkeypatch, router):
     """Gives the dispatcher's own router this one's state, for one test."""
     for name, value in vars(router).items():
-        monkeypatch.setattr(ROUTER, name, value)
+        monkeypatch.setattr(DISPATCHER, name, value)
 
 
 def python(*arguments, timeout=180, cwd=ROOT, **environment):

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from lt_tuner.cuda import driver, torch_state
+from lt_tuner.adapters import pytorch
+from lt_tuner.cuda import driver
 from lt_tuner.cuda.own_thread import on_own_thread
 
 Result = TypeVar("Result")
@@ -18,9 +19,7 @@ def aside(device: torch.device, test: Callable[[], Result]) -> Result:
     stream = None
     if device.type == "cuda":
         with driver.setting_up(device):
-            stream = (
-                _spare_stream(device.index) if torch_state.is_capturing() else torch.cuda.current_stream()
-            )
+            stream = _spare_stream(device.index) if pytorch.is_capturing() else torch.cuda.current_stream()
 
     def run() -> Result:
         driver.this_thread.is_routing = True

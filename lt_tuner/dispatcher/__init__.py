@@ -7,12 +7,15 @@ Nothing here tunes, and nothing happens before the first call.
 
 import torch
 
+from lt_tuner.dispatcher import operators  # noqa: F401 (an exported program names its operators)
+from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.dispatcher.counts import Stats
 from lt_tuner.dispatcher.fused import FP8Weight, NVFP4Weight, fused_linear, gated_linear, multi_linear
 from lt_tuner.dispatcher.mixtures import experts, grouped_matmul
+from lt_tuner.dispatcher.outputs import deliver
 from lt_tuner.errors import InputError
 from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight
 from lt_tuner.formats.q4k_weight import Q4KWeight
-from lt_tuner.integrations import operators  # noqa: F401 (an exported program names its operators)
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.call import Tensors, check_product_options
 from lt_tuner.ops.cumsum.call import CUMSUM, implied_dtype, whole_dim
@@ -20,12 +23,9 @@ from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
 from lt_tuner.ops.fused.call import RMSNorm
 from lt_tuner.ops.matmul.call import LINEAR, MATMUL
 from lt_tuner.ops.product import activate
-from lt_tuner.ops.quantised.arguments import with_alphas
-from lt_tuner.ops.quantised.call import NVFP4_DUAL_GEMM, NVFP4_LINEAR, NVFP4_MATMUL, Q4K_LINEAR, Q6K_LINEAR
+from lt_tuner.ops.quantized.arguments import with_alphas
+from lt_tuner.ops.quantized.call import NVFP4_DUAL_GEMM, NVFP4_LINEAR, NVFP4_MATMUL, Q4K_LINEAR, Q6K_LINEAR
 from lt_tuner.ops.scaled_matmul.call import adds_bias_apart
-from lt_tuner.routing.outputs import deliver
-from lt_tuner.routing.router import ROUTER
-from lt_tuner.routing.stats import Stats
 from lt_tuner.store.locations import PathLike
 from lt_tuner.store.output_file import write_workload
 
@@ -63,7 +63,7 @@ def matmul(
     a: torch.Tensor, b: torch.Tensor, *, out_dtype: torch.dtype | None = None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """`torch.matmul(a, b)`. 16-bit operands may give `out_dtype=torch.float32`, and int8 gives int32."""
-    return ROUTER.dispatch(MATMUL, (out_dtype,), (a, b), out)
+    return DISPATCHER.dispatch(MATMUL, (out_dtype,), (a, b), out)
 
 
 def linear(
@@ -80,7 +80,7 @@ def linear(
     x is (..., K), weight (N, K) and bias (N,). A weight of (batch, N, K) multiplies x of (batch, M, K).
     """
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    return ROUTER.dispatch(LINEAR, (activation, out_dtype), tensors, out)
+    return DISPATCHER.dispatch(LINEAR, (activation, out_dtype), tensors, out)
 
 
 def scaled_matmul(
@@ -112,7 +112,7 @@ def scaled_matmul(
     """
     if bias is not None and adds_bias_apart(bias, b, out_dtype):
         check_product_options(activation, out_dtype)
-        sums = ROUTER.dispatch(
+        sums = DISPATCHER.dispatch(
             _SCALED_MATMUL,
             (None, torch.float32, scale_mode, bool(fast_accum)),
             (a, b, scale_a, scale_b),
@@ -122,7 +122,7 @@ def scaled_matmul(
         return result if out is None else deliver(lambda: result, out, (a, b, scale_a, scale_b, bias))
     options = (activation, out_dtype, scale_mode, bool(fast_accum))
     tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, scale_a, scale_b, bias)
-    return ROUTER.dispatch(_SCALED_MATMUL, options, tensors, out)
+    return DISPATCHER.dispatch(_SCALED_MATMUL, options, tensors, out)
 
 
 def fp8_linear(
@@ -140,7 +140,7 @@ def fp8_linear(
     Where it is faster, which is for many rows, x is first rounded to e4m3. `quantize_x=False` forbids that.
     """
     tensors = (x, weight, scale) if bias is None else (x, weight, scale, bias)
-    return ROUTER.dispatch(FP8_LINEAR if quantize_x else W8A16_LINEAR, (), tensors, out)
+    return DISPATCHER.dispatch(FP8_LINEAR if quantize_x else W8A16_LINEAR, (), tensors, out)
 
 
 def nvfp4_gemv(
@@ -159,7 +159,7 @@ def nvfp4_gemv(
     Any tensor may have any stride along L. `alpha` is applied in fp32, and may be a tensor on their device.
     """
     options, tensors = with_alphas((a, x, scale_a, scale_x), alpha)
-    return ROUTER.dispatch(_NVFP4_GEMV, (scale_layout, *options), tensors, out)
+    return DISPATCHER.dispatch(_NVFP4_GEMV, (scale_layout, *options), tensors, out)
 
 
 def nvfp4_linear(
@@ -177,7 +177,7 @@ def nvfp4_linear(
     The scale is e4m3 (N, K/16), or "tiled". A weight of (L, N, K/2) multiplies x of (L, M, K).
     """
     options, tensors = with_alphas((x, weight, scale) if bias is None else (x, weight, scale, bias), alpha)
-    return ROUTER.dispatch(NVFP4_LINEAR, (scale_layout, *options), tensors, out)
+    return DISPATCHER.dispatch(NVFP4_LINEAR, (scale_layout, *options), tensors, out)
 
 
 def nvfp4_matmul(
@@ -195,7 +195,7 @@ def nvfp4_matmul(
     Scales are e4m3: (L, M, K/16) and (L, N, K/16), or if "tiled" (L, bytes) from `nvfp4.tile_scales`.
     """
     options, tensors = with_alphas((a, b, scale_a, scale_b), alpha)
-    return ROUTER.dispatch(NVFP4_MATMUL, (scale_layout, *options), tensors, out)
+    return DISPATCHER.dispatch(NVFP4_MATMUL, (scale_layout, *options), tensors, out)
 
 
 def nvfp4_dual_gemm(
@@ -213,7 +213,7 @@ def nvfp4_dual_gemm(
 ) -> torch.Tensor:
     """`silu(alpha1 * (a @ b1.T)) * (alpha2 * (a @ b2.T))` as fp16, for `nvfp4_matmul`'s operands."""
     options, tensors = with_alphas((a, b1, b2, scale_a, scale_b1, scale_b2), alpha1, alpha2)
-    return ROUTER.dispatch(NVFP4_DUAL_GEMM, (scale_layout, *options), tensors, out)
+    return DISPATCHER.dispatch(NVFP4_DUAL_GEMM, (scale_layout, *options), tensors, out)
 
 
 def q4k_linear(
@@ -223,14 +223,14 @@ def q4k_linear(
 
     Sums are fp32. On a GPU the factors have 16 bits, so fp32 is about as precise as TF32.
     """
-    return ROUTER.dispatch(Q4K_LINEAR, (), _k_quant_tensors(Q4KWeight, x, weight, bias), out)
+    return DISPATCHER.dispatch(Q4K_LINEAR, (), _k_quant_tensors(Q4KWeight, x, weight, bias), out)
 
 
 def q6k_linear(
     x: torch.Tensor, weight: Q6KWeight, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """As `q4k_linear`, for a weight in Q6_K."""
-    return ROUTER.dispatch(Q6K_LINEAR, (), _k_quant_tensors(Q6KWeight, x, weight, bias), out)
+    return DISPATCHER.dispatch(Q6K_LINEAR, (), _k_quant_tensors(Q6KWeight, x, weight, bias), out)
 
 
 def _k_quant_tensors(
@@ -251,24 +251,24 @@ def cumsum(
     16-bit floats are summed in fp32. As in torch, int32 gives int64 unless `out_dtype` or `out` is int32.
     """
     dim = dim if type(dim) is int else whole_dim(dim)  # a tensor could change after its route is known
-    return ROUTER.dispatch(CUMSUM, (dim, out_dtype or implied_dtype(x, out)), (x,), out)
+    return DISPATCHER.dispatch(CUMSUM, (dim, out_dtype or implied_dtype(x, out)), (x,), out)
 
 
 def stats(*, reset: bool = False) -> Stats:
     """This process's hits and misses. A call inside a CUDA graph counts once, when it is captured."""
-    return ROUTER.counts.stats(reset)
+    return DISPATCHER.counts.stats(reset)
 
 
 def write_misses(path: PathLike) -> None:
     """Writes the problems that a search would turn into hits, with their counts, for `search --from`."""
-    write_workload(path, ROUTER.counts.untuned())
+    write_workload(path, DISPATCHER.counts.untuned())
 
 
 def configure(*, cache: PathLike | None = None, strict: bool | None = None) -> None:
     """Sets the cache directory, or whether a miss raises `MissError`. None leaves a setting as it is."""
-    ROUTER.configure(cache, strict)
+    DISPATCHER.configure(cache, strict)
 
 
 def reload() -> None:
     """Reads the cache again, to pick up what another process has tuned."""
-    ROUTER.configure()
+    DISPATCHER.configure()

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.dispatcher.outputs import check_like, check_no_grad
 from lt_tuner.errors import InputError
 from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight
 from lt_tuner.formats.q4k_weight import Q4KWeight
@@ -17,10 +19,8 @@ from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
 from lt_tuner.ops.fused.call import RMSNorm, request
 from lt_tuner.ops.fused.operands import results_in
 from lt_tuner.ops.matmul.call import LINEAR
-from lt_tuner.ops.quantised.arguments import with_alphas
-from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
-from lt_tuner.routing.outputs import check_like, check_no_grad
-from lt_tuner.routing.router import ROUTER
+from lt_tuner.ops.quantized.arguments import with_alphas
+from lt_tuner.ops.quantized.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
 
 
 class FP8Weight(NamedTuple):
@@ -53,7 +53,7 @@ def fused_linear(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`norm(x) @ weight.T + bias + residual` in x's type, for x (..., K) and a weight of (N, K)."""
-    return ROUTER.dispatch(*request([_single(x, weight, bias)], norm, None, residual), out)
+    return DISPATCHER.dispatch(*request([_single(x, weight, bias)], norm, None, residual), out)
 
 
 def gated_linear(
@@ -73,7 +73,7 @@ def gated_linear(
     The activation is "silu", "gelu" or "gelu_tanh".
     """
     singles = [_single(x, gate, gate_bias), _single(x, up, up_bias)]
-    return ROUTER.dispatch(*request(singles, norm, activation or "none", residual), out)
+    return DISPATCHER.dispatch(*request(singles, norm, activation or "none", residual), out)
 
 
 def multi_linear(
@@ -95,7 +95,7 @@ def multi_linear(
             raise InputError(f"{name} must be a list or a tuple of {len(weights)}, one for each weight")
     singles = [_single(x, weight, biases[at] if biases else None) for at, weight in enumerate(weights)]
     function, options, tensors = request(singles, norm)
-    buffer = ROUTER.dispatch(function, options, tensors, None)
+    buffer = DISPATCHER.dispatch(function, options, tensors, None)
     results = results_in(buffer, x.shape[:-1], [own[1].shape[-2] for _, _, own in singles])
     if out is None:
         return tuple(results)

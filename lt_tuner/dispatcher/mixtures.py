@@ -2,11 +2,11 @@
 
 import torch
 
+from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.fused import FP8Weight
 from lt_tuner.errors import InputError
 from lt_tuner.ops.experts.call import EXPERTS
 from lt_tuner.ops.grouped.call import GROUPED_MATMUL
-from lt_tuner.routing.router import ROUTER
 
 
 def experts(
@@ -27,11 +27,11 @@ def experts(
     """
     if isinstance(gate_up, FP8Weight) and isinstance(down, FP8Weight):
         tensors = x, gate_up.weight, down.weight, ids, weights, gate_up.scale, down.scale
-        return ROUTER.dispatch(EXPERTS, (activation,), tensors, out)
+        return DISPATCHER.dispatch(EXPERTS, (activation,), tensors, out)
     if isinstance(gate_up, tuple) or isinstance(down, tuple):
         kinds = f"{type(gate_up).__name__} and {type(down).__name__}"
         raise InputError(f"gate_up and down must both be tensors, or each an FP8Weight, not {kinds}")
-    return ROUTER.dispatch(EXPERTS, (activation,), (x, gate_up, down, ids, weights), out)
+    return DISPATCHER.dispatch(EXPERTS, (activation,), (x, gate_up, down, ids, weights), out)
 
 
 def grouped_matmul(
@@ -41,4 +41,4 @@ def grouped_matmul(
 
     b is (E, K, N), stored so or as (E, N, K). Rows past the last offset give zeros.
     """
-    return ROUTER.dispatch(GROUPED_MATMUL, (), (a, b, offsets), out)
+    return DISPATCHER.dispatch(GROUPED_MATMUL, (), (a, b, offsets), out)

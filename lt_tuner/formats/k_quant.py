@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from lt_tuner.errors import InputError
-from lt_tuner.formats import q4k, q6k
 from lt_tuner.formats.gguf_file import read_blocks
+from lt_tuner.formats.q4k import format as q4k
+from lt_tuner.formats.q6k import format as q6k
 
 _WEIGHTS_AT_ONCE = 2**22
 _LARGEST = torch.finfo(torch.float16).max

@@ -3,9 +3,9 @@
 import torch
 
 from lt_tuner.errors import InputError
-from lt_tuner.formats import q4k
 from lt_tuner.formats.k_quant import KQuantWeight
-from lt_tuner.formats.q4k_fit import fit_blocks
+from lt_tuner.formats.q4k import format as q4k
+from lt_tuner.formats.q4k.fit import fit_blocks
 
 
 class Q4KWeight(KQuantWeight):

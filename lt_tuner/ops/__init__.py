@@ -12,7 +12,7 @@ from lt_tuner.ops.grouped.op import GroupedMatmul
 from lt_tuner.ops.matmul.aten import WITH_AN_ADDEND, unrouted
 from lt_tuner.ops.matmul.op import Matmul
 from lt_tuner.ops.nvfp4_gemv.op import Nvfp4Gemv
-from lt_tuner.ops.quantised.op import Nvfp4DualGemm, Nvfp4Linear, Nvfp4Matmul, Q4KLinear, Q6KLinear
+from lt_tuner.ops.quantized.op import Nvfp4DualGemm, Nvfp4Linear, Nvfp4Matmul, Q4KLinear, Q6KLinear
 from lt_tuner.ops.scaled_matmul.op import ScaledMatmul
 
 _ALL = (
@@ -42,6 +42,6 @@ ATEN_PRODUCTS = tuple(dict.fromkeys((*ATEN_EQUIVALENTS, *WITH_AN_ADDEND)))
 
 
 def from_aten(name: str, *arguments: Any, **keywords: Any) -> Request | None:
-    """A call to one of `ATEN_PRODUCTS` as a call to the router, which guards it even without a plan."""
+    """A call to one of `ATEN_PRODUCTS` as a call to the dispatcher, which guards it even without a plan."""
     request = ATEN_EQUIVALENTS[name](*arguments, **keywords) if name in ATEN_EQUIVALENTS else None
     return request or (unrouted(name, *arguments, **keywords) if name in WITH_AN_ADDEND else None)

@@ -70,11 +70,11 @@ class Call:
     decline: Callable[..., NoReturn] | None = None
 
     # (dispatch, *tensors) -> result, from other calls to the dispatcher, whose problems are its `parts`.
-    # The router runs it in place of `through_torch`.
+    # The dispatcher runs it in place of `through_torch`.
     composed: Callable[..., torch.Tensor] | None = None
     parts: tuple[Problem, ...] = ()
 
-    # (matmul, *tensors) -> result, where torch's way is made of plain products. The router runs it in place
+    # (matmul, *tensors) -> result, where torch's way is made of plain products. The dispatcher runs it in place
     # of `through_torch`, with a `matmul` that is guarded against cuBLASLt's faults.
     from_matmuls: Callable[..., torch.Tensor] | None = None
 
@@ -113,7 +113,7 @@ Request = tuple[Function, tuple[Any, ...], Tensors]
 # The arguments of one of torch's operators -> the same call to ours, if there is such a call.
 Translate = Callable[..., Request | None]
 
-# (function, options, tensors, out) -> result, as the router has it.
+# (function, options, tensors, out) -> result, as the dispatcher has it.
 Dispatch = Callable[..., torch.Tensor]
 
 
@@ -124,7 +124,7 @@ def fallback(compute: Callable[..., torch.Tensor]) -> dict[str, Any]:
 
 @cache
 def torch_only(function: Function) -> Function:
-    """The same function, never tuned or counted. The router still keeps it from cuBLASLt's split-K bug."""
+    """The same function, never tuned or counted. The dispatcher still keeps it from cuBLASLt's split-K bug."""
 
     def composed(compose: Callable[..., torch.Tensor], dispatch: Dispatch, *tensors: torch.Tensor) -> Any:
         return compose(lambda part, *others: dispatch(torch_only(part), *others), *tensors)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from lt_tuner.cuda import nvrtc
-from lt_tuner.integrations import route_torch
+from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.dispatcher.counts import Cell, MissKind
+from lt_tuner.integrations.torch import route_torch
 from lt_tuner.ops.call import Miss
 from lt_tuner.programs.journal import Address, Journal
-from lt_tuner.routing.router import ROUTER
-from lt_tuner.routing.stats import Cell, MissKind
 
 
 def attach(address: Sequence[str], on_cpu: bool, complain: Callable[[str], None]) -> None:
@@ -20,7 +20,7 @@ def attach(address: Sequence[str], on_cpu: bool, complain: Callable[[str], None]
         reason = Miss.VIEW if kind.reason is Miss.NO_RECORD and not kind.suits_a_plan else kind.reason
         return journal.cell(reason.value, kind.by_default, kind.untuned(on_cpu))
 
-    ROUTER.counts.hits, ROUTER.counts.new_cell = journal.cell(None, False, None), new_cell
+    DISPATCHER.counts.hits, DISPATCHER.counts.new_cell = journal.cell(None, False, None), new_cell
     if on_cpu:
         route_torch.BACKEND = "CPU"
     route_torch.route_torch()

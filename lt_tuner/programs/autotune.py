@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 from lt_tuner.api import check_seconds, device_index
+from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.errors import CacheError, LtTunerWarning, NoGpuError
-from lt_tuner.integrations.route_torch import Switch, route_torch
+from lt_tuner.integrations.torch.route_torch import Switch, route_torch
 from lt_tuner.problems.workload_entry import WorkloadEntry
 from lt_tuner.programs.misses import complaints, in_ranges, search_command, search_for
 from lt_tuner.programs.misses_file import MissesFile
-from lt_tuner.routing.router import ROUTER
 from lt_tuner.store.locations import PathLike, user_cache
 
 
@@ -29,7 +29,7 @@ def autotune(
     """
     check_seconds("budget", budget)
     device_index(device)
-    counts, switch = ROUTER.counts, route_torch()
+    counts, switch = DISPATCHER.counts, route_torch()
     hits, misses = counts.hits.value, counts.misses()
     try:
         yield switch
@@ -37,7 +37,7 @@ def autotune(
         switch.undo()
         raise
     if entries := in_ranges(counts.untuned(misses, on_cpu_too=not torch.cuda.is_initialized())):
-        directory = ROUTER.cache if cache is None else user_cache(cache)
+        directory = DISPATCHER.cache if cache is None else user_cache(cache)
         messages = _tune(entries, budget, directory, device_index(device), quiet)
     elif counts.hits.value == hits and not counts.misses() - misses:
         messages = ["no product ran on a GPU in the block; the replay of a CUDA graph does not count"]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from lt_tuner.adapters.pytorch import current_stream
 from lt_tuner.cuda.device import card
 from lt_tuner.cuda.library import cublaslt
-from lt_tuner.cuda.torch_state import current_stream
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import ALIGNMENT, Spec
 from lt_tuner.problems import Problem

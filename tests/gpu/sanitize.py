@@ -10,9 +10,9 @@ import torch
 
 from lt_tuner.cuda.device import card
 from lt_tuner.cuda.nvrtc import source_files
+from lt_tuner.kernels.fp8_cublaslt.fp8_operands import plan_around
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.matmul.rewrites.solver import RewriteSolver
-from lt_tuner.ops.quantised.fp8_operands import plan_around
 from lt_tuner.solvers.base import Bindings, ListedSpace, Plan, Solver
 from tests.gpu.pinning import GPU
 from tests.kernel_cases import (

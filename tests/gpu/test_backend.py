@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from lt_tuner.integrations.backend import BACKEND, SHOW_VARIABLE
+from lt_tuner.integrations.inductor import BACKEND, SHOW_VARIABLE
 from tests import hub_kernels
 from tests.backend_cases import (
     ESCAPES,

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, CompileConfig
 
 import lt_tuner
 from lt_tuner import UnsupportedError
-from lt_tuner.integrations.backend import BACKEND
+from lt_tuner.integrations.inductor import BACKEND
 from tests.checkpoint_data import (
     IDS,
     LAYERS,

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from lt_tuner.adapters.pytorch import tf32
 from lt_tuner.cuda.faults import END_OF_K
-from lt_tuner.cuda.torch_state import tf32
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.scripts import script
 from lt_tuner.solvers.base import target_of

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lt_tuner import dispatcher
-from lt_tuner.cuda.torch_state import tf32
+from lt_tuner.adapters.pytorch import tf32
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.verify import Verifier
 from tests.default_cases import VIEWS, around_switches, as_called, default_of, least_sizes

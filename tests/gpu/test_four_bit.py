@@ -8,7 +8,7 @@ import torch
 from lt_tuner import Q4KWeight, Q6KWeight, nvfp4
 from lt_tuner.cuda.device import card
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.quantised.cublaslt import plan_with_alpha
+from lt_tuner.ops.quantized.cublaslt import plan_with_alpha
 from lt_tuner.solvers.cublaslt.solver import product_of
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
 from tests.four_bit_data import batch_last, case_of, nvfp4_matrix, q4k_blocks, q6k_blocks

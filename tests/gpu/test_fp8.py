@@ -171,7 +171,7 @@ def test_every_byte_lands_in_its_place_and_nan_is_kept(dispatcher, m, dtype):
 @HALVES
 @pytest.mark.usefixtures("as_ampere")
 def test_older_cards_decode_every_byte(dispatcher, monkeypatch, dtype):
-    monkeypatch.setattr("lt_tuner.solvers.skinny.has_clusters", lambda gpu: False)
+    monkeypatch.setattr("lt_tuner.kernels.skinny.schedule.has_clusters", lambda gpu: False)
     check_every_byte(dispatcher, 16, dtype)
 
 

@@ -10,8 +10,8 @@ import torch
 from lt_tuner.cuda import kernel, nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.kernels.grouped import launch as tiled
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.grouped import tiled
 from lt_tuner.ops.matmul.rewrites.solver import scratch_limit
 from lt_tuner.ops.verify import Verifier
 from lt_tuner.problems.problem import round_up

@@ -5,8 +5,8 @@ import torch
 from transformers import CompileConfig
 
 import lt_tuner
-from lt_tuner.integrations.backend import BACKEND
-from lt_tuner.integrations.experts_interface import route_under_backend
+from lt_tuner.integrations.inductor import BACKEND
+from lt_tuner.nn.experts_interface import route_under_backend
 from tests.checkpoint_data import IDS
 from tests.experts_data import assert_logits_near, problems_run, tiny_mixture
 from tests.gpu.pinning import GPU

@@ -7,11 +7,11 @@ import torch
 
 import lt_tuner
 from lt_tuner.cuda import driver, kernel, nvrtc
+from lt_tuner.dispatcher import plans
 from lt_tuner.errors import CudaError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.call import Miss
 from lt_tuner.ops.verify import exact_gate
-from lt_tuner.routing import plans
 from lt_tuner.solvers.base import target_of
 from lt_tuner.store import cache_file, locations
 from lt_tuner.store.catalog import list_records

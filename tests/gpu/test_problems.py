@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lt_tuner
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.formats.spec import TORCH_DTYPES
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.problems.problem import bias_dtype
@@ -66,7 +66,7 @@ def test_matmul(missed_then_hit, dispatcher, shape, options):
     specs = map(OPERATIONS["matmul"].operand_specs(tuned).get, "ab")
     a, b = (spec.conform(integers(*spec.shape, dtype=spec.dtype, device=GPU)).squeeze(0) for spec in specs)
     out_dtype = TORCH_DTYPES[tuned.out_dtype] if "out_dtype" in options else None
-    with torch_state.tf32(tuned.dtype == "tf32"):
+    with pytorch.tf32(tuned.dtype == "tf32"):
         results = missed_then_hit(tuned, lambda: dispatcher.matmul(a, b, out_dtype=out_dtype))
     check(results, a.double() @ b.double(), tuned)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import lt_tuner
-from lt_tuner.integrations import route_torch
+from lt_tuner.integrations.torch import route_torch
 from tests.gpu.pinning import GPU
 from tests.helpers import cli, integers
 from tests.models import tiny_model

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.call import Miss
 from tests.gpu.pinning import GPU, configs, pin
@@ -87,7 +87,7 @@ def test_work_is_ordered_on_the_current_stream(split):
     split.linear(late, weight, bias)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch_state.spin(20_000_000)
+        pytorch.spin(20_000_000)
         assert torch.equal(split.linear(late.copy_(x), weight, bias), exact_linear(x, weight, bias))
 
 
@@ -153,7 +153,7 @@ def test_the_tf32_switch_chooses_the_record(tune, dispatcher, shared_cache):
     pin(shared_cache, tune(problem("64x128x256", dtype="tf32")))
     a, b = torch.full((64, 256), 1 + 2**-14, device=GPU), torch.ones(256, 128, device=GPU)
     for allowed, value in ((True, 256), (False, 256 + 2**-6), (True, 256)):
-        with torch_state.tf32(allowed):
+        with pytorch.tf32(allowed):
             assert (dispatcher.matmul(a, b) == value).all()
     assert (dispatcher.stats()["hits"], dispatcher.stats()["misses"]) == (2, 1)
 

@@ -12,12 +12,12 @@ from lt_tuner.cuda import nvrtc
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import CudaError, UnsupportedError
+from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.kernels.fp8_cublaslt import fp8_operands
+from lt_tuner.kernels.skinny.gemv import gemv_kernel
+from lt_tuner.kernels.tiled.launch import stage_kernel
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.matmul.gemv import gemv_kernel
 from lt_tuner.ops.matmul.rewrites.recipes import Copy, Rows, copy_kernel
-from lt_tuner.ops.quantised import fp8_operands
-from lt_tuner.ops.quantised.launch import Arguments
-from lt_tuner.ops.quantised.tiled import stage_kernel
 from lt_tuner.solvers.base import Bindings
 from lt_tuner.tuning.worker.probe import streaming_kernel
 from tests.helpers import ROOT, python

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from lt_tuner import dispatcher
+from lt_tuner.dispatcher import plans
+from lt_tuner.dispatcher.core import Dispatcher
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.routing import plans
-from lt_tuner.routing.router import Router
 from lt_tuner.store import cache_file
 from lt_tuner.tuning import supervisor
 from lt_tuner.tuning.messages import FreshnessQuery, Job, SearchOptions
 from lt_tuner.tuning.worker.main import answer
 from lt_tuner.tuning.worker.search import answer_query, run_job
-from tests.helpers import use_router
+from tests.helpers import use_dispatcher
 from tests.unit import cpu_solvers
 from tests.unit.records import run
 
@@ -62,8 +62,8 @@ def tune(cache):
 @pytest.fixture
 def cpu_dispatcher(monkeypatch):
     """The public dispatcher, replaying the CPU solver's records."""
-    router = Router(cpu_solvers.CpuDevice().operations, lambda device: cpu_solvers.TARGET)
-    use_router(monkeypatch, router)
+    router = Dispatcher(cpu_solvers.CpuDevice().operations, lambda device: cpu_solvers.TARGET)
+    use_dispatcher(monkeypatch, router)
     monkeypatch.setattr(plans, "_warned", set())
     return dispatcher
 

@@ -16,12 +16,12 @@ from torch.nn.utils import parametrizations, parametrize
 
 import lt_tuner
 from lt_tuner import dispatcher
-from lt_tuner.integrations import route_torch
+from lt_tuner.dispatcher.core import Dispatcher
+from lt_tuner.integrations.torch import route_torch
 from lt_tuner.problems import ProblemOptions
-from lt_tuner.routing.router import Router
 from lt_tuner.workloads import Workload
 from tests.compile_cases import CASES, FP8, arguments
-from tests.helpers import exact_linear, integers, problem, use_router
+from tests.helpers import exact_linear, integers, problem, use_dispatcher
 from tests.models import TINY, tiny_model
 
 FAMILIES = pytest.mark.parametrize("family", TINY)
@@ -98,7 +98,7 @@ def test_copies_pickles_hooks_and_tracing(cpu_dispatcher):
 def test_a_pickle_from_the_first_release_still_loads(cpu_dispatcher):
     layer, x = lt_tuner.accelerate(nn.Linear(4, 3)), torch.randn(2, 4)
     today = pickle.dumps(layer, protocol=2)  # in which a module's name is a line of text
-    then = today.replace(b"lt_tuner.integrations.accelerate\n", b"lt_tuner.dispatcher.modules\n")
+    then = today.replace(b"lt_tuner.nn.accelerate\n", b"lt_tuner.dispatcher.modules\n")
     assert then != today
     assert torch.equal(pickle.loads(then)(x), layer(x))
     assert calls() == 2
@@ -232,7 +232,7 @@ def test_record_notes_any_torch_code(tmp_path, mode):
 
 def test_record_and_write_misses_name_each_dispatcher_call_as_itself(monkeypatch, tmp_path):
     given = {name: arguments(name, 5, "cpu") for name in CASES}
-    use_router(monkeypatch, Router())
+    use_dispatcher(monkeypatch, Dispatcher())
     for name, case in CASES.items():
         for _ in range(3):  # so that each has a shortcut
             case.call(*given[name])

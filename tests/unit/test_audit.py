@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lt_tuner.cuda.torch_state import tf32
+from lt_tuner.adapters.pytorch import tf32
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.scripts import script
 from lt_tuner.problems.ranges import parse_grid

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 import lt_tuner
 from lt_tuner import dispatcher
-from lt_tuner.integrations import route_torch
+from lt_tuner.integrations.torch import route_torch
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.problems.workload_entry import WorkloadEntry
 from lt_tuner.programs.attach import attach

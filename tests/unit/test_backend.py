@@ -13,11 +13,11 @@ from torch._inductor import config
 
 import lt_tuner
 from lt_tuner import dispatcher
-from lt_tuner.integrations import backend
-from lt_tuner.integrations.backend.storage import COPY
-from lt_tuner.routing import plans
-from lt_tuner.routing.plans import Plans
-from lt_tuner.routing.router import Router
+from lt_tuner.dispatcher import plans
+from lt_tuner.dispatcher.core import Dispatcher
+from lt_tuner.dispatcher.plans import Plans
+from lt_tuner.integrations import inductor as backend
+from lt_tuner.integrations.inductor.storage import COPY
 from tests import hub_kernels
 from tests.backend_cases import (
     ESCAPES,
@@ -37,7 +37,7 @@ from tests.backend_cases import (
     shown,
 )
 from tests.checkpoint_data import IDS
-from tests.helpers import use_router
+from tests.helpers import use_dispatcher
 from tests.models import wide_model
 from tests.unit import cpu_solvers
 
@@ -74,7 +74,7 @@ def compiled(monkeypatch, targets):
 @pytest.fixture
 def counted(monkeypatch):
     """The dispatcher as on a GPU with an empty cache, but with no kernels to run."""
-    use_router(monkeypatch, Router(identify=lambda device: cpu_solvers.TARGET))
+    use_dispatcher(monkeypatch, Dispatcher(identify=lambda device: cpu_solvers.TARGET))
     monkeypatch.setattr(Plans, "default", lambda self, problem, missed: None)
     return dispatcher
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from lt_tuner import InputError, dispatcher
+from lt_tuner.dispatcher import plans
+from lt_tuner.dispatcher.core import Dispatcher
 from lt_tuner.errors import CudaError, LtTunerWarning, MissError
 from lt_tuner.ops import blocks
 from lt_tuner.ops.call import Miss
 from lt_tuner.ops.cumsum import op as cumsum
-from lt_tuner.routing import plans
-from lt_tuner.routing.router import Router
 from lt_tuner.solvers.base import ListedSpace, Plan, Solver
-from tests.helpers import integers, offset, problem, use_router
+from tests.helpers import integers, offset, problem, use_dispatcher
 from tests.kernel_cases import scan
 from tests.unit import cpu_solvers
 
@@ -78,7 +78,7 @@ def solver():
 def rig(solver, monkeypatch):
     rig = cpu_solvers.CpuDevice()
     rig.operations = {"cumsum": CpuCumsum([solver])}
-    use_router(monkeypatch, Router(rig.operations, lambda device: rig.target))
+    use_dispatcher(monkeypatch, Dispatcher(rig.operations, lambda device: rig.target))
     monkeypatch.setattr(plans, "_warned", set())
     return rig
 

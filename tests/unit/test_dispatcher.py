@@ -10,10 +10,10 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import lt_tuner
-from lt_tuner.cuda.torch_state import tf32
+from lt_tuner.adapters.pytorch import tf32
+from lt_tuner.dispatcher import core as router
+from lt_tuner.dispatcher.fast_path import guard_for
 from lt_tuner.ops.call import Miss
-from lt_tuner.routing import router
-from lt_tuner.routing.fast_path import guard_for
 from lt_tuner.store import cache_file
 from tests.helpers import exact_linear, integers, offset, padded, problem, python
 from tests.unit.cpu_solvers import TARGET

@@ -8,13 +8,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import lt_tuner
 from lt_tuner.cuda import faults
-from lt_tuner.integrations import route_torch
-from lt_tuner.integrations.backend.guard import guard_products
+from lt_tuner.dispatcher import end_of_k
+from lt_tuner.integrations.inductor.guard import guard_products
+from lt_tuner.integrations.torch import route_torch
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.call import Miss
 from lt_tuner.ops.geometry import geometry_of, has_far_rows
 from lt_tuner.ops.verify import Verifier
-from lt_tuner.routing import end_of_k
 from lt_tuner.solvers.base import Plan
 from tests.end_of_k_cases import DOORS, with_gradients
 from tests.helpers import exact_linear, integers, padded, problem

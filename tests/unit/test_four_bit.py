@@ -7,7 +7,7 @@ import torch
 
 from lt_tuner import InputError, Q4KWeight, dispatcher, nvfp4
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.quantised import call as quantised_call
+from lt_tuner.ops.quantized import call as quantised_call
 from tests.four_bit_data import batch_last, case_of, nvfp4_matrix, q4k_blocks
 from tests.helpers import problem
 from tests.kernel_cases import FOUR_BIT

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lt_tuner import InputError, dispatcher
+from lt_tuner.kernels.fp8_cublaslt.fp8_operands import library_problem, rewritten
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR
-from lt_tuner.ops.quantised.fp8_operands import library_problem, rewritten
 from lt_tuner.solvers.base import Bindings
 from tests.fp8_data import E4M3, MODES, dequantised, linear_case, quantised
 from tests.helpers import problem

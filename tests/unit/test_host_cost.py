@@ -4,10 +4,10 @@ from itertools import product
 
 import pytest
 
-from lt_tuner.cuda.torch_state import tf32
+from lt_tuner.adapters.pytorch import tf32
+from lt_tuner.dispatcher import routes
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.problems.rules import FUSED
-from lt_tuner.routing import routes
 from tests.helpers import exact_linear, integers, problem
 from tests.unit import cpu_solvers
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lt_tuner.errors import CacheError, UnsupportedError
+from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.quantised.launch import Arguments
 from lt_tuner.solvers.base import Bindings
 from tests.helpers import problem
 from tests.kernel_cases import AMPERE, BLACKWELL, HOPPER, scan

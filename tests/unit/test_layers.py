@@ -14,8 +14,8 @@ from torch import nn
 import lt_tuner
 from lt_tuner import InputError, UnsupportedError, dispatcher
 from lt_tuner.formats import k_quant
-from lt_tuner.integrations.layers.embedding import KQuantEmbedding
-from lt_tuner.integrations.layers.fp8_experts import FP8Experts
+from lt_tuner.nn.embedding import KQuantEmbedding
+from lt_tuner.nn.fp8_experts import FP8Experts
 from tests.checkpoint_data import LAYERS, assert_near, layer_of, same_bits
 
 EVERY_LAYER = pytest.mark.parametrize("kind", LAYERS)

@@ -15,7 +15,7 @@ from torch import nn
 import lt_tuner
 from lt_tuner import dispatcher
 from lt_tuner.errors import CudaError, UnsupportedError
-from lt_tuner.integrations import route_torch
+from lt_tuner.integrations.torch import route_torch
 from lt_tuner.ops.call import Miss
 from lt_tuner.ops.product import activate
 from tests.helpers import exact_linear, integers, python

@@ -8,7 +8,7 @@ import torch
 
 import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, NoGpuError, UnsupportedError, load
-from lt_tuner.integrations.checkpoints import source
+from lt_tuner.checkpoints import source
 from tests.checkpoint_data import IDS, Kind, assert_near, by_transformers, mixed, same_bits, write_gguf
 
 CLOSE = 2e-3  # Q4_K's scales are rounded to fp16

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Gemma2Config
 
 from lt_tuner import InputError, UnsupportedError, load, quantize
-from lt_tuner.integrations.layers.packed import PackedModule
+from lt_tuner.nn.packed import PackedModule
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.workloads import Workload
 from tests.checkpoint_data import IDS, MAKERS, assert_near, write_safetensors

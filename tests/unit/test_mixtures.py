@@ -15,9 +15,9 @@ from transformers.integrations.moe import use_experts_implementation
 
 import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, UnsupportedError, dispatcher
-from lt_tuner.integrations.experts_interface import is_routed, route_under_backend
-from lt_tuner.integrations.layers.fp8_experts import FP8Experts
-from lt_tuner.routing import plans
+from lt_tuner.dispatcher import plans
+from lt_tuner.nn.experts_interface import is_routed, route_under_backend
+from lt_tuner.nn.fp8_experts import FP8Experts
 from tests.checkpoint_data import IDS, MAKERS, same_bits, stored
 from tests.experts_data import E4M3, assert_logits_near, in_fp8, problems_run, tiny_mixture
 from tests.helpers import python

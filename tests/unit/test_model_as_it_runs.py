@@ -7,8 +7,8 @@ import torch
 from torch._inductor import config
 
 import lt_tuner
-from lt_tuner.integrations import backend
-from lt_tuner.integrations.experts_interface import route_under_backend
+from lt_tuner.integrations import inductor as backend
+from lt_tuner.nn.experts_interface import route_under_backend
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.workloads import Workload
 from tests.checkpoint_data import MAKERS, write_gguf, write_safetensors

@@ -11,7 +11,7 @@ import torch
 from lt_tuner import InputError, Q4KWeight, UnsupportedError
 from lt_tuner.formats import k_quant
 from lt_tuner.formats.gguf_file import read_header
-from lt_tuner.formats.q4k_fit import fit_blocks
+from lt_tuner.formats.q4k.fit import fit_blocks
 from tests.four_bit_data import q4k_blocks
 
 Q4_K = gguf.GGMLQuantizationType.Q4_K

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lt_tuner import InputError, Q4KWeight, Q6KWeight, dispatcher
-from lt_tuner.formats import k_quant, q6k
+from lt_tuner.formats import k_quant
+from lt_tuner.formats.q6k import format as q6k
 from tests.four_bit_data import q6k_blocks
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, UnsupportedError, quantize
-from lt_tuner.integrations.layers.base import QuantizedLinear
+from lt_tuner.nn.base import QuantizedLinear
 from tests.checkpoint_data import IDS, assert_near, same_bits
 from tests.models import tiny_model, wide_model
 

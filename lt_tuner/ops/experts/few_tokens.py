@@ -8,18 +8,18 @@ import torch
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.operands import is_fp8
+from lt_tuner.kernels.arguments import STEP, Arguments
+from lt_tuner.kernels.skinny import quantized as skinny
+from lt_tuner.kernels.skinny.gemv import gemv_kernel, step_depth
+from lt_tuner.kernels.skinny.schedule import has_clusters
 from lt_tuner.ops.experts.operands import routing_defines, scale_constants
-from lt_tuner.ops.matmul.gemv import gemv_kernel, step_depth
-from lt_tuner.ops.quantised import skinny
-from lt_tuner.ops.quantised.launch import STEP, Arguments
-from lt_tuner.ops.quantised.operands import is_fp8
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import slots
 from lt_tuner.problems.fusion import MOST_TOKENS
 from lt_tuner.problems.problem import ceil_div
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below, summary_of
-from lt_tuner.solvers.skinny import has_clusters
 
 NAME = "experts_skinny"
 FILES = ("gemv_rows", skinny.FILE)

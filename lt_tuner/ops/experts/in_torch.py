@@ -2,12 +2,12 @@
 
 import torch
 
-from lt_tuner.cuda.torch_state import autocast_off
+from lt_tuner.adapters.pytorch import autocast_off
+from lt_tuner.formats.fp8.scale_grid import decoded
 from lt_tuner.ops.call import Matmul
 from lt_tuner.ops.experts.operands import grid_shape
 from lt_tuner.ops.fused.operands import combined
-from lt_tuner.ops.grouped.in_torch import group_by_group, grouped_product
-from lt_tuner.ops.quantised.scale_grid import decoded
+from lt_tuner.ops.groups import group_by_group, grouped_product
 
 
 def layer(

@@ -8,9 +8,9 @@ from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
+from lt_tuner.kernels.grouped import launch as tiled
+from lt_tuner.kernels.grouped.launch import GroupedProduct
 from lt_tuner.ops.experts.operands import routing_defines, scale_constants
-from lt_tuner.ops.grouped import tiled
-from lt_tuner.ops.grouped.tiled import GroupedProduct
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import experts_in_use, slots
 from lt_tuner.problems.problem import ceil_div, round_up

@@ -7,6 +7,7 @@ from math import sqrt
 import torch
 
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.fp8.scale_grid import decoded
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.ops.base import Gate, Operation
 from lt_tuner.ops.blocks import slices
@@ -16,9 +17,8 @@ from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.experts.operands import MATRICES, operand_specs
 from lt_tuner.ops.experts.solver import ExpertsSolver
 from lt_tuner.ops.fused.operands import combined
-from lt_tuner.ops.grouped.in_torch import stays_on_device
-from lt_tuner.ops.grouped.routings import Routing, empty, even, skewed
-from lt_tuner.ops.quantised.scale_grid import decoded
+from lt_tuner.ops.groups import stays_on_device
+from lt_tuner.ops.routings import Routing, empty, even, skewed
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import expert_size, slots
 from lt_tuner.solvers.base import Operands, Solver

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.fp8.scale_grid import SCALE_DTYPES, grid_specs, other_grids
 from lt_tuner.ops.call import Call, Function, Tensors, check_tensors
-from lt_tuner.ops.quantised.call import call_of, fake, linear_rows
-from lt_tuner.ops.quantised.scale_grid import SCALE_DTYPES, grid_specs, other_grids
+from lt_tuner.ops.quantized.call import call_of, fake, linear_rows
 from lt_tuner.problems.problem import ceil_div
 from lt_tuner.problems.rules import fp8_linear_problem
 from lt_tuner.solvers.base import Bindings

@@ -6,16 +6,16 @@ from functools import partial
 
 import torch
 
+from lt_tuner.kernels.arguments import STEP
+from lt_tuner.kernels.decoding_solver import Fp8Solver
+from lt_tuner.kernels.fp8_cublaslt.fp8_operands import ROW_MULTIPLE
+from lt_tuner.kernels.fp8_cublaslt.solver import QuantisingSolver
 from lt_tuner.ops.blocks import BLOCK_ELEMENTS, blocks
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
 from lt_tuner.ops.product import fill_bias, fill_scales
 from lt_tuner.ops.product_data import Block, Data, Draw, gate_data
-from lt_tuner.ops.quantised.fp8_cublaslt import QuantisingSolver
-from lt_tuner.ops.quantised.fp8_operands import ROW_MULTIPLE
-from lt_tuner.ops.quantised.launch import STEP
-from lt_tuner.ops.quantised.op import QuantisedProduct
-from lt_tuner.ops.quantised.solver import Fp8Solver
+from lt_tuner.ops.quantized.op import QuantisedProduct
 from lt_tuner.problems import Problem
 from lt_tuner.problems.scale_modes import BLOCKWISE
 from lt_tuner.solvers.base import Operands, Solver

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.errors import InputError
 from lt_tuner.ops.call import Call, Function, Request, Tensors, check_tensors, check_together
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
 from lt_tuner.ops.fused.operands import combined, joined, normalised, results_in
 from lt_tuner.ops.matmul.call import LINEAR
-from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
+from lt_tuner.ops.quantized.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import GATES, MOST_MATRICES, MOST_TOKENS, Fusion, is_skinny, objection
 from lt_tuner.problems.rules import FUSED
@@ -97,14 +97,14 @@ class _Unfused:
 
     def compute(self, dispatch: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
         x = tensors[0]
-        with torch_state.autocast_off(x.device.type):
+        with pytorch.autocast_off(x.device.type):
             x = normalised(x, self.norm(tensors), self.eps, self.offset) if self.has_norm else x
             calls = [partial(dispatch, *single, (x, *tensors[place])) for *single, place in self.singles]
             if self.gate or len(calls) == 1:
                 return combined(
                     [call(None) for call in calls], self.gate, tensors[-1] if self.has_residual else None
                 )
-            if torch_state.is_observed() or torch_state.needs_grad(tensors):
+            if pytorch.is_observed() or pytorch.needs_grad(tensors):
                 return torch.cat([call(None).flatten() for call in calls])
             buffer = x.new_empty(self.shape(tensors))
             for call, out in zip(calls, results_in(buffer, x.shape[:-1], self.widths(tensors)), strict=True):
@@ -121,7 +121,7 @@ class _Unfused:
         """The norm and the gate in torch, and one fused call between them."""
         x, weights = tensors[0], tensors[1 : self.singles[-1][2].stop]
         residual = tensors[-1] if self.has_residual else None
-        with torch_state.autocast_off(x.device.type):
+        with pytorch.autocast_off(x.device.type):
             x = normalised(x, self.norm(tensors), self.eps, self.offset) if self.has_norm else x
             if not self.gate:
                 return dispatch(FUSED_LINEAR, core, (x, *weights, *[residual] * self.has_residual), None)

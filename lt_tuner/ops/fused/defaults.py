@@ -5,15 +5,15 @@ from itertools import product
 from typing import NamedTuple
 
 from lt_tuner.cuda.device import Card
-from lt_tuner.ops.matmul.gemv import step_depth
-from lt_tuner.ops.quantised import skinny
-from lt_tuner.ops.quantised.launch import STEP, step_bytes
-from lt_tuner.ops.quantised.operands import is_fp8
+from lt_tuner.formats.operands import is_fp8
+from lt_tuner.kernels.arguments import STEP, step_bytes
+from lt_tuner.kernels.skinny import quantized as skinny
+from lt_tuner.kernels.skinny.gemv import step_depth
+from lt_tuner.kernels.skinny.schedule import row_blocks, schedule, splits
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import MOST_TOKENS, fusion_of
 from lt_tuner.problems.problem import ceil_div
 from lt_tuner.solvers.kernel import Settings, power_of_two_below
-from lt_tuner.solvers.skinny import row_blocks, schedule, splits
 
 _LONG_K = 96  # steps of gemv_mma
 _MANY_WAVES = 2.5  # of blocks of 16 rows

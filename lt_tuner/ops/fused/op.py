@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec, zeros_in_order
+from lt_tuner.kernels.skinny.schedule import SEARCHED_EPS
 from lt_tuner.ops.base import Gate, Operation
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.fused.call import FUSED_LINEAR, RMSNorm, request
@@ -27,7 +28,6 @@ from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import fusion_of, suits_cublaslt
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Operands
-from lt_tuner.solvers.skinny import SEARCHED_EPS
 
 # On multiples of 128 every gate is ReLU to the last bit. The second keeps the result within fp16.
 _EXACT_GAINS = (256, 2**-9)

@@ -8,12 +8,12 @@ import torch
 
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.kernels.skinny import quantized as skinny
+from lt_tuner.kernels.skinny.gemv import GemvSolver, gemv_kernel
 from lt_tuner.ops.base import Operation
 from lt_tuner.ops.fused import defaults
 from lt_tuner.ops.fused.operands import of_single, operand_specs, singles_of
-from lt_tuner.ops.matmul.gemv import GemvSolver, gemv_kernel
-from lt_tuner.ops.quantised import skinny
-from lt_tuner.ops.quantised.launch import Arguments
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import fusion_of, is_skinny
 from lt_tuner.solvers.base import Bindings, Plan

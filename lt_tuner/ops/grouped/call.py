@@ -2,7 +2,7 @@
 
 import torch
 
-from lt_tuner.cuda.torch_state import autocast_off
+from lt_tuner.adapters.pytorch import autocast_off
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import DTYPE_NAMES, HALVES
 from lt_tuner.ops.call import (
@@ -16,7 +16,7 @@ from lt_tuner.ops.call import (
     check_together,
     fallback,
 )
-from lt_tuner.ops.grouped.in_torch import group_ends, grouped_product
+from lt_tuner.ops.groups import group_ends, grouped_product
 from lt_tuner.problems.experts import grouped_problem, objection
 
 INDEX_DTYPES = (torch.int32, torch.int64)

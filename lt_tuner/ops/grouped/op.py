@@ -9,14 +9,14 @@ import torch
 
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
+from lt_tuner.kernels.grouped.solver import GroupedSolver
 from lt_tuner.ops.base import Gate
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
-from lt_tuner.ops.grouped.in_torch import group_ends, grouped_product, stays_on_device
-from lt_tuner.ops.grouped.routings import Routing, empty, even, skewed
-from lt_tuner.ops.grouped.solver import GroupedSolver
+from lt_tuner.ops.groups import group_ends, grouped_product, stays_on_device
 from lt_tuner.ops.product import ProductOperation
 from lt_tuner.ops.product_data import Data
+from lt_tuner.ops.routings import Routing, empty, even, skewed
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Operands, Solver
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.formats.spec import DTYPE_NAMES
 from lt_tuner.ops.call import (
     Call,
@@ -68,7 +68,7 @@ def _describe(
     dtype = DTYPE_NAMES.get(a.dtype)
     if geometry is None or dtype not in MATMUL_OUTPUTS:
         return Call(through_torch=through_torch, untunable=Miss.UNSUPPORTED)
-    if dtype == "fp32" and torch_state.fp32_precision() == "tf32":
+    if dtype == "fp32" and pytorch.fp32_precision() == "tf32":
         dtype = "tf32"
     out_dtype = product.out_dtype or default_output(a)
     problem = Problem(
@@ -135,7 +135,7 @@ def _widening(
     """16-bit operands to fp32. torch's direct way has no gradient, so autograd gets converted operands."""
 
     def widen(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if torch_state.is_observed() or torch_state.needs_grad((a, b, bias)):
+        if pytorch.is_observed() or pytorch.needs_grad((a, b, bias)):
             return product.retyped(a, b, bias)
         out = a.new_empty(geometry.shape, dtype=torch.float32)
         into(out, a, b, bias)

@@ -8,7 +8,7 @@ from itertools import product
 import torch
 import torch.nn.functional as F
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import DTYPE_NAMES, Spec
 from lt_tuner.ops.product import activate
@@ -47,7 +47,7 @@ class TorchProduct:
         """Computes in `dtype`, whatever autocast says, and rounds to the output's type."""
         out_dtype = self.out_dtype or default_output(a)
         arguments = (a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype))
-        with torch_state.autocast_off(a.device.type):
+        with pytorch.autocast_off(a.device.type):
             result = self.same_type(*arguments)
         return _rounded(result, out_dtype)
 
@@ -70,7 +70,7 @@ class TorchProduct:
             total = int64_product(a, right)
             return _rounded(activate(total if bias is None else total + bias, self.activation), out_dtype)
         plain = a.dtype == torch.int8 and bias is None and self.activation != "gelu_tanh"
-        if not plain or torch_state.is_observed() or not int_mm_takes(a, right):
+        if not plain or pytorch.is_observed() or not int_mm_takes(a, right):
             return self.in_float64(a, b, bias)
         if out_dtype != torch.int32 and a.shape[-1] >= _K_THAT_OVERFLOWS_INT32:
             return self.in_float64(a, b, bias)

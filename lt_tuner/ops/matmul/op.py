@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import TORCH_DTYPES
+from lt_tuner.kernels.grouped.solver import UnalignedSolver
+from lt_tuner.kernels.skinny.gemv import GemvSolver
 from lt_tuner.ops import scripts
 from lt_tuner.ops.call import Request
-from lt_tuner.ops.grouped.solver import UnalignedSolver
 from lt_tuner.ops.matmul.aten import CONTAINING, EQUIVALENT
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
-from lt_tuner.ops.matmul.gemv import GemvSolver
 from lt_tuner.ops.matmul.in_torch import float_product, int_mm_takes
 from lt_tuner.ops.matmul.rewrites.solver import RewriteSolver
 from lt_tuner.ops.product import ProductOperation, matrices
@@ -55,7 +55,7 @@ class Matmul(ProductOperation):
             return torch._int_mm(a, b, out=out)
         if problem.dtype not in ("fp32", "tf32"):
             return float_product(a, b, bias, problem.activation, out)
-        with torch_state.tf32(problem.dtype == "tf32"):
+        with pytorch.tf32(problem.dtype == "tf32"):
             return float_product(a, b, bias, problem.activation, out)
 
     def script_lines(self, problem: Problem) -> list[str]:

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 from lt_tuner.errors import InputError
-from lt_tuner.formats import nvfp4
+from lt_tuner.formats.nvfp4 import codec as nvfp4
 from lt_tuner.ops.base import Operation
 from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_together
-from lt_tuner.ops.quantised.arguments import NVFP4_OPTIONS, alpha_numbers, check_scale_shape, in_shapes_of
+from lt_tuner.ops.quantized.arguments import NVFP4_OPTIONS, alpha_numbers, check_scale_shape, in_shapes_of
 from lt_tuner.problems.problem import FP4
 from lt_tuner.problems.rules import quantised_problem
 from lt_tuner.problems.spelling import parse_scale_layout

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from lt_tuner.formats import nvfp4
+from lt_tuner.formats.nvfp4 import codec as nvfp4
+from lt_tuner.formats.operands import nvfp4_scales
 from lt_tuner.formats.spec import Spec
 from lt_tuner.ops.blocks import Ranges
 from lt_tuner.ops.call import Request
@@ -12,7 +13,6 @@ from lt_tuner.ops.nvfp4_gemv.call import function_of
 from lt_tuner.ops.nvfp4_gemv.solver import Nvfp4GemvSolver
 from lt_tuner.ops.product import ProductOperation, fill_scales
 from lt_tuner.ops.product_data import Data
-from lt_tuner.ops.quantised.operands import nvfp4_scales
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Operands, Solver
 

@@ -8,11 +8,12 @@ import torch
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.formats import nvfp4, scale_tiles
+from lt_tuner.formats import scale_tiles
+from lt_tuner.formats.nvfp4 import codec as nvfp4
+from lt_tuner.kernels.skinny.schedule import schedule, schedule_choices, skinny_kernel
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, plan_of, power_of_two_below
-from lt_tuner.solvers.skinny import schedule, schedule_choices, skinny_kernel
 
 _DEPTH = 1024
 # Warps that an SM holds, with 4 rows each and with 8.

@@ -8,9 +8,10 @@ from math import gcd, prod
 
 import torch
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import InputError, LtTunerWarning, UnsupportedError, first_line
+from lt_tuner.formats.fp8.scale_grid import other_grids
 from lt_tuner.formats.spec import ALIGNMENT, DTYPE_NAMES, TORCH_DTYPES, Spec
 from lt_tuner.ops.base import Operation
 from lt_tuner.ops.call import (
@@ -24,7 +25,6 @@ from lt_tuner.ops.call import (
 )
 from lt_tuner.ops.geometry import Geometry, geometry_of
 from lt_tuner.ops.product import activate
-from lt_tuner.ops.quantised.scale_grid import other_grids
 from lt_tuner.problems.problem import EPILOGUE_NAMES, FP4, FP8, Problem, bias_dtype, ceil_div
 from lt_tuner.problems.rules import SCALED_OUTPUTS
 from lt_tuner.problems.scale_modes import BLOCKWISE, TILED, Scale, Sizes, fitting_modes, modes_for, scales_of
@@ -148,7 +148,7 @@ class _Product:
         return given | {name: _shaped(given[name], self.specs[name]) for name in ("scale_a", "scale_b")}
 
     def directly(self, *tensors: torch.Tensor) -> torch.Tensor:
-        if torch_state.is_observed() or torch_state.needs_grad(tensors):
+        if pytorch.is_observed() or pytorch.needs_grad(tensors):
             return self.in_float64(*tensors)
         # cuBLASLt 13.1 checks few of these at launch, and faults instead.
         if gcd(ALIGNMENT, *map(torch.Tensor.data_ptr, tensors)) != ALIGNMENT:
@@ -159,7 +159,7 @@ class _Product:
             return self.in_float64(*tensors)
 
     def copied(self, *tensors: torch.Tensor) -> torch.Tensor:
-        watched = torch_state.is_observed() or torch_state.needs_grad(tensors)
+        watched = pytorch.is_observed() or pytorch.needs_grad(tensors)
         if watched or not (tensors[0].is_cuda and self.bias_fits):
             return self.in_float64(*tensors)
         problem = replace(self.problem, layout="nt")

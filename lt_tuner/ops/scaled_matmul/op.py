@@ -7,16 +7,16 @@ from functools import partial
 import torch
 
 from lt_tuner.formats import scale_tiles
+from lt_tuner.formats.fp8.scale_grid import grid_specs, spread
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
+from lt_tuner.kernels.decoding_solver import Fp8Solver
+from lt_tuner.kernels.fp8_cublaslt.fp8_operands import ROW_MULTIPLE
+from lt_tuner.kernels.fp8_cublaslt.solver import Fp8CublasLtSolver
 from lt_tuner.ops import scripts
 from lt_tuner.ops.blocks import Ranges
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.product import ProductOperation, activate, fill_scales, matrices
 from lt_tuner.ops.product_data import Data
-from lt_tuner.ops.quantised.fp8_cublaslt import Fp8CublasLtSolver
-from lt_tuner.ops.quantised.fp8_operands import ROW_MULTIPLE
-from lt_tuner.ops.quantised.scale_grid import grid_specs, spread
-from lt_tuner.ops.quantised.solver import Fp8Solver
 from lt_tuner.ops.scaled_matmul.aten import of_scaled_mm, of_scaled_mm_v2
 from lt_tuner.ops.scaled_matmul.call import function_of, scaled_mm
 from lt_tuner.problems.problem import Problem, bias_dtype, canonical_layout

@@ -5,12 +5,12 @@ from functools import partial
 from math import ceil
 from statistics import median
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
+from lt_tuner.dispatcher.counts import Counts
+from lt_tuner.dispatcher.plans import LoadedPlan
+from lt_tuner.dispatcher.routes import CallContext, PlanRoute
 from lt_tuner.ops.call import Miss
 from lt_tuner.problems import Problem
-from lt_tuner.routing.plans import LoadedPlan
-from lt_tuner.routing.routes import CallContext, PlanRoute
-from lt_tuner.routing.stats import Counts
 from lt_tuner.solvers.base import Operands, Plan
 from lt_tuner.store.record import TORCH
 from lt_tuner.tuning.worker import race
@@ -34,7 +34,7 @@ def host_us(
     operation, count = device.operations[problem.op], min(_MOST_CALLS, ceil(_BURST_US / gpu_us))
     function, options, tensors = operation.example(problem, operands)
     samplers = {}
-    with torch_state.tf32(problem.dtype == "tf32"):
+    with pytorch.tf32(problem.dtype == "tf32"):
         context = CallContext(
             function.describe(tensors, *options), device.torch_device, Counts(), strict=False
         )

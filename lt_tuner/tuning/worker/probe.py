@@ -7,7 +7,8 @@ from statistics import median
 
 import torch
 
-from lt_tuner.cuda import driver, torch_state
+from lt_tuner.adapters import pytorch
+from lt_tuner.cuda import driver
 from lt_tuner.cuda.device import card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
@@ -51,7 +52,7 @@ class GpuProbe(DeviceProbe):
     def __init__(self, device: torch.device, timer: Timer) -> None:
         self._device, self._timer = device, timer
         self.compute_capability = ".".join(map(str, card(device.index).capability))
-        spin = partial(torch_state.spin, _SPIN_CYCLES)
+        spin = partial(pytorch.spin, _SPIN_CYCLES)
         spin()
         self._spin_us = timer.sampler(spin, 1)
         rate = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
@@ -98,7 +99,7 @@ class GpuProbe(DeviceProbe):
         data = torch.randint(256, (nbytes,), dtype=torch.uint8, device=self._device)
 
         def launch() -> None:
-            enqueue(torch_state.current_stream(self._device.index), data.data_ptr(), data.data_ptr())
+            enqueue(pytorch.current_stream(self._device.index), data.data_ptr(), data.data_ptr())
 
         self.rest()
         return nbytes / median(self._timer.screen(launch, 8) for _ in range(_SAMPLES)) / 1e3

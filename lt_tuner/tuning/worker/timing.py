@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 
 Launch = Callable[[], object]
 Sampler = Callable[[], float]
@@ -86,7 +86,7 @@ class GpuTimer:
     def _behind_spin(self, enqueue: Launch, spin_us: int) -> float:
         """Holds the GPU while the host runs ahead, and tries again with a longer hold if it did not."""
         for hold_us in (spin_us, 3 * spin_us, 10 * spin_us):
-            torch_state.spin(hold_us * _CYCLES_PER_US)
+            pytorch.spin(hold_us * _CYCLES_PER_US)
             self._start.record(self._stream)
             enqueue()
             self._end.record(self._stream)

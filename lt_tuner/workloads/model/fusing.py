@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from lt_tuner.dispatcher import operators  # noqa: F401 (quantised layers call them)
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import TORCH_DTYPES
-from lt_tuner.integrations import operators  # noqa: F401 (quantised layers call them)
-from lt_tuner.integrations.backend.launches import find_launches
+from lt_tuner.integrations.inductor.launches import find_launches
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import MOST_DENSE_TOKENS, MOST_SIBLING_ROWS, MOST_TOKENS

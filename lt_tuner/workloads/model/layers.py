@@ -33,7 +33,7 @@ def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:
     from torch import nn
     from transformers.pytorch_utils import Conv1D
 
-    from lt_tuner.integrations.layers import experts, survey
+    from lt_tuner.nn import experts, survey
 
     routers = survey.routers_in(modules := survey.layers_of(model))
     head = model.get_output_embeddings()
@@ -79,7 +79,7 @@ def _router(name: str, module: Any, findings: Findings) -> Iterator[Layer]:
 def _products(module: Any, k: int) -> list[Problem]:
     import torch
 
-    from lt_tuner.integrations.record import Recorder
+    from lt_tuner.integrations.torch.record import Recorder
 
     x = torch.empty(_ROWS, k, dtype=torch.bfloat16, device="meta")
     # The product comes first, and what follows may need more arguments or real values.

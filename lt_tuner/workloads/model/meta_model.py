@@ -58,7 +58,7 @@ def build_model(source: str, findings: Findings) -> MetaModel:
 def _built(config: Callable[[], Any], findings: Findings) -> Any:
     import torch
 
-    from lt_tuner.integrations.checkpoints.no_fetching import no_hub_kernels
+    from lt_tuner.checkpoints.no_fetching import no_hub_kernels
 
     try:
         with torch.device("meta"), no_hub_kernels():
@@ -73,8 +73,8 @@ def _built(config: Callable[[], Any], findings: Findings) -> Any:
 
 def _from_gguf(path: Path, findings: Findings) -> MetaModel:
     """As `load` would make it."""
-    from lt_tuner.integrations.checkpoints.gguf_checkpoint import GgufCheckpoint
-    from lt_tuner.integrations.checkpoints.source import Source
+    from lt_tuner.checkpoints.gguf_checkpoint import GgufCheckpoint
+    from lt_tuner.checkpoints.source import Source
 
     if not path.is_file():
         raise InputError(f"there is no file {path}")
@@ -96,8 +96,8 @@ def _nested(values: dict[str, Any], *keys: str) -> Any:
 
 
 def _modelopt_settings(source: str, is_local: bool) -> dict[str, Any] | None:
-    from lt_tuner.integrations.checkpoints.safetensors_checkpoint import MODELOPT_SETTINGS
-    from lt_tuner.integrations.checkpoints.source import Source
+    from lt_tuner.checkpoints.safetensors_checkpoint import MODELOPT_SETTINGS
+    from lt_tuner.checkpoints.source import Source
 
     path = Path(source).expanduser()
     if not is_local:
@@ -156,7 +156,7 @@ def _hub_config(name: str) -> dict[str, Any]:
 
 
 def _config_class(source: str, values: dict[str, Any], transformers: Any, findings: Findings) -> Any:
-    from lt_tuner.integrations.checkpoints.base import named_class
+    from lt_tuner.checkpoints.base import named_class
 
     model_type, names = values.get("model_type"), values.get("architectures")
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
@@ -195,7 +195,7 @@ def _architecture(config: Any, findings: Findings) -> Any:
     """The class that the config names, or else its type's language model, or else its bare model."""
     import transformers
 
-    from lt_tuner.integrations.checkpoints.base import named_class
+    from lt_tuner.checkpoints.base import named_class
 
     names = config.architectures or []
     if found := named_class(names):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from lt_tuner.checkpoints.schemes import NVFP4, OURS, schemes_in
 from lt_tuner.errors import InputError
-from lt_tuner.integrations.checkpoints.schemes import NVFP4, OURS, schemes_in
 
 
 class Format(NamedTuple):

@@ -11,7 +11,7 @@ from torch._functorch.aot_autograd import aot_function
 from torch._subclasses import FakeTensorMode
 
 from lt_tuner.errors import InputError, first_line
-from lt_tuner.integrations.layers.experts import is_experts
+from lt_tuner.nn.experts import is_experts
 from lt_tuner.workloads.findings import Findings
 from lt_tuner.workloads.model.layers import Layer
 from lt_tuner.workloads.model.meta_model import quiet

@@ -1,0 +1,194 @@
+"""A GGUF file, or all the parts of one, under transformers' names."""
+
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from math import isfinite, prod
+from typing import Any
+
+import numpy
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from lt_tuner.checkpoints.base import Contents, ReadLayer, is_plain_linear
+from lt_tuner.checkpoints.gguf_config import architecture_of, config_of
+from lt_tuner.checkpoints.gguf_generation import generation_config_of
+from lt_tuner.checkpoints.gguf_metadata import Metadata
+from lt_tuner.checkpoints.source import Source
+from lt_tuner.errors import InputError, LtTunerWarning, UnsupportedError, quoted
+from lt_tuner.formats.gguf_file import Entry, read_header
+from lt_tuner.nn.base import QuantizedLinear
+from lt_tuner.nn.linear import Q4KLinear, Q6KLinear
+from lt_tuner.nn.survey import conv1d, listed
+
+PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+
+_KEPT: dict[str, type[Q4KLinear | Q6KLinear]] = {"Q4_K": Q4KLinear, "Q6_K": Q6KLinear}
+_FLOATS = ("F32", "F16", "BF16")
+# All that llama.cpp puts in a Q4_K_M file, and the byte of a block at which its scale starts.
+_SCALE_AT = {"Q4_K": 0, "Q6_K": 208, "Q5_K": 0, "Q5_0": 0, "Q5_1": 0, "Q8_0": 0}
+_KINDS = (*_SCALE_AT, *_FLOATS)
+
+
+@dataclass(frozen=True)
+class _Unread:
+    read: Callable[[], torch.Tensor]
+
+    def __getitem__(self, everything: object) -> torch.Tensor:
+        return self.read()
+
+
+class GgufCheckpoint:
+    def __init__(self, source: Source, name: str) -> None:
+        self.files = [source.fetch(each) for each in _parts(name)]
+        self._title, headers = self.files[0].name, list(map(read_header, self.files))
+        self._entries = {key: entry for header in headers for key, entry in header.tensors.items()}
+        fields, found = headers[0].fields, len(self._entries)
+        counts = Counter(key for header in headers for key in header.tensors)
+        if repeated := [key for key, count in counts.items() if count > 1]:
+            raise InputError(f"several parts of {self._title} have {listed(repeated)}")
+        if (count := Metadata(fields, self._title, "split.").integer("tensors.count", found)) != found:
+            raise InputError(
+                f"{self._title} is part of a model of {count} tensors, and {found} were found: "
+                "its parts must be named as in model-00001-of-00003.gguf"
+            )
+        self._architecture = architecture_of(fields, self._title)
+        for key, entry in self._entries.items():
+            if entry.kind not in _KINDS:
+                raise UnsupportedError(
+                    f"{quoted(key)} in {self._title} is {entry.kind}. lt-tuner reads {', '.join(_KINDS)}: "
+                    "choose a Q4_K_M or Q6_K file"
+                )
+        self.config = config_of(self._architecture, fields, self._entries, self._title)
+        self.generation_config = generation_config_of(fields, self._title, self.config)
+        for key in self._architecture.rope_tensors:  # which are in the config by now
+            self._entries.pop(key, None)
+
+    def contents(self, model: Any, dtype: torch.dtype) -> Contents:
+        keys, layers, readers = self._keys(model), {}, dict[str, ReadLayer]()
+        tensors = {
+            name: _Unread(partial(torch.zeros, model.get_parameter(name).shape))
+            for name in self._omitted_biases(model)
+        }
+        # The largest first, while the card has room for their blocks beside them.
+        for name, key in sorted(keys.items(), key=lambda each: -prod(self._entries[each[1]].stored_shape)):
+            if self._keeps_blocks(model, name, key):
+                layers[name.rpartition(".")[0]] = readers.setdefault(key, partial(self._layer, key))
+            else:
+                tensors[name] = _Unread(partial(self._values, key, _is_transposed(model, name), dtype))
+        self._warn_of_widening([key for name, key in keys.items() if name in tensors], dtype)
+        return Contents(tensors, layers)
+
+    def quantised_layers(self, model: Any) -> dict[str, str]:
+        """The type of each module that keeps its blocks."""
+        kept = {name: key for name, key in self._keys(model).items() if self._keeps_blocks(model, name, key)}
+        return {name.rpartition(".")[0]: self._entries[key].kind for name, key in kept.items()}
+
+    def _keeps_blocks(self, model: Any, name: str, key: str) -> bool:
+        path, _, member = name.rpartition(".")
+        module = model.get_submodule(path)
+        can_hold_them = member == "weight" and (is_plain_linear(module) or type(module) is nn.Embedding)
+        return can_hold_them and self._entries[key].kind in _KEPT
+
+    def _keys(self, model: Any) -> dict[str, str]:
+        """The file's name for each of the model's tensors, once the two are known to match."""
+        absent = {*model.all_tied_weights_keys, *self._omitted_biases(model)}
+        keys = {name: self._architecture.key_of(name) for name in model.state_dict() if name not in absent}
+        if stray := sorted(self._entries.keys() - keys.values()):
+            raise UnsupportedError(
+                f"{type(model).__name__} has no place for {listed(stray)} of {self._title}"
+            )
+        if missing := [name for name, key in keys.items() if key not in self._entries]:
+            raise InputError(
+                f"{self._title} lacks {listed(missing)}, or by GGUF's names "
+                f"{listed([keys[name] for name in missing])}"
+            )
+        for name, key in keys.items():
+            shape = tuple(model.get_parameter(name).shape)[:: -1 if _is_transposed(model, name) else 1]
+            if shape != self._entries[key].shape:
+                raise InputError(
+                    f"in {self._title}, the metadata gives another shape to {name!r}: "
+                    f"{name.rpartition('.')[0]} takes {shape}, and {key!r} is {self._entries[key].shape}"
+                )
+        for tied, source in model.all_tied_weights_keys.items():
+            if self._entries[keys[source]].kind in _KEPT:
+                keys[tied] = keys[source]
+        return keys
+
+    def _omitted_biases(self, model: Any) -> list[str]:
+        """One setting gives several modules a bias. It is zero for those that have none in any layer."""
+        optional = {each for modules in self._architecture.optional_biases.values() for each in modules}
+        omitted = optional - {key.split(".")[-2] for key in self._entries if key.endswith(".bias")}
+        biases = (name for name in model.state_dict() if name.endswith(".bias"))
+        return [name for name in biases if self._architecture.key_of(name).split(".")[-2] in omitted]
+
+    def _layer(self, key: str, device: torch.device) -> QuantizedLinear:
+        blocks = torch.from_numpy(self._in_order(key, self._read(key))).to(device)
+        try:  # repacking checks every scale, on the device
+            return _KEPT[self._entries[key].kind](blocks)
+        except InputError as error:
+            raise InputError(f"in {key!r}, {error}") from None
+
+    def _values(self, key: str, is_transposed: bool, dtype: torch.dtype) -> torch.Tensor:
+        import gguf
+
+        with numpy.errstate(invalid="ignore"):  # an infinite scale is named below
+            decoded = gguf.dequantize(self._read(key), gguf.GGMLQuantizationType[self._entries[key].kind])
+        values = torch.from_numpy(self._in_order(key, decoded))
+        if not isfinite(largest := float(torch.stack(values.aminmax()).abs().max())):
+            raise InputError(f"{key!r} of {self._title} is damaged: it has values that are not finite")
+        if largest > torch.finfo(dtype).max:
+            raise UnsupportedError(f"{key!r} of {self._title} reaches {largest:.3g}, which overflows {dtype}")
+        if key.endswith("norm.weight"):
+            values -= self._architecture.norm_offset
+        return values.T.contiguous() if is_transposed else values
+
+    def _read(self, key: str) -> NDArray[Any]:
+        import gguf
+
+        stored, kind = self._entries[key].read(), self._entries[key].kind
+        if kind in _SCALE_AT:
+            blocks = stored.reshape(-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1])
+            scales = blocks[:, _SCALE_AT[kind] :][:, :2].view(numpy.float16)
+            # One scale settles it for nearly every tensor. A matrix that really is zero repeats one block.
+            if not scales[0] and not scales.any() and (blocks != blocks[0]).any():
+                raise InputError(f"{key!r} of {self._title} is damaged: all its scales are zero")
+        return stored
+
+    def _in_order(self, key: str, rows: NDArray[Any]) -> NDArray[Any]:
+        """Puts rows of values or of blocks in transformers' order."""
+        if not (self._architecture.interleaves_qk and key.split(".")[-2] in ("attn_q", "attn_k")):
+            return rows
+        pairs = rows.reshape(-1, self.config.head_dim // 2, 2, *rows.shape[1:])
+        return pairs.swapaxes(1, 2).reshape(rows.shape)
+
+    def _warn_of_widening(self, keys: list[str], dtype: torch.dtype) -> None:
+        by_kind = defaultdict[str, list[Entry]](list)
+        for entry in map(self._entries.__getitem__, keys):
+            if entry.kind not in _FLOATS:
+                by_kind[entry.kind].append(entry)
+        if widened := [entry for entries in by_kind.values() for entry in entries]:
+            counts = " and ".join(f"{len(entries)} {kind}" for kind, entries in sorted(by_kind.items()))
+            before = sum(prod(each.stored_shape) for each in widened)
+            after = sum(prod(each.shape) for each in widened) * dtype.itemsize
+            warnings.warn(
+                f"{counts} tensors of {self._title} are widened to {dtype}, so that each step reads "
+                f"{after / 1e6:,.1f} MB of them where the file has {before / 1e6:,.1f} MB",
+                LtTunerWarning,
+                stacklevel=5,
+            )
+
+
+def _parts(name: str) -> list[str]:
+    if not (part := PART.search(name)):
+        return [name]
+    return [PART.sub(f"-{number:05}-of-{part[1]}", name) for number in range(1, max(int(part[1]), 1) + 1)]
+
+
+def _is_transposed(model: Any, name: str) -> bool:
+    path, _, member = name.rpartition(".")
+    return member == "weight" and isinstance(model.get_submodule(path), conv1d())

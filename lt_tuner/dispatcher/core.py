@@ -1,0 +1,205 @@
+"""From a call to its route: by one guard if the call has a fast path, and else by its key."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
+
+from lt_tuner.adapters.pytorch import dispatch_modes, fp32_precision
+from lt_tuner.dispatcher.choose import choose_route
+from lt_tuner.dispatcher.counts import Counts
+from lt_tuner.dispatcher.fast_path import FastPath, guard_for
+from lt_tuner.dispatcher.plans import Plans, warn_once
+from lt_tuner.dispatcher.routes import CallContext, Route
+from lt_tuner.errors import NoGpuError
+from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.base import Operation
+from lt_tuner.ops.call import Function, Request, Tensors, torch_only
+from lt_tuner.ops.matmul.call import MATMUL
+from lt_tuner.problems import Problem
+from lt_tuner.problems.spelling import parse_switch
+from lt_tuner.solvers.base import target_of
+from lt_tuner.store import locations
+from lt_tuner.store.record import Target
+
+STRICT_VARIABLE = "LT_TUNER_STRICT"
+_MOST_ROUTES = 16_384  # a model's products at each M of a long range
+_MOST_ALIKE = 6  # fast paths with the same shapes, which are tried in turn
+
+Key = tuple[Any, ...]
+
+
+class Observer(TorchDispatchMode):
+    """A mode that is told of a call to the dispatcher, and does not see what torch does on its behalf."""
+
+    def note(self, request: Request) -> None:
+        raise NotImplementedError
+
+
+@dataclass(slots=True)
+class _Known:
+    route: Route
+    problem: Problem | None
+    fast_paths: tuple[FastPath, ...] = ()
+
+
+class Dispatcher:
+    # What torch.compile sees in place of `dispatch`. The module that defines the operators sets it.
+    trace: Callable[..., torch.Tensor]
+
+    def __init__(
+        self,
+        operations: Mapping[str, Operation] = OPERATIONS,
+        identify: Callable[[torch.device], Target | None] = target_of,
+    ) -> None:
+        self.counts = Counts()
+        self._operations, self._identify = operations, identify
+        self.cache: Path | None = None
+        self._strict: bool | None = None
+        self._known: dict[Key, _Known] = {}
+        self._fast_paths: dict[Key, tuple[FastPath, ...]] = {}  # those of `_known`, by shapes alone
+        self._plans: dict[torch.device, Plans | None] = {}
+        self._directories: list[Path] = []
+        self._lock = threading.RLock()
+
+    def dispatch(
+        self,
+        function: Function,
+        options: tuple[Any, ...],
+        tensors: Tensors,
+        out: torch.Tensor | None,
+        keep: Callable[[FastPath], None] | None = None,
+    ) -> torch.Tensor:
+        """`keep` is given the fast path that the call takes, if it takes one."""
+        if is_dynamo_compiling():
+            return self.trace(function, options, tensors, out)
+        shapes: Key = ()
+        if out is None:
+            try:
+                count = len(tensors)
+                shapes = function, options, tensors[0].shape, tensors[count > 1].shape, count
+                fast_paths = self._fast_paths[shapes]
+            except (KeyError, AttributeError, RuntimeError, TypeError):
+                pass
+            else:
+                for fast_path in fast_paths:
+                    if fast_path.matches(*tensors):
+                        if keep:
+                            keep(fast_path)
+                        return fast_path.run(*tensors)
+        if dispatch_modes() and isinstance(observer := _get_current_dispatch_mode(), Observer):
+            with _pop_mode_temporarily():
+                result = self.dispatch(function, options, tensors, out)
+            observer.note((function, options, tensors))
+            return result
+        return self._route(function, options, tensors, shapes).run(tensors, out)
+
+    def configure(self, cache: locations.PathLike | None = None, strict: bool | None = None) -> None:
+        with self._lock:
+            if cache is not None:
+                self.cache = locations.user_cache(cache)
+                locations.forget_searches()
+            self._strict = self._strict if strict is None else strict
+            self._plans.clear()
+            self._forget(list(self._known))
+
+    def close_fast_paths(self) -> None:
+        """The routes stay, and make new ones."""
+        with self._lock:
+            self._fast_paths = {}
+            for known in self._known.values():
+                for fast_path in known.fast_paths:
+                    fast_path.close()
+                known.fast_paths = ()
+
+    def _route(self, function: Function, options: tuple[Any, ...], tensors: Tensors, shapes: Key) -> Route:
+        try:
+            key: Key = (function, options, tensors[0].dtype is torch.float32 and fp32_precision())
+            for each in tensors:
+                key += (type(each), each.shape, each.stride(), each.dtype, each.layout, each.device)
+            known = self._known.get(key)
+        except (AttributeError, RuntimeError, TypeError):
+            # Not tensors, or tensors with no strides or no fixed sizes.
+            key, known = (), None
+        if known is None:
+            return self._learn(key, function, options, tensors)
+        # Only on second sight, so that shapes which never return pay nothing for it.
+        if shapes and len(self._fast_paths.get(shapes, ())) < _MOST_ALIKE and (matches := guard_for(tensors)):
+            with self._lock:
+                if self._known.get(key) is known:
+                    fast_path = known.route.fast_path(tensors, matches)
+                    known.fast_paths += (fast_path,)
+                    self._fast_paths[shapes] = (*self._fast_paths.get(shapes, ()), fast_path)
+        return known.route
+
+    def _learn(self, key: Key, function: Function, options: tuple[Any, ...], tensors: Tensors) -> Route:
+        call = function.describe(tensors, *options)
+        if call.composed:
+            call = replace(call, through_torch=partial(call.composed, self.dispatch))
+        elif call.from_matmuls:
+            call = replace(call, through_torch=partial(call.from_matmuls, self._guarded_matmul))
+        with self._lock:
+            if self._strict is None:
+                self._strict = parse_switch(STRICT_VARIABLE, os.environ.get(STRICT_VARIABLE) or "0")
+            context = CallContext(call, tensors[0].device, self.counts, self._strict)
+            again = partial(self.dispatch, function, options, out=None)
+            route = choose_route(context, self._plans_for(context.device), tensors, again)
+            if len(self._known) >= _MOST_ROUTES:
+                self._forget(list(self._known))
+            if key:
+                self._known[key] = _Known(route, call.problem)
+        return route
+
+    def _guarded_matmul(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return self.dispatch(torch_only(MATMUL), (None,), (a, b), None)
+
+    def _plans_for(self, device: torch.device) -> Plans | None:
+        if device not in self._plans:
+            try:
+                target = self._identify(device)
+            except NoGpuError as error:
+                warn_once(str(error))
+                target = None
+            locations.on_search(self._after_search)
+            self._directories = locations.lookup_order(self.cache)
+            self._plans[device] = (
+                Plans(device, target, self._directories, self._operations) if target else None
+            )
+        return self._plans[device]
+
+    def _after_search(self, searched: Sequence[Problem]) -> None:
+        """Other layouts and types of a shape go too, since they heed its verdict on torch."""
+        with self._lock:
+            if locations.lookup_order(self.cache) != self._directories:  # any record may now be hidden
+                return self.configure()
+            self._plans.clear()
+            return self._forget(
+                [
+                    key
+                    for key, known in self._known.items()
+                    if (own := known.problem)
+                    for each in searched
+                    if (own.op, own.n, own.k) == (each.op, each.n, each.k)
+                    if each.batch_invariant or own.m in each.rows
+                ]
+            )
+
+    def _forget(self, keys: Iterable[Key]) -> None:
+        for key in set(keys):
+            for fast_path in self._known.pop(key).fast_paths:
+                fast_path.close()
+        kept = (
+            (shapes, tuple(each for each in alike if each.is_open))
+            for shapes, alike in self._fast_paths.items()
+        )
+        self._fast_paths = {shapes: alike for shapes, alike in kept if alike}
+
+
+DISPATCHER = Dispatcher()

@@ -1,0 +1,1 @@
+"""GGML's Q6_K weights."""

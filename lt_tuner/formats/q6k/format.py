@@ -1,0 +1,83 @@
+"""GGML's Q6_K blocks, and the layout that the kernels read in their place.
+
+A block has 256 weights in 210 bytes: the codes' low four bits, their high two, an int8 scale for each group
+of 16, and fp16 `d`. A weight is `d * scale * (code - 32)`. Repacking loses nothing.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from lt_tuner.formats.q4k.format import BLOCK, STEP
+from lt_tuner.formats.spec import Spec
+
+NAME = "Q6_K"
+BLOCK_BYTES, GROUP = 210, 16
+MIDDLE_CODE = 32
+
+
+class Groups(NamedTuple):
+    codes: torch.Tensor  # integers (rows, groups, 16)
+    scales: torch.Tensor  # integers (rows, groups, 1)
+    d: torch.Tensor  # fp16 (rows, groups, 1)
+
+    def weights(self, dtype: torch.dtype) -> torch.Tensor:
+        return self.codes.to(dtype).sub_(MIDDLE_CODE).mul_(self.d.to(dtype) * self.scales).flatten(1)
+
+    def bounds(self) -> torch.Tensor:
+        return MIDDLE_CODE * (self.d.float() * self.scales).abs()
+
+
+def read_blocks(blocks: torch.Tensor) -> Groups:
+    """From bytes (rows, blocks, 210)."""
+    low, high, scales, d = blocks.split([128, 64, 16, 2], -1)
+    low, high = low.unflatten(-1, (2, 64)), high.unflatten(-1, (2, 32))
+    tops = torch.cat([high >> shift & 3 for shift in (0, 2, 4, 6)], -1)
+    codes = torch.cat([low & 15, low >> 4], -1) | tops << 4
+    d = d.clone(memory_format=torch.contiguous_format).view(torch.float16).expand_as(scales)
+    return Groups(
+        codes.flatten(1).unflatten(1, (-1, GROUP)),
+        *(each.flatten(1)[..., None] for each in (scales.view(torch.int8), d)),
+    )
+
+
+def write_blocks(groups: Groups) -> torch.Tensor:
+    """The inverse of `read_blocks`."""
+    codes = groups.codes.byte().flatten(1).unflatten(1, (-1, 2, 4, 32))
+    low, high = codes & 15, (codes >> 4).unbind(-2)
+    fields = [
+        (low[..., :2, :] | low[..., 2:, :] << 4).flatten(2),
+        (high[0] | high[1] << 2 | high[2] << 4 | high[3] << 6).flatten(2),
+        groups.scales.char().view(torch.uint8).flatten(1).unflatten(1, (-1, BLOCK // GROUP)),
+        groups.d[:, :: BLOCK // GROUP].clone(memory_format=torch.contiguous_format).view(torch.uint8),
+    ]
+    return torch.cat(fields, -1)
+
+
+def packed_specs(n: int, k: int) -> tuple[Spec, Spec]:
+    """Of the codes, and of the scales with a copy of `d` for each two. A step's rows lie together."""
+    return Spec.dense((k // STEP, n, 48), torch.int16), Spec.dense((k // STEP, n, 8), torch.int16)
+
+
+def pack(groups: Groups) -> tuple[torch.Tensor, torch.Tensor]:
+    """A group is three pairs of 16 bits, as decoders.cuh reads them. The thirds end a step's row."""
+    steps = (-1, STEP // GROUP)
+    a, b, c, d = groups.codes.short().unflatten(1, steps).unflatten(-1, (2, 4, 2)).unbind(-2)
+    (c0, c1), (d0, d1) = c.unbind(-2), (d >> 4).unbind(-2)
+    codes = [(a | b << 6 | d << 12).flatten(2), (c0 | c1 << 6 | d0 << 12 | d1 << 14).flatten(2)]
+    both = groups.scales[:, 0::2].short() & 255 | groups.scales[:, 1::2].short() << 8
+    scales = torch.cat([both, groups.d[:, 0::2].view(torch.int16)], -1).flatten(1).unflatten(1, steps)
+    return torch.cat(codes, -1).transpose(0, 1), scales.transpose(0, 1)
+
+
+def unpack(codes: torch.Tensor, scales: torch.Tensor) -> Groups:
+    """The inverse of `pack`, for any range of steps and rows."""
+    own, third = (each.unflatten(-1, (8, -1, 2)) for each in codes.transpose(0, 1).split([32, 16], -1))
+    shared, tops = (torch.cat([third >> bit for bit in bits], -2) for bits in ((0, 6), (8, 10)))
+    values = torch.stack([own, own >> 6, shared, own >> 12 & 15 | tops & 48], -2) & 63
+    both, d = scales.transpose(0, 1).flatten(1).unflatten(1, (-1, 2)).unbind(-1)
+    return Groups(
+        values.flatten(1).unflatten(1, (-1, GROUP)),
+        torch.stack([both << 8 >> 8, both >> 8], -1).flatten(1)[..., None],
+        torch.stack([d, d], -1).view(torch.float16).flatten(1)[..., None],
+    )

@@ -1,0 +1,300 @@
+"""Finds a graph's products, and which of their neighbours can share a launch with them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import permutations
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from lt_tuner.errors import InputError
+from lt_tuner.formats.spec import HALVES
+from lt_tuner.integrations.inductor.formulas import Norm, gate_at, is_arithmetic, norm_at
+from lt_tuner.integrations.inductor.nodes import (
+    SPLITS,
+    at_most,
+    aten,
+    columns_of,
+    equal,
+    is_tensor,
+    keeps_rows,
+    origin_of,
+    readers_of,
+    source_of,
+    stand_in,
+    value_of,
+)
+from lt_tuner.ops.call import Call, Function, Request
+from lt_tuner.ops.fused.call import SINGLES, RMSNorm, request
+from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
+from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
+from lt_tuner.problems import Problem
+from lt_tuner.problems.alignment import unaligned_sizes
+from lt_tuner.problems.fusion import (
+    MOST_MATRICES,
+    MOST_SIBLING_ROWS,
+    MOST_TOKENS,
+    WIDTH_MULTIPLE,
+    most_fused_tokens,
+)
+
+_OURS = {f"lt_tuner::{each.name}": each for each in (*SINGLES.values(), MATMUL, AFFINE)}
+
+
+class Single(NamedTuple):
+    """A node that multiplies, as a call to the dispatcher."""
+
+    node: Node
+    function: Function
+    options: tuple[Any, ...]
+    tensors: Sequence[Node]  # x first
+    rows: range | None = None  # of its weight and bias, if not all
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One call, which takes the place of the nodes in `results`."""
+
+    singles: Sequence[Single]
+    results: Sequence[Node]
+    norm: Norm | None = None
+    gate: str | None = None
+    residual: Node | None = None
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.norm or self.residual or len(self.singles) > 1)
+
+    def request(self, maker: Any) -> Request:
+        """On `maker.whole(node)`, `maker.matrix(node)` and `maker.rows(node, range)` of its tensors."""
+        if not self.is_fused:
+            _, function, options, tensors, _ = self.singles[0]
+            return function, options, [maker.whole(each) for each in tensors]
+        x = maker.matrix(self.norm.x if self.norm else self.singles[0].tensors[0])
+        singles = [
+            (
+                function,
+                options,
+                [x, *(maker.rows(each, rows) if rows else maker.whole(each) for each in tensors[1:])],
+            )
+            for _, function, options, tensors, rows in self.singles
+        ]
+        norm = self.norm and RMSNorm(maker.whole(self.norm.weight), self.norm.eps, self.norm.offset)
+        return request(singles, norm, self.gate, self.residual and maker.matrix(self.residual))
+
+    @property
+    def problem(self) -> Problem | None:
+        call = _described(self)
+        return call.problem if call else None
+
+
+class _StandIns:
+    """Raises InputError for a tensor that no plan could read in place."""
+
+    def whole(self, node: Node) -> torch.Tensor:
+        if (tensor := stand_in(node)) is None:
+            raise InputError("its size depends on data")
+        return tensor
+
+    def matrix(self, node: Node) -> torch.Tensor:
+        if not (tensor := self.whole(node)).is_contiguous() or not tensor.numel():
+            raise InputError("it is not a dense matrix")
+        return tensor.view(-1, tensor.shape[-1])
+
+    def rows(self, node: Node, rows: range) -> torch.Tensor:
+        return self.whole(node)[rows.start : rows.stop]
+
+
+def _described(launch: Launch) -> Call | None:
+    """At the sizes that were traced. A launch is right at any others too."""
+    with suppress(InputError):
+        function, options, tensors = launch.request(_StandIns())
+        return function.describe(tensors, *options)
+    return None
+
+
+def _is_dense(node: Node) -> bool:
+    """As a launch's result is, so that the views of it still hold."""
+    tensor = stand_in(node)
+    return tensor is not None and tensor.is_contiguous()
+
+
+def _is_one_plan(launch: Launch) -> bool:
+    call = _described(launch)
+    return bool(call and call.problem and call.ready)
+
+
+def find_launches(graph: Graph) -> list[Launch]:
+    """Between them they have every product that the dispatcher is to run."""
+    order = {node: at for at, node in enumerate(graph.nodes)}
+    singles = [single for node in order if (single := _single(node))]
+    fusable = {each.node: each for each in singles if _may_fuse(each)}
+    launches = list(_gates(graph, fusable))
+    taken = {single.node for launch in launches for single in launch.singles}
+    # Results that share a buffer have an offset, which `as_strided` would ignore.
+    most = 1 if any("as_strided" in str(node.target) for node in order) else MOST_MATRICES
+    launches += _siblings([each for each in fusable.values() if each.node not in taken], most, order)
+    launches = _with_residuals(_with_norms(launches))
+    others = [each for each in singles if each.node not in fusable]
+    # Of more rows, Inductor joins the residual to the next norm, which takes a launch anyway.
+    launches += _siblings(list(filter(_may_be_a_sibling, others)), most, order)
+    launches += (Launch([each], [each.node]) for each in others if not _may_be_a_sibling(each))
+    return sorted(filter(_is_worth_routing, launches), key=lambda each: order[each.results[0]])
+
+
+def _single(node: Node) -> Single | None:
+    arguments: Sequence[Any] = node.args
+    if node.kwargs or not isinstance(node.target, torch._ops.OpOverload):
+        return None
+    if function := _OURS.get(node.target.name()):
+        return Single(node, function, tuple(arguments[1:]), arguments[0])
+    if node.target == aten._grouped_mm.default and from_aten(*map(value_of, arguments)):
+        return Single(node, GROUPED_MATMUL, (), arguments[:3])
+    if node.target not in (aten.mm.default, aten.addmm.default):
+        return None
+    *bias, x, b = arguments
+    if b.target == aten.permute.default and list(b.args[1]) == [1, 0]:
+        return Single(node, LINEAR, (None, None), [x, source_of(b), *bias])
+    return Single(node, AFFINE, (), [x, b, *bias]) if bias else Single(node, MATMUL, (None,), [x, b])
+
+
+def _may_fuse(single: Single) -> bool:
+    """With a dynamic M this adds a guard, so that few rows and many get a graph each."""
+    x = value_of(single.tensors[0])
+    if single.function.name not in SINGLES or (single.function is LINEAR and any(single.options)):
+        return False
+    most = most_fused_tokens(is_dense=single.function is LINEAR)
+    return x.dtype in HALVES and at_most(prod(x.shape[:-1]), most)
+
+
+def _may_be_a_sibling(single: Single) -> bool:
+    """With no guard, which would cost a dynamic M a third graph."""
+    rows = prod(value_of(single.tensors[0]).shape[:-1])
+    is_plain = single.function is LINEAR and not any(single.options)
+    return is_plain and statically_known_true(rows <= MOST_SIBLING_ROWS)
+
+
+def _is_worth_routing(launch: Launch) -> bool:
+    """Inductor pads a large unaligned product, which beats torch until a search has found better."""
+    if launch.is_fused or str(launch.singles[0].node.target).startswith("lt_tuner."):
+        return True
+    call = _described(launch)
+    if not call or not call.problem or call.untunable:
+        return False
+    return call.problem.m <= MOST_TOKENS or not unaligned_sizes(call.problem)
+
+
+def _gates(graph: Graph, singles: dict[Node, Single]) -> Iterator[Launch]:
+    branches = dict(singles)  # the nodes that a gate may start from
+    sources: dict[Node, frozenset[Node]] = {}  # for arithmetic on nothing but those, which of them
+    for node in graph.nodes:
+        if part := _part_of_merged(node, singles):
+            branches[node] = part
+        if node in branches:
+            sources[node] = frozenset([node])
+        elif (
+            is_arithmetic(node) and (inputs := set(filter(is_tensor, node.all_input_nodes))) <= sources.keys()
+        ):
+            found = frozenset().union(*(sources[each] for each in inputs))
+            if len(found) == 2 and (launch := _gate(node, found, branches)):
+                yield launch
+            elif 1 <= len(found) <= 2:
+                sources[node] = found
+
+
+def _part_of_merged(node: Node, singles: dict[Node, Single]) -> Single | None:
+    """Some columns of a product are the product of those rows of its weight."""
+    if keeps_rows(node) or not (cut := columns_of(node)):
+        return None
+    whole, rows = singles.get(origin_of(cut[0])), cut[1]
+    if not (whole and whole.function is LINEAR and rows and rows.start % WIDTH_MULTIPLE == 0):
+        return None
+    _, weight, *bias = map(value_of, whole.tensors)
+    is_broadcast = any(not equal(each.shape, weight.shape[:1]) for each in bias)  # and has no such rows
+    return None if is_broadcast else whole._replace(rows=rows)
+
+
+def _gate(root: Node, two: frozenset[Node], branches: dict[Node, Single]) -> Launch | None:
+    for first, second in permutations(two):
+        pair = branches[first], branches[second]
+        if origin_of(pair[0].tensors[0]) is origin_of(pair[1].tensors[0]) and (
+            found := gate_at(root, first, second)
+        ):
+            gate, inside = found
+            launch = Launch(pair, [root], gate=gate)
+            if (
+                all(_only_reaches(root, each.node, inside) for each in pair)
+                and _is_dense(root)
+                and _is_one_plan(launch)
+            ):
+                return launch
+    return None
+
+
+def _only_reaches(root: Node, node: Node, inside: set[Node]) -> bool:
+    """Whether nothing but `root` needs its value. Views and splits lie between a product and its halves."""
+    return node is root or all(
+        (user in inside or keeps_rows(user) or user.target in SPLITS) and _only_reaches(root, user, inside)
+        for user in node.users
+    )
+
+
+def _siblings(singles: Sequence[Single], most: int, order: dict[Node, int]) -> list[Launch]:
+    """A launch takes the place of its first product, so the others' weights must exist by then."""
+    by_input = defaultdict[Node, list[Launch]](list)
+    for single in singles:
+        launches = by_input[origin_of(single.tensors[0])]
+        for at, launch in enumerate(launches):
+            wider = Launch([*launch.singles, single], [*launch.results, single.node])
+            exist = all(order[each] < order[launch.results[0]] for each in single.tensors[1:])
+            if len(wider.singles) <= most and exist and _is_one_plan(wider):
+                launches[at] = wider
+                break
+        else:
+            launches.append(Launch([single], [single.node]))
+    return [launch for launches in by_input.values() for launch in launches]
+
+
+def _with_norms(launches: Sequence[Launch]) -> list[Launch]:
+    """A norm that anything else reads is computed anyway, and stays where it is."""
+    by_input = defaultdict[Node, list[Launch]](list)
+    for launch in launches:
+        by_input[origin_of(launch.singles[0].tensors[0])].append(launch)
+    found = []
+    for x, readers in by_input.items():
+        products = {single.node for launch in readers for single in launch.singles}
+        norm = norm_at(x) if products.issuperset(readers_of(x)) else None
+        fused = [replace(launch, norm=norm) for launch in readers]
+        found += fused if norm and all(map(_is_one_plan, fused)) else readers
+    return found
+
+
+def _with_residuals(launches: Sequence[Launch]) -> list[Launch]:
+    found, taken = [], set()
+    for launch in launches:
+        readers = list(readers_of(launch.results[0]))
+        if len(launch.results) == len(readers) == 1 and (total := readers[0]) not in taken:
+            fused = replace(launch, results=[total], residual=_added_to(launch.results[0], total))
+            if fused.residual and _is_one_plan(fused):
+                taken.add(total)
+                launch = fused
+        found.append(launch)
+    return found
+
+
+def _added_to(result: Node, total: Node) -> Node | None:
+    """The other term, if `total` is a plain sum of two of one shape and type."""
+    terms: Sequence[Any] = total.args
+    if total.target != aten.add.Tensor or total.kwargs or not all(map(is_tensor, terms)):
+        return None
+    wanted = value_of(total)
+    alike = all(
+        each.dtype == wanted.dtype and equal(each.shape, wanted.shape) for each in map(value_of, terms)
+    )
+    others: list[Node] = [each for each in terms if origin_of(each) is not result]
+    return others[0] if alike and len(others) == 1 and _is_dense(total) else None

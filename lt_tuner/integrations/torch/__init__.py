@@ -1,0 +1,1 @@
+"""Hooks into eager torch: `route_torch` and `record`."""

@@ -1,0 +1,1 @@
+"""The main loops that operations share, each with its launch builder."""

@@ -1,0 +1,75 @@
+"""Products whose weights are decoded in registers, on 16-bit tensor cores."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from lt_tuner.cuda.device import Card, card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.kernels.skinny import quantized as skinny
+from lt_tuner.kernels.skinny.schedule import LONGEST_K
+from lt_tuner.kernels.tiled import launch as tiled
+from lt_tuner.problems import Problem
+from lt_tuner.problems.limits import MAX_SIZE
+from lt_tuner.problems.problem import canonical_layout
+from lt_tuner.problems.scale_modes import TILED
+from lt_tuner.solvers.base import Bindings, Plan, Solver, Space
+from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
+
+# Beyond it arithmetic limits a product, and FP8's is twice as fast as ours.
+_MOST_TOKENS_TO_COMPETE = 256
+
+
+class DecodingSolver(KernelSolver):
+    files = (skinny.FILE, tiled.FILE, tiled.STAGE)
+
+    def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
+        if problem.k > LONGEST_K or max(problem.m, problem.n) > MAX_SIZE:
+            raise UnsupportedError(
+                f"the {self.name} kernels take K up to {LONGEST_K:,}, and M and N up to {MAX_SIZE:,}"
+            )
+        return [
+            *([skinny.choices(problem, gpu)] if skinny.takes(problem) else []),
+            tiled.choices(problem, gpu),
+        ]
+
+    def guess(self, problem: Problem, gpu: Card) -> Settings:
+        return (skinny.guess if skinny.takes(problem) else tiled.guess)(problem, gpu)
+
+    def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
+        make = skinny.kernel if settings["kernel"] == skinny.name(problem) else tiled.kernel
+        return make(Arguments(problem), gpu, settings)
+
+    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+        make = skinny.plan if settings["kernel"] == skinny.name(problem) else tiled.plan
+
+        def bind(bindings: Bindings) -> Plan:
+            return make(Arguments(problem, bindings), card(device.index), settings, device)
+
+        return replace(bind(Bindings()), bind=bind)
+
+
+class FourBitSolver(DecodingSolver):
+    name = "four_bit"
+
+
+class Fp8Solver(DecodingSolver):
+    """`rival` is a solver on FP8 tensor cores, where the operation may use those."""
+
+    name = "fp8"
+
+    def __init__(self, rival: Solver | None = None) -> None:
+        self._rival = rival
+
+    def takes(self, problem: Problem) -> bool:
+        layouts = ("nt", canonical_layout("nt", problem.m, problem.n, problem.k))
+        return problem.scale_mode not in TILED and problem.layout in layouts
+
+    def space(self, problem: Problem, device: torch.device) -> Space:
+        with suppress(UnsupportedError):
+            if self._rival and problem.m > _MOST_TOKENS_TO_COMPETE and self._rival.default(problem, device):
+                return Space()
+        return super().space(problem, device)

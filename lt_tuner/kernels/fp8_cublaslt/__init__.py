@@ -1,0 +1,1 @@
+"""cuBLASLt's FP8 GEMM, after a launch that prepares its operands."""

@@ -1,0 +1,92 @@
+"""The host's side of fp8_operands.cu: what cuBLASLt is asked, and the launch that makes its operands."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.cuda.nvrtc import Variant
+from lt_tuner.formats.fp8.scale_grid import grid_constants, grid_specs
+from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT, Spec
+from lt_tuner.problems.problem import FP8, Problem, ceil_div, itemsize, round_up
+from lt_tuner.problems.scale_modes import BLOCKWISE, grid_shapes
+from lt_tuner.solvers.base import Bindings, Plan
+
+FILE = "fp8_operands"
+ROW_MULTIPLE = 4  # that M must be under block scales
+_MOST_THREADS, _SCALE_THREADS = 1024, 256
+
+
+def library_problem(problem: Problem) -> Problem:
+    """A quantised x has a scale for each row at least, and cuBLASLt then wants the same of the weights."""
+    if problem.dtype not in FP8:
+        mode = "row" if problem.scale_mode == "tensor" else problem.scale_mode
+        problem = replace(problem, dtype="fp8_e4m3", scale_mode=mode)
+    return problem.at(round_up(problem.m, ROW_MULTIPLE)) if problem.scale_mode in BLOCKWISE else problem
+
+
+def rewritten(problem: Problem, bindings: Bindings) -> dict[str, int]:
+    """The operands that cuBLASLt cannot take as they are, and the bytes that it needs of each."""
+    inner, given = library_problem(problem), grid_specs(problem)
+    codes = {"a": inner.m * inner.k} if (inner.m, inner.dtype) != (problem.m, problem.dtype) else {}
+    return codes | {
+        name: spec.nbytes
+        for name, spec in grid_specs(inner).items()
+        if name in bindings.specs or given.get(name) != spec
+    }
+
+
+def kernel(problem: Problem, bindings: Bindings) -> Kernel:
+    inner, quantises = library_problem(problem), problem.dtype not in FP8
+    real = grid_shapes(inner.scale_mode, (problem.m, problem.n, problem.k))
+    padded = [_padded(*each) for each in zip(grid_specs(inner).values(), real, strict=True)]
+    if "a" in rewritten(problem, bindings):
+        blocks, threads = inner.m, min(_MOST_THREADS, round_up(inner.k // 16, 32))
+    else:
+        blocks, threads = ceil_div(max(each[0] * each[1] for each in padded), _SCALE_THREADS), _SCALE_THREADS
+    return Kernel(
+        Variant.of(FILE, IN=problem.dtype if quantises else "fp8", BLOCKWISE=inner.scale_mode in BLOCKWISE),
+        blocks,
+        threads,
+        pointers=6,
+        constants=(
+            problem.m,
+            problem.k,
+            *grid_constants(problem, bindings, "scale_a"),
+            *grid_constants(problem, bindings, "scale_b"),
+            *padded[0],
+            *padded[1],
+        ),
+    )
+
+
+def plan_around(product: Plan, problem: Problem, device: torch.device, bindings: Bindings) -> Plan:
+    """`product` is for the library's problem. Its rows past M land in spare bytes."""
+    if not (sizes := rewritten(problem, bindings)):
+        return product
+    rewrite, multiply = kernel(problem, bindings).launcher(device), product.launch_on_parts()
+    *starts, workspace_bytes = accumulate(
+        round_up(size, WORKSPACE_ALIGNMENT) for size in (product.workspace_bytes, *sizes.values())
+    )
+    places = dict(zip(sizes, starts, strict=True))
+    at_a, at_scale_a, at_scale_b = (places.get(name) for name in ("a", "scale_a", "scale_b"))
+    lacking = [] if problem.dtype in FP8 else [0]  # x has no scales yet
+
+    def launch(stream: int, workspace: int, out: int, a: int, b: int, *others: int) -> None:
+        scale_a, scale_b, *bias = (*lacking, *others)
+        new_a = 0 if at_a is None else workspace + at_a
+        new_scale_a = 0 if at_scale_a is None else workspace + at_scale_a
+        new_scale_b = 0 if at_scale_b is None else workspace + at_scale_b
+        rewrite(stream, new_a, new_scale_a, new_scale_b, a, scale_a, scale_b)
+        multiply(stream, workspace, out, new_a or a, b, new_scale_a or scale_a, new_scale_b or scale_b, *bias)
+
+    summary = f"quantise x, then {product.summary}" if lacking else product.summary
+    spare_bytes = (library_problem(problem).m - problem.m) * problem.n * itemsize(problem.out_dtype)
+    return replace(Plan.of_launch(launch, device, summary, workspace_bytes), spare_bytes=spare_bytes)
+
+
+def _padded(spec: Spec, real: tuple[int, int]) -> tuple[int, ...]:
+    """A `Padded`."""
+    (rows, steps), (down, along) = spec.shape, spec.strides
+    return rows, max(steps, down), *real, down, along

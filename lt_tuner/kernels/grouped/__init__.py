@@ -1,0 +1,1 @@
+"""The grouped GEMM, in which each group of rows has weights of its own."""

@@ -1,0 +1,70 @@
+"""The tile kernel for `grouped_matmul`, and with a single group for `matmul`."""
+
+import torch
+
+from lt_tuner.cuda.device import Card, card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.kernels.grouped import launch as tiled
+from lt_tuner.kernels.grouped.launch import GroupedProduct
+from lt_tuner.problems import Problem
+from lt_tuner.problems.alignment import unaligned_sizes
+from lt_tuner.problems.experts import experts_in_use
+from lt_tuner.problems.limits import MAX_GROUPED_SIZE
+from lt_tuner.solvers.base import Plan
+from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
+from lt_tuner.store.record import Config
+
+
+class GroupedSolver(KernelSolver):
+    name = "tiled"
+    files = (tiled.FILE,)
+
+    def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
+        return [{"kernel": self.files, "rows": tiled.ROWS, "tokens": tiled.TOKENS}]
+
+    def guess(self, problem: Problem, gpu: Card) -> Settings:
+        rows, tokens = tiled.guess(_product(problem), gpu, experts_in_use(problem) if problem.experts else 1)
+        return {"kernel": tiled.FILE, "rows": rows, "tokens": tokens}
+
+    def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
+        return tiled.kernel(_product(problem), gpu, settings["rows"], settings["tokens"])
+
+    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+        multiply = tiled.launcher(_product(problem), device, settings["rows"], settings["tokens"])
+        absent = (0, 0) if problem.experts else (0,)  # scales, and before offsets a bias
+
+        def launch(stream: int, workspace: int, out: int, a: int, b: int, *bias_or_offsets: int) -> None:
+            multiply(stream, out, a, b, *absent, *bias_or_offsets)
+
+        return Plan.of_launch(launch, device, summary_of(settings))
+
+
+class UnalignedSolver(GroupedSolver):
+    """cuBLASLt is as fast wherever it can write the output's rows itself."""
+
+    def takes(self, problem: Problem) -> bool:
+        is_plain = (
+            problem.dtype == problem.out_dtype and problem.dtype in ("fp16", "bf16") and problem.batch == 1
+        )
+        fits = max(problem.m, problem.n, problem.k) <= MAX_GROUPED_SIZE
+        return is_plain and fits and problem.layout == "nt" and unaligned_sizes(problem) == {"n"}
+
+    def default(self, problem: Problem, device: torch.device) -> Config | None:
+        """Where it fills half of a Hopper card, since it never splits K."""
+        config, product, gpu = super().default(problem, device), _product(problem), card(device.index)
+        is_large = min(problem.n, problem.k) >= 256 and 2 * product.tiles(128, 128) >= gpu.sm_count
+        return config if product.uses_tma(gpu) and is_large else None
+
+
+def _product(problem: Problem) -> GroupedProduct:
+    return GroupedProduct(
+        m=problem.m,
+        n=problem.n,
+        k=problem.k,
+        dtype=problem.dtype,
+        groups=problem.experts or 1,
+        k_major=problem.layout[1] == "t",
+        activation=problem.activation,
+        has_bias=problem.has_bias,
+        zeroes_rest=bool(problem.experts),
+    )

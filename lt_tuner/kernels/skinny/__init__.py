@@ -1,0 +1,1 @@
+"""Kernels for a few tokens, whose time is that of reading the weights."""

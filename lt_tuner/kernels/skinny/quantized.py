@@ -1,0 +1,188 @@
+"""The host's side of quantised_skinny.cu."""
+
+from dataclasses import replace
+from itertools import product
+from math import log
+from operator import itemgetter
+from typing import NamedTuple
+
+import torch
+
+from lt_tuner.cuda.device import Card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.operands import is_fp8, matrices_of
+from lt_tuner.kernels.arguments import STEP, Arguments, family, step_bytes
+from lt_tuner.kernels.skinny.schedule import (
+    has_clusters,
+    norm_numbers,
+    row_blocks,
+    schedule,
+    schedule_choices,
+    skinny_kernel,
+)
+from lt_tuner.problems.fusion import fusion_of
+from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
+from lt_tuner.solvers.base import Plan
+from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below, summary_of
+
+FILE = "quantised_skinny"
+_MOST_TOKENS = 32
+_ROWS, _FUSED_ROWS = tuple(range(16, 129, 16)), tuple(range(16, 225, 16))
+_MOST_CONVERTED_TOKENS = 8
+_WARPS, _UNROLLS = (1, 2, 4, 8, 12, 16), (1, 2)
+_REGISTERS_A_LANE = 2048  # of a whole SM
+
+# Fitted to 26 problems on an H200. Costs are in steps of one row.
+_STEP_COST, _TOKEN_COST, _SPLIT_COST = 8, 0.25, 300
+_ENOUGH_ROWS_IN_FLIGHT = 300
+_MOST_PREFETCHED_WEIGHTS = 14 * 10**6
+_FP8_SPLIT_COST, _FP8_ROWS_IN_FLIGHT = 1000, 540  # fitted to 39 on an H100
+
+
+class _Queue(NamedTuple):
+    """How a block keeps its loads in flight."""
+
+    warps: int
+    unroll: int
+    late: bool
+    prefetch: int
+
+
+def name(problem: Problem) -> str:
+    return f"{family(problem)}_skinny"
+
+
+def takes(problem: Problem) -> bool:
+    whole_vectors = problem.k % (16 if is_fp8(problem) else STEP // 2) == 0
+    return problem.m <= _MOST_TOKENS and problem.dtype in ("fp16", "bf16", *FP8) and whole_vectors
+
+
+def choices(problem: Problem, gpu: Card) -> Choices:
+    return {
+        "kernel": (name(problem),),
+        "rows": _FUSED_ROWS if problem.fusion else _ROWS,
+        **schedule_choices(problem, gpu),
+        "warps": _WARPS,
+        "unroll": (*_UNROLLS, 3, 4) if is_fp8(problem) else _UNROLLS,
+    }
+
+
+def guess(problem: Problem, gpu: Card) -> Settings:
+    """The least work for the busiest SM, which is mostly one block on each."""
+    offered, steps = choices(problem, gpu), ceil_div(problem.k, STEP)
+    queues, split_cost = (
+        (_fp8_queues, _FP8_SPLIT_COST) if is_fp8(problem) else (_four_bit_queues, _SPLIT_COST)
+    )
+    ranked = []
+    for rows, split in product(_ROWS, map(int, offered["split"])):
+        blocks, own_steps = problem.batch * row_blocks(problem, rows) * split, ceil_div(steps, split)
+        if split > 1 and (blocks > gpu.sm_count or steps < 4 * split):
+            continue
+        # Large clusters leave some SMs unused.
+        waves = ceil_div(blocks, gpu.sm_count if split < 4 else gpu.sm_count * 10 // 11)
+        cost = waves * own_steps * (rows + _STEP_COST + _TOKEN_COST * problem.m) + split_cost * (split > 1)
+        for warps, unroll, late, prefetch in queues(problem, rows, own_steps, ceil_div(blocks, gpu.sm_count)):
+            settings = schedule(gpu, name(problem), rows, warps, unroll, steps, split, late, prefetch)
+            if not _objection(problem, gpu, settings):
+                ranked.append((cost, settings))
+                break
+    return min(ranked, key=itemgetter(0))[1]
+
+
+def _four_bit_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> list[_Queue]:
+    warps = power_of_two_below(steps, 8 if blocks_an_sm == 1 else 4)
+    if rows <= 32 and problem.m <= 8 and steps >= 32 and warps == 8:
+        warps = 12
+    unroll = 1 + ((rows + 2 * problem.m) * warps < _ENOUGH_ROWS_IN_FLIGHT and steps > 2 * warps)
+    small = problem.batch * problem.n * problem.k <= _MOST_PREFETCHED_WEIGHTS
+    return [_Queue(warps, unroll, late=steps > 2 * warps * unroll, prefetch=8 if small else 0)]
+
+
+def _fp8_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> list[_Queue]:
+    """The best first: enough warps to hide the decoding, and the right number of bytes in flight."""
+
+    def misfit(queue: _Queue) -> tuple[bool, float]:
+        in_flight = blocks_an_sm * rows * queue.warps * queue.unroll
+        return blocks_an_sm * queue.warps < 8, abs(log(in_flight / _FP8_ROWS_IN_FLIGHT)) + queue.unroll / 20
+
+    queues = (
+        _Queue(warps, unroll, late=True, prefetch=4)
+        for warps, unroll in product(_WARPS, _UNROLLS)
+        if warps <= (16 if problem.m <= 8 else 8) and warps * unroll <= max(1, steps * 2 // 3)
+    )
+    return sorted(queues, key=misfit)
+
+
+def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
+    problem, rows, siblings = arguments.problem, settings["rows"], arguments.siblings
+    first, is_fused = siblings[0], problem.fusion or problem.top_k
+    if reason := _objection(problem, gpu, settings):
+        raise UnsupportedError(reason)
+    decoder = {**arguments.decoder, "BLOCKWISE": False}  # it scales every step, so all modes share a binary
+    if is_fused and is_fp8(problem) and problem.m <= _MOST_CONVERTED_TOKENS:
+        decoder["HALF"] = "fp16"  # to which FP8 decodes in a fifth of the instructions
+    launch = skinny_kernel(
+        problem,
+        {**settings, "kernel": FILE},
+        blocks_a_batch=row_blocks(problem, rows),
+        outputs=rows * _tokens(problem),
+        depth=STEP,
+        step_bytes=rows * step_bytes(problem),
+        pointers=7 + 4 * len(siblings),
+        constants=(
+            *(alpha for each in siblings for alpha in each.alpha_numbers),
+            problem.m,
+            *(each.problem.n for each in siblings),
+            *first.strides("a", *matrices_of(problem)),
+            *first.grid("scale_a"),
+            *(value for each in siblings for value in each.grid("scale_b")),
+            *norm_numbers(arguments.bindings),
+        ),
+        shared_bytes=_shared_bytes(problem, settings),
+        BLOCK_TOKENS=_tokens(problem),
+        # In a model, the weights would push out of L2 what the kernels between ours write and read.
+        EVICT_FIRST=bool(problem.fusion) and not problem.top_k and gpu.capability == (9, 0),
+        **decoder,
+        **arguments.epilogue,
+    )
+    if not (is_fused and has_clusters(gpu) and launch.blocks <= gpu.sm_count):
+        return launch
+    # Under PDL, blocks pile up on the SMs that fall idle first, and take twice as long there. With over half
+    # of the shared memory, each gets an SM of its own.
+    return replace(launch, shared_bytes=max(launch.shared_bytes, gpu.shared_bytes // 2 + 2**10))
+
+
+def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
+    enqueue = kernel(arguments, gpu, settings).launcher(device)
+    pointers = arguments.picker("a", "scale_a", "b", "scale_b", "bias", "alpha_b")
+
+    def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
+        enqueue(stream, out, *pointers((*operands, 0)))
+
+    return Plan.of_launch(launch, device, summary_of(settings))
+
+
+def _tokens(problem: Problem) -> int:
+    return round_up(problem.m, 2 if problem.m <= 4 else 8)
+
+
+def _shared_bytes(problem: Problem, settings: Settings) -> int:
+    """The stages, whose memory the sums take over."""
+    rows, tokens = settings["rows"], _tokens(problem)
+    stages = settings["unroll"] * (rows * step_bytes(problem) + 2 * STEP * (tokens + fusion_of(problem).norm))
+    return int(settings["warps"] * max(stages, 4 * tokens * (rows + 4)))
+
+
+def _objection(problem: Problem, gpu: Card, settings: Settings) -> str | None:
+    rows, tokens, fusion = settings["rows"], _tokens(problem), fusion_of(problem)
+    registers = ceil_div(tokens, 8) * (16 + rows // 4) + 56  # x, the sums and the rest
+    registers += (6 * ceil_div(tokens, 8) + 16) * is_fp8(problem)  # a step's own sums, scales and wider codes
+    registers += (tokens // 2 + 4) * fusion.norm
+    if registers > min(240, _REGISTERS_A_LANE // round_up(settings["warps"], 4)):
+        return "the sums do not fit in registers"
+    inbox_bytes = fusion.sides * (4 * tokens * rows + 256)
+    fusion_bytes = 4 * tokens * (settings["warps"] + 8) * fusion.norm + 2 * tokens * rows * fusion.residual
+    if _shared_bytes(problem, settings) + inbox_bytes + fusion_bytes > gpu.shared_bytes:
+        return "the loads in flight do not fit in shared memory"
+    return None

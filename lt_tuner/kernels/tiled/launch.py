@@ -1,0 +1,258 @@
+"""The host's side of quantised_stage.cu and quantised_tiled.cu: how a problem is cut up, and the launches."""
+
+from dataclasses import replace
+from itertools import accumulate, product
+from math import hypot
+from typing import NamedTuple
+
+import torch
+
+from lt_tuner.cuda.device import Card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.cuda.nvrtc import Variant
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.operands import is_fp8, matrices_of, weights_of
+from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
+from lt_tuner.kernels.arguments import STEP, Arguments, family, step_bytes
+from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
+from lt_tuner.problems.scale_modes import BLOCKWISE
+from lt_tuner.solvers.base import Plan
+from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
+from lt_tuner.solvers.kernel import Choices, Settings, summary_of
+
+FILE = "quantised_tiled"
+STAGE = "quantised_stage"
+_STAGE_THREADS = 256
+_TOKENS = (16, 32, 64, 96, 128, 192, 256)
+_GROUPS, _TILES, _UNROLLS, _STAGES = (1, 2, 3), (1, 2), (1, 2, 4), (3, 4, 6)
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_MOST_SPLIT_BLOCKS_AN_SM = 3
+_REGISTERS_A_GROUP_LANE = 512  # of a whole SM
+
+# Nanoseconds, fitted to every tiling of 29 problems on an H200. They only rank the tilings.
+_TENSOR_A_TOKEN, _DECODE, _TILE_LATENCY, _LOAD_LATENCY, _L2_A_KIB = 2.04, 63, 290, 180, 4.3  # of a step
+_BLOCK_START, _HANDOVER, _HANDOVER_A_PART, _WRITE_A_KIB, _GATHER_A_KIB = 1230, 200, 143, 43, 4.8
+
+
+class Tiling(NamedTuple):
+    """A block is `groups` of four warps. Each has `tiles` of 64 weight rows, and all share `tokens`."""
+
+    tokens: int
+    groups: int
+    tiles: int
+    unroll: int
+    split: int
+    stages: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Tiling":
+        return cls(*(settings[name] for name in cls._fields))
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.groups * self.tiles
+
+    @property
+    def step_bytes(self) -> int:
+        """Of x."""
+        return self.tokens * STEP * 2
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.step_bytes + 16)
+
+
+class Grid(NamedTuple):
+    token_tiles: int
+    column_tiles: int
+    tiles: int  # in all batches
+    steps: int  # in whole turns
+
+    @classmethod
+    def of(cls, problem: Problem, tiling: Tiling, matrices: int) -> "Grid":
+        down, across = ceil_div(problem.m, tiling.tokens), ceil_div(problem.n * matrices, tiling.rows)
+        steps = ceil_div(problem.k, STEP * tiling.unroll) * tiling.unroll
+        return cls(down, across, problem.batch * down * across, steps)
+
+
+def choices(problem: Problem, gpu: Card) -> Choices:
+    offered = [tokens for tokens in _TOKENS if tokens <= 128 or _has_wgmma(gpu)]
+    enough = next((tokens for tokens in offered if tokens >= problem.m), offered[-1])
+    return {
+        "kernel": (f"{family(problem)}_tiled",),
+        "tokens": tuple(tokens for tokens in offered if min(enough // 2, 64) <= tokens <= enough),
+        "groups": _GROUPS,
+        "tiles": _TILES,
+        "unroll": _UNROLLS,
+        "split": _SPLITS,
+        "stages": _STAGES,
+    }
+
+
+def objection(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> str | None:
+    if _registers(problem, tiling, gpu) > (255 if tiling.groups < 3 else 168):
+        return "the sums and the loads in flight do not fit in registers"
+    if tiling.shared_bytes > gpu.shared_bytes:
+        return "the stages do not fit in shared memory"
+    if tiling.split * tiling.unroll > grid.steps:
+        return "K is too short for so many parts"
+    if tiling.split > 1 and grid.tiles * tiling.split > _MOST_SPLIT_BLOCKS_AN_SM * gpu.sm_count:
+        return "the card is full without splitting K so far"
+    if is_fp8(problem) and _parts_bytes(tiling, grid) > WORKSPACE_LIMIT:
+        return "the parts' sums do not fit in the workspace"
+    return None
+
+
+def guess(problem: Problem, gpu: Card) -> Settings:
+    offered, matrices = choices(problem, gpu), len(weights_of(problem))
+    ranked = []
+    for tokens, groups, tiles, unroll in product(map(int, offered["tokens"]), _GROUPS, _TILES, _UNROLLS):
+        whole = Tiling(tokens, groups, tiles, unroll, 1, 3 if tokens > 128 or not _has_wgmma(gpu) else 4)
+        grid = Grid.of(problem, whole, matrices)
+        for split in _SPLITS:
+            if objection(problem, tiling := whole._replace(split=split), grid, gpu):
+                break
+            ranked.append((_nanoseconds(problem, tiling, grid, gpu), tiling))
+    return {"kernel": offered["kernel"][0], **min(ranked)[1]._asdict()}
+
+
+def _nanoseconds(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> float:
+    """On the busiest SM, whose blocks share its throughput and, if they fit at once, its waits."""
+    blocks = ceil_div(grid.tiles * tiling.split, gpu.sm_count)
+    by_registers = _REGISTERS_A_GROUP_LANE // (tiling.groups * _registers(problem, tiling, gpu))
+    at_once = min(by_registers, gpu.shared_bytes // tiling.shared_bytes)
+    step = hypot(
+        blocks * tiling.groups * tiling.tiles * (_TENSOR_A_TOKEN * tiling.tokens + _DECODE),
+        blocks
+        * (tiling.step_bytes + tiling.rows * (STEP if is_fp8(problem) else max(step_bytes(problem), 80)))
+        / 2**10
+        * _L2_A_KIB,
+        ceil_div(blocks, at_once) * (tiling.tiles * _TILE_LATENCY + _LOAD_LATENCY / tiling.unroll),
+    )
+    total = blocks * _BLOCK_START + step * ceil_div(grid.steps, tiling.unroll * tiling.split) * tiling.unroll
+    if tiling.split == 1:
+        return total
+    sums_kib = 4 * tiling.rows * tiling.tokens / 2**10
+    gathering = tiling.split * (_HANDOVER_A_PART + sums_kib * _GATHER_A_KIB)
+    return total + _HANDOVER + blocks * sums_kib * _WRITE_A_KIB + gathering
+
+
+def _registers(problem: Problem, tiling: Tiling, gpu: Card) -> int:
+    sums = tiling.tokens if problem.scale_mode in BLOCKWISE else tiling.tokens // 2
+    weights = 4 * ceil_div(step_bytes(problem), 16) * tiling.unroll
+    return tiling.tiles * (sums + weights + 8) + (40 if _has_wgmma(gpu) else 80)
+
+
+def _has_wgmma(gpu: Card) -> bool:
+    return gpu.capability == (9, 0)
+
+
+def stage_kernel(arguments: Arguments, settings: Settings) -> Kernel:
+    problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
+    # An fp32 row's largest value must be known first, so one block takes all of it.
+    blocks_a_token = 1 if problem.dtype == "fp32" else ceil_div(grid.steps * STEP, 8 * _STAGE_THREADS)
+    return Kernel(
+        Variant.of(STAGE, THREADS=_STAGE_THREADS, **arguments.decoder),
+        blocks=problem.batch * problem.m * blocks_a_token,
+        threads=_STAGE_THREADS,
+        pointers=5,
+        constants=(
+            *(problem.m, problem.k, *arguments.strides("a", "scale_a")),
+            *(tiling.tokens, grid.token_tiles, grid.steps, blocks_a_token, _arrivals(tiling, grid)),
+            *arguments.grid("scale_a"),
+        ),
+    )
+
+
+def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
+    problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
+    if reason := objection(problem, tiling, grid, gpu):
+        raise UnsupportedError(reason)
+    matrices = len(weights_of(arguments.problem))
+    return Kernel(
+        Variant.of(
+            FILE,
+            MATRICES=matrices,
+            WHOLE=problem.n % (2 * tiling.tiles // matrices) == 0,
+            BLOCK_TOKENS=tiling.tokens,
+            GROUPS=tiling.groups,
+            TILES=tiling.tiles,
+            UNROLL=tiling.unroll,
+            STAGES=tiling.stages,
+            **arguments.decoder,
+            **arguments.epilogue,
+        ),
+        blocks=grid.tiles * tiling.split,
+        threads=128 * tiling.groups,
+        pointers=6 + 3 * matrices,
+        constants=(
+            *arguments.alpha_numbers,
+            *arguments.strides(*matrices_of(problem)),
+            *(problem.m, problem.n, problem.k, grid.token_tiles, grid.column_tiles, grid.steps, tiling.split),
+            *arguments.grid("scale_b"),
+        ),
+        shared_bytes=tiling.shared_bytes,
+    )
+
+
+def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
+    problem = arguments.problem
+    if not is_fp8(problem) or problem.dtype in FP8 or problem.m * problem.k <= WORKSPACE_LIMIT // 2:
+        return _plan(arguments, gpu, settings, device)
+    # In two halves, the staged x takes no more memory than a quantised one.
+    head = min(round_up(ceil_div(problem.m, 2), settings["tokens"]), problem.m)
+    sizes = filter(None, (head, problem.m - head))
+    plans = [_plan(replace(arguments, problem=problem.at(m)), gpu, settings, device) for m in sizes]
+    launches = [(each.launch_on_parts(), half * head) for half, each in enumerate(plans)]
+
+    def launch(stream: int, workspace: int, out: int, x: int, *others: int) -> None:
+        for half, row in launches:
+            half(stream, workspace, out + 2 * row * problem.n, x + 2 * row * problem.k, *others)
+
+    return Plan.of_launch(launch, device, summary_of(settings), plans[0].workspace_bytes)
+
+
+def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
+    multiply = kernel(arguments, gpu, settings).launcher(device)
+    stage = stage_kernel(arguments, settings).launcher(device)
+    gains, arrivals, parts, workspace_bytes = _workspace_ends(arguments, settings)
+    x = arguments.picker("a", "scale_a")
+    others = arguments.picker("bias", *matrices_of(arguments.problem), *arguments.alphas)
+
+    def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
+        addresses, staged = (*operands, 0), (workspace, workspace + gains, workspace + arrivals)
+        stage(stream, *staged, *x(addresses))
+        multiply(stream, out, *staged, workspace + parts, *others(addresses))
+
+    return Plan.of_launch(launch, device, summary_of(settings), workspace_bytes)
+
+
+def _workspace_ends(arguments: Arguments, settings: Settings) -> list[int]:
+    """Of the staged x, the gains of fp32 or FP8 tokens, a count for each split tile, and the parts' sums."""
+    problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
+    slots = problem.batch * grid.token_tiles * grid.steps
+    gains = (
+        slots * tiling.tokens
+        if problem.dtype in FP8
+        else problem.batch * problem.m * (problem.dtype == "fp32")
+    )
+    sizes = (
+        slots * tiling.step_bytes,
+        4 * gains,
+        4 * _arrivals(tiling, grid),
+        _parts_bytes(tiling, grid),
+    )
+    return list(accumulate(round_up(size, WORKSPACE_ALIGNMENT) for size in sizes))
+
+
+def _cut(arguments: Arguments, settings: Settings) -> tuple[Tiling, Grid]:
+    tiling = Tiling.of(settings)
+    return tiling, Grid.of(arguments.problem, tiling, len(weights_of(arguments.problem)))
+
+
+def _parts_bytes(tiling: Tiling, grid: Grid) -> int:
+    return 4 * _arrivals(tiling, grid) * tiling.split * tiling.rows * tiling.tokens
+
+
+def _arrivals(tiling: Tiling, grid: Grid) -> int:
+    return grid.tiles if tiling.split > 1 else 0

@@ -1,0 +1,66 @@
+"""An embedding whose table stays in GGML's blocks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lt_tuner.nn.linear import Q4KLinear, Q6KLinear
+
+
+class KQuantEmbedding(nn.Embedding):
+    """It decodes the rows that it looks up. A tied head is its `table` itself."""
+
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
+
+    def __init__(self, table: Q4KLinear | Q6KLinear, padding_idx: int | None = None) -> None:
+        nn.Module.__init__(self)  # nn.Embedding's would make a weight
+        self.table, self.padding_idx = table, padding_idx
+        self.num_embeddings, self.embedding_dim = table.out_features, table.in_features
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        return self.table.weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self.table.weight = value  # type: ignore[misc]
+        else:
+            super().__setattr__(name, value)
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """Among distinct modules, the table shows only as its buffers.
+
+        Otherwise PEFT would adapt it as a linear layer, and would not find a tied head under its own name.
+        """
+        for name, module in super().named_modules(memo, prefix, remove_duplicate):
+            if remove_duplicate and module is self.table:
+                (memo or set()).discard(module)
+                yield name, _buffers_of(module)
+            else:
+                yield name, module
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        # An index would wrap a negative id around, where nn.Embedding refuses it.
+        ids = input.where(input >= 0, self.num_embeddings).flatten()
+        return self.table._decoded(ids).to(self.table.dtype).view(*input.shape, self.embedding_dim)
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        """Under the key that nn.Embedding has."""
+        return self.table.state_dict(*arguments, **keywords)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        if f"{prefix}weight" in state_dict:
+            state_dict[f"{prefix}table.weight"] = state_dict.pop(f"{prefix}weight")
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+
+def _buffers_of(layer: nn.Module) -> nn.Module:
+    holder = nn.Module()
+    vars(holder).update(
+        _buffers=layer._buffers, _non_persistent_buffers_set=layer._non_persistent_buffers_set
+    )
+    return holder

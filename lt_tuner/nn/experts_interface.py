@@ -1,0 +1,133 @@
+"""Our entries in transformers' `ExpertsInterface`, for `accelerate` and for the compiler's backend."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from inspect import unwrap
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from lt_tuner.adapters.pytorch import needs_grad
+from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.dispatcher.plans import warn_once
+from lt_tuner.formats.spec import HALVES
+from lt_tuner.nn import experts
+from lt_tuner.ops.experts.call import EXPERTS
+
+NAME = "lt_tuner"
+_TRACEABLE = ("grouped_mm", "batched_mm", "auto")
+_FP8_MODULE = "transformers.integrations.finegrained_fp8"
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+
+
+class RoutedConfig:
+    """A layer's config, but for its implementation. Other models may share the config itself."""
+
+    _experts_implementation = NAME
+    # The layer's settings when its formula was last tried, and whether that was not ours.
+    tried: list[object] | None = None
+    has_other_formula = False
+
+    def __init__(self, stock: Any) -> None:
+        import_module(experts.MODULE).ExpertsInterface.register(NAME, _forward)
+        if fp8 := sys.modules.get(_FP8_MODULE):
+            fp8.FP8ExpertsInterface.register(NAME, _forward)
+        self.stock = stock
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stock, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RoutedConfig, (self.stock,)
+
+
+def route(layer: Any) -> None:
+    if not is_routed(layer):
+        layer.config = RoutedConfig(layer.config)
+    layer.config.tried, layer.config.has_other_formula = _settings(layer), False
+
+
+def restore(layer: Any) -> None:
+    if is_routed(layer):
+        layer.config = layer.config.stock
+
+
+def is_routed(layer: nn.Module) -> bool:
+    return isinstance(vars(layer).get("config"), RoutedConfig)
+
+
+def route_under_backend() -> None:
+    """A backend sees only the finished graph, so the implementations must ask who is tracing them."""
+    if "transformers" in sys.modules:
+        _wrap_implementations()
+
+
+@cache
+def _wrap_implementations() -> None:
+    try:
+        interface = import_module(experts.MODULE).ExpertsInterface
+    except ImportError:  # before version 5
+        return
+    for name, stock in interface().items():
+        if name in _TRACEABLE:
+            interface.register(name, _unless_ours_compiles(stock))
+
+
+def _unless_ours_compiles(stock: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def is_ours(obstacle: str) -> bool:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        compiler = InstructionTranslator.current_tx().output.compiler_fn
+        if (is_named := getattr(compiler, "compiler_name", None) == NAME) and obstacle:
+            warn_once(f"the backend leaves a layer to transformers, since {obstacle}")
+        return is_named and not obstacle
+
+    def forward(self: Any, *arguments: torch.Tensor, **keywords: torch.Tensor) -> torch.Tensor:
+        is_candidate = is_dynamo_compiling() and len(arguments) == 3 and not _trains(self, *arguments)
+        if is_candidate and is_ours(experts.plain_obstacle(self)):
+            return _multiply(self, *arguments)
+        return stock(self, *arguments, **keywords)
+
+    return forward
+
+
+def _forward(
+    self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> Any:
+    arguments = hidden_states, top_k_index, top_k_weights
+    config, is_fp8 = self.config, experts.is_fp8(self)
+    # The model may have changed its settings or its type since.
+    if not is_dynamo_compiling() and (settings := _settings(self)) != config.tried:
+        config.tried, config.has_other_formula = settings, bool(experts.other_formula(self))
+    if not (config.has_other_formula or experts.plain_obstacle(self)) and (
+        is_fp8 or not _trains(self, *arguments)
+    ):
+        return _multiply(self, *arguments)
+    interface = (
+        sys.modules[_FP8_MODULE].ALL_FP8_EXPERTS_FUNCTIONS
+        if is_fp8
+        else sys.modules[experts.MODULE].ALL_EXPERTS_FUNCTIONS
+    )
+    name = config.stock._experts_implementation
+    return (interface[name] if name in interface else unwrap(type(self).forward))(self, *arguments)
+
+
+def _settings(layer: Any) -> list[object]:
+    return [each for each in vars(layer).values() if type(each) in _SCALARS]
+
+
+def _trains(layer: Any, *arguments: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and needs_grad((*arguments, *layer.parameters()))
+
+
+def _multiply(layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    gate_up, down = layer.gate_up_proj, layer.down_proj
+    scales = (layer.gate_up_proj_scale_inv, layer.down_proj_scale_inv) if experts.is_fp8(layer) else ()
+    dtype = gate_up.dtype if not scales else x.dtype if x.dtype in HALVES else torch.bfloat16
+    tensors = x.to(dtype), gate_up, down, ids, weights, *scales
+    return DISPATCHER.dispatch(EXPERTS, (experts.gate_of(layer),), tensors, None).to(x.dtype)
