@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.blocks import row_ranges
 from lt_tuner.formats.fp8.scale_grid import spread
-from lt_tuner.formats.k_quant import row_ranges
 from lt_tuner.formats.nvfp4 import codec as nvfp4
 from lt_tuner.formats.q4k import format as q4k
 

@@ -5,26 +5,27 @@ is a miss: it is counted, and goes to our own kernel, untuned, where that is fas
 Nothing here tunes, and nothing happens before the first call.
 """
 
+from collections.abc import Callable
+
 import torch
 
 from lt_tuner.dispatcher import operators  # noqa: F401 (an exported program names its operators)
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.counts import Stats
-from lt_tuner.dispatcher.fused import FP8Weight, NVFP4Weight, fused_linear, gated_linear, multi_linear
+from lt_tuner.dispatcher.fused import fused_linear, gated_linear, multi_linear
 from lt_tuner.dispatcher.mixtures import experts, grouped_matmul
 from lt_tuner.dispatcher.outputs import deliver
 from lt_tuner.errors import InputError
-from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight
-from lt_tuner.formats.q4k_weight import Q4KWeight
+from lt_tuner.formats.nvfp4.arguments import with_alphas
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.formats.weight import FP8Weight, NVFP4Weight, QuantizedWeight
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.call import Tensors, check_product_options
+from lt_tuner.ops.call import check_product_options
 from lt_tuner.ops.cumsum.call import CUMSUM, implied_dtype, whole_dim
-from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
 from lt_tuner.ops.fused.call import RMSNorm
 from lt_tuner.ops.matmul.call import LINEAR, MATMUL
 from lt_tuner.ops.product import activate
-from lt_tuner.ops.quantized.arguments import with_alphas
-from lt_tuner.ops.quantized.call import NVFP4_DUAL_GEMM, NVFP4_LINEAR, NVFP4_MATMUL, Q4K_LINEAR, Q6K_LINEAR
+from lt_tuner.ops.quantized.call import LINEARS, NVFP4_DUAL_GEMM, NVFP4_MATMUL, linear_request
 from lt_tuner.ops.scaled_matmul.call import adds_bias_apart
 from lt_tuner.store.locations import PathLike
 from lt_tuner.store.output_file import write_workload
@@ -32,6 +33,7 @@ from lt_tuner.store.output_file import write_workload
 __all__ = [
     "FP8Weight",
     "NVFP4Weight",
+    "QuantizedWeight",
     "RMSNorm",
     "Stats",
     "configure",
@@ -68,7 +70,7 @@ def matmul(
 
 def linear(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: torch.Tensor | QuantizedWeight,
     bias: torch.Tensor | None = None,
     *,
     activation: str | None = None,
@@ -78,7 +80,17 @@ def linear(
     """`activation(F.linear(x, weight, bias))`, where the activation is None, "relu" or "gelu_tanh".
 
     x is (..., K), weight (N, K) and bias (N,). A weight of (batch, N, K) multiplies x of (batch, M, K).
+    A `QuantizedWeight` of any format gives a result of x's type, and autocast has no effect on it.
     """
+    if isinstance(weight, QuantizedWeight):
+        function, options, operands = linear_request(x, weight, bias)
+        if activation is None and out_dtype is None:
+            return DISPATCHER.dispatch(function, options, operands, out)
+        check_product_options(activation, out_dtype)
+        result = activate(DISPATCHER.dispatch(function, options, operands, None), activation)
+        if out_dtype not in (None, result.dtype):
+            raise InputError(f"with a quantised weight the result has x's type, not {out_dtype}")
+        return result if out is None else deliver(lambda: result, out, operands)
     tensors = (x, weight) if bias is None else (x, weight, bias)
     return DISPATCHER.dispatch(LINEAR, (activation, out_dtype), tensors, out)
 
@@ -140,7 +152,7 @@ def fp8_linear(
     Where it is faster, which is for many rows, x is first rounded to e4m3. `quantize_x=False` forbids that.
     """
     tensors = (x, weight, scale) if bias is None else (x, weight, scale, bias)
-    return DISPATCHER.dispatch(FP8_LINEAR if quantize_x else W8A16_LINEAR, (), tensors, out)
+    return DISPATCHER.dispatch(LINEARS["fp8_linear" if quantize_x else "w8a16_linear"], (), tensors, out)
 
 
 def nvfp4_gemv(
@@ -177,7 +189,7 @@ def nvfp4_linear(
     The scale is e4m3 (N, K/16), or "tiled". A weight of (L, N, K/2) multiplies x of (L, M, K).
     """
     options, tensors = with_alphas((x, weight, scale) if bias is None else (x, weight, scale, bias), alpha)
-    return DISPATCHER.dispatch(NVFP4_LINEAR, (scale_layout, *options), tensors, out)
+    return DISPATCHER.dispatch(LINEARS["nvfp4_linear"], (scale_layout, *options), tensors, out)
 
 
 def nvfp4_matmul(
@@ -216,31 +228,28 @@ def nvfp4_dual_gemm(
     return DISPATCHER.dispatch(NVFP4_DUAL_GEMM, (scale_layout, *options), tensors, out)
 
 
-def q4k_linear(
-    x: torch.Tensor, weight: Q4KWeight, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`x @ weight.T + bias` in x's type, for fp16, bf16 or fp32 x (..., K) and a weight of (N, K).
+def _linear_in(format: str) -> Callable[..., torch.Tensor]:
+    function = LINEARS[FORMATS[format].spec.op]
 
-    Sums are fp32. On a GPU the factors have 16 bits, so fp32 is about as precise as TF32.
-    """
-    return DISPATCHER.dispatch(Q4K_LINEAR, (), _k_quant_tensors(Q4KWeight, x, weight, bias), out)
+    def in_format(
+        x: torch.Tensor,
+        weight: QuantizedWeight,
+        bias: torch.Tensor | None = None,
+        *,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`linear`, for a weight that must be in this function's format."""
+        if not isinstance(weight, QuantizedWeight) or weight.format != format:
+            given = weight.kind if isinstance(weight, QuantizedWeight) else type(weight).__name__
+            raise InputError(f"weight must be a QuantizedWeight in {FORMATS[format]}, not {given}")
+        tensors = x, weight.codes, weight.scales
+        return DISPATCHER.dispatch(function, (), tensors if bias is None else (*tensors, bias), out)
+
+    in_format.__name__ = in_format.__qualname__ = function.name
+    return in_format
 
 
-def q6k_linear(
-    x: torch.Tensor, weight: Q6KWeight, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    """As `q4k_linear`, for a weight in Q6_K."""
-    return DISPATCHER.dispatch(Q6K_LINEAR, (), _k_quant_tensors(Q6KWeight, x, weight, bias), out)
-
-
-def _k_quant_tensors(
-    kind: type[KQuantWeight], x: torch.Tensor, weight: object, bias: torch.Tensor | None
-) -> Tensors:
-    if not isinstance(weight, kind):
-        raise InputError(
-            f"weight must be a {kind.__name__}, such as from_blocks makes, not {type(weight).__name__}"
-        )
-    return (x, *weight._packed) if bias is None else (x, *weight._packed, bias)
+q4k_linear, q6k_linear = _linear_in("q4k"), _linear_in("q6k")
 
 
 def cumsum(

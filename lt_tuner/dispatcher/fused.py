@@ -5,42 +5,20 @@ has no effect on them.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.outputs import check_like, check_no_grad
 from lt_tuner.errors import InputError
-from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight
-from lt_tuner.formats.q4k_weight import Q4KWeight
+from lt_tuner.formats.weight import QuantizedWeight
 from lt_tuner.ops.call import Request
-from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
 from lt_tuner.ops.fused.call import RMSNorm, request
 from lt_tuner.ops.fused.operands import results_in
 from lt_tuner.ops.matmul.call import LINEAR
-from lt_tuner.ops.quantized.arguments import with_alphas
-from lt_tuner.ops.quantized.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
+from lt_tuner.ops.quantized.call import linear_request
 
-
-class FP8Weight(NamedTuple):
-    """As `fp8_linear` takes them."""
-
-    weight: torch.Tensor
-    scale: torch.Tensor
-    quantize_x: bool = True
-
-
-class NVFP4Weight(NamedTuple):
-    """As `nvfp4_linear` takes them."""
-
-    weight: torch.Tensor
-    scale: torch.Tensor
-    alpha: float | torch.Tensor = 1.0
-    scale_layout: str = "plain"
-
-
-Weight = torch.Tensor | FP8Weight | Q4KWeight | Q6KWeight | NVFP4Weight
+Weight = torch.Tensor | QuantizedWeight
 
 
 def fused_linear(
@@ -88,7 +66,7 @@ def multi_linear(
 
     The results are contiguous, and share one allocation.
     """
-    if isinstance(weights, FP8Weight | NVFP4Weight) or not isinstance(weights, list | tuple):
+    if not isinstance(weights, list | tuple):
         raise InputError(f"weights must be a list or a tuple of weights, not {type(weights).__name__}")
     for name, given in (("biases", biases), ("out", out)):
         if given is not None and not (isinstance(given, list | tuple) and len(given) == len(weights)):
@@ -106,16 +84,6 @@ def multi_linear(
 
 
 def _single(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> Request:
-    biases = () if bias is None else (bias,)
-    if isinstance(weight, KQuantWeight):
-        return Q4K_LINEAR if isinstance(weight, Q4KWeight) else Q6K_LINEAR, (), (x, *weight._packed, *biases)
-    if isinstance(weight, FP8Weight):
-        return (
-            FP8_LINEAR if weight.quantize_x else W8A16_LINEAR,
-            (),
-            (x, weight.weight, weight.scale, *biases),
-        )
-    if isinstance(weight, NVFP4Weight):
-        options, tensors = with_alphas((x, weight.weight, weight.scale, *biases), weight.alpha)
-        return NVFP4_LINEAR, (weight.scale_layout, *options), tensors
-    return LINEAR, (None, None), (x, weight, *biases)
+    if isinstance(weight, QuantizedWeight):
+        return linear_request(x, weight, bias)
+    return LINEAR, (None, None), (x, weight) if bias is None else (x, weight, bias)

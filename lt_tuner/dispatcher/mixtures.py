@@ -3,16 +3,19 @@
 import torch
 
 from lt_tuner.dispatcher.core import DISPATCHER
-from lt_tuner.dispatcher.fused import FP8Weight
-from lt_tuner.errors import InputError
+from lt_tuner.errors import InputError, UnsupportedError
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.formats.weight import QuantizedWeight
 from lt_tuner.ops.experts.call import EXPERTS
 from lt_tuner.ops.grouped.call import GROUPED_MATMUL
+
+_FORMATS = tuple(name for name, each in FORMATS.items() if each.has_experts)
 
 
 def experts(
     x: torch.Tensor,
-    gate_up: torch.Tensor | FP8Weight,
-    down: torch.Tensor | FP8Weight,
+    gate_up: torch.Tensor | QuantizedWeight,
+    down: torch.Tensor | QuantizedWeight,
     ids: torch.Tensor,
     weights: torch.Tensor,
     *,
@@ -25,13 +28,17 @@ def experts(
     (..., top). The activation is "silu", "gelu" or "gelu_tanh". An id outside 0 to E - 1 adds nothing. FP8
     weights have a scale for each expert, each row or each block of 128x128.
     """
-    if isinstance(gate_up, FP8Weight) and isinstance(down, FP8Weight):
-        tensors = x, gate_up.weight, down.weight, ids, weights, gate_up.scale, down.scale
-        return DISPATCHER.dispatch(EXPERTS, (activation,), tensors, out)
-    if isinstance(gate_up, tuple) or isinstance(down, tuple):
+    if not (isinstance(gate_up, QuantizedWeight) or isinstance(down, QuantizedWeight)):
+        return DISPATCHER.dispatch(EXPERTS, (activation,), (x, gate_up, down, ids, weights), out)
+    if not (isinstance(gate_up, QuantizedWeight) and isinstance(down, QuantizedWeight)):
         kinds = f"{type(gate_up).__name__} and {type(down).__name__}"
-        raise InputError(f"gate_up and down must both be tensors, or each an FP8Weight, not {kinds}")
-    return DISPATCHER.dispatch(EXPERTS, (activation,), (x, gate_up, down, ids, weights), out)
+        raise InputError(f"gate_up and down must both be tensors, or both be quantised, not {kinds}")
+    if gate_up.format not in _FORMATS or down.format not in _FORMATS:
+        raise UnsupportedError(
+            f"experts may be in {', '.join(_FORMATS)}, not {gate_up.format} and {down.format}"
+        )
+    tensors = x, gate_up.codes, down.codes, ids, weights, gate_up.scales, down.scales
+    return DISPATCHER.dispatch(EXPERTS, (activation,), tensors, out)
 
 
 def grouped_matmul(

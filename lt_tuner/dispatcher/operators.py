@@ -13,8 +13,9 @@ from lt_tuner.adapters import pytorch
 from lt_tuner.dispatcher import end_of_k
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.outputs import check_like, check_no_grad
+from lt_tuner.formats.arguments import check_tensors
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.call import Function, Tensors, check_tensors, torch_only
+from lt_tuner.ops.call import Function, Tensors, torch_only
 
 
 def _trace(

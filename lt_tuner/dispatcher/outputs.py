@@ -6,7 +6,8 @@ import torch
 
 from lt_tuner.adapters import pytorch
 from lt_tuner.errors import InputError
-from lt_tuner.ops.call import Call, Tensors, check_tensors
+from lt_tuner.formats.arguments import check_tensors
+from lt_tuner.ops.call import Call, Tensors
 
 
 def takes_directly(out: torch.Tensor, call: Call, tensors: Tensors) -> bool:

@@ -10,7 +10,7 @@ from lt_tuner.adapters.pytorch import autocast_dtype
 from lt_tuner.dispatcher import operators  # noqa: F401 (for torch.compile)
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.errors import InputError
-from lt_tuner.formats.k_quant import row_ranges
+from lt_tuner.formats.blocks import row_ranges
 from lt_tuner.formats.spec import HALVES
 from lt_tuner.nn.decoded_weight import DecodedWeight
 from lt_tuner.nn.packed import PackedModule

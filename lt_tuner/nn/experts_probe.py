@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lt_tuner.adapters.pytorch import autocast_off
-from lt_tuner.ops.fused.operands import combined
+from lt_tuner.ops.product import combined
 
 # From where an activation bends to beyond any cap or clamp.
 _SIZES = (0.1, 1.0, 3.0, 30.0, 1e6)

@@ -7,12 +7,12 @@ import torch
 
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.errors import InputError
+from lt_tuner.formats.arguments import check_tensors, check_together
 from lt_tuner.formats.fp8.scale_grid import decoded
 from lt_tuner.formats.spec import HALVES
 from lt_tuner.nn.experts import gate_of
 from lt_tuner.nn.linear import FP8Linear
 from lt_tuner.nn.packed import PackedModule
-from lt_tuner.ops.call import check_tensors, check_together
 from lt_tuner.ops.experts.call import EXPERTS, check_matrices, scale_mode_of
 from lt_tuner.ops.experts.operands import grid_shape
 

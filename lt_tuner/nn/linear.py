@@ -5,8 +5,10 @@ from typing import Any, ClassVar
 import torch
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.arguments import check_tensors, check_together
+from lt_tuner.formats.blocks import row_ranges
 from lt_tuner.formats.fp8.scale_grid import decoded
-from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight, row_ranges
+from lt_tuner.formats.k_quant import KQuantWeight, Q6KWeight
 from lt_tuner.formats.nvfp4 import codec as nvfp4
 from lt_tuner.formats.q4k import format as q4k
 from lt_tuner.formats.q4k.fit import fit_blocks
@@ -15,7 +17,7 @@ from lt_tuner.formats.q6k import format as q6k
 from lt_tuner.formats.spec import HALVES
 from lt_tuner.nn.base import QuantizedLinear, multiply
 from lt_tuner.nn.packed import PackedModule
-from lt_tuner.ops.call import Function, check_tensors, check_together
+from lt_tuner.ops.call import Function
 from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR, scale_mode_of
 from lt_tuner.ops.quantized.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
 

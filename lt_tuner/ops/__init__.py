@@ -6,35 +6,18 @@ from lt_tuner.ops.base import Operation
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.cumsum.op import Cumsum
 from lt_tuner.ops.experts.op import Experts
-from lt_tuner.ops.fp8_linear.op import Fp8Linear, W8A16Linear
 from lt_tuner.ops.fused.op import FusedProduct
 from lt_tuner.ops.grouped.op import GroupedMatmul
 from lt_tuner.ops.matmul.aten import WITH_AN_ADDEND, unrouted
 from lt_tuner.ops.matmul.op import Matmul
 from lt_tuner.ops.nvfp4_gemv.op import Nvfp4Gemv
-from lt_tuner.ops.quantized.op import Nvfp4DualGemm, Nvfp4Linear, Nvfp4Matmul, Q4KLinear, Q6KLinear
+from lt_tuner.ops.quantized.op import quantized_operations
 from lt_tuner.ops.scaled_matmul.op import ScaledMatmul
+from lt_tuner.problems.rules import FUSED
 
-_ALL = (
-    Matmul,
-    ScaledMatmul,
-    Nvfp4Gemv,
-    Cumsum,
-    Q4KLinear,
-    Q6KLinear,
-    Nvfp4Linear,
-    Nvfp4Matmul,
-    Nvfp4DualGemm,
-    Fp8Linear,
-    W8A16Linear,
-    Experts,
-    GroupedMatmul,
-)
-OPERATIONS: dict[str, Operation] = {kind.name: kind() for kind in _ALL}
-OPERATIONS |= {
-    each.name: each
-    for each in map(FusedProduct, (Matmul(), W8A16Linear(), Q4KLinear(), Q6KLinear(), Nvfp4Linear()))
-}
+_PRODUCTS = (Matmul(), ScaledMatmul(), Nvfp4Gemv(), *quantized_operations(), GroupedMatmul())
+_FUSED = (FusedProduct(each) for each in _PRODUCTS if each.name in FUSED)
+OPERATIONS: dict[str, Operation] = {each.name: each for each in (*_PRODUCTS, *_FUSED, Experts(), Cumsum())}
 
 # torch's operators that a function of ours computes, and then all of those that multiply with cuBLASLt.
 ATEN_EQUIVALENTS = {name: translate for each in OPERATIONS.values() for name, translate in each.aten.items()}

@@ -1,6 +1,6 @@
 """A public function's arguments, understood."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache, partial
@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.spec import Spec
 from lt_tuner.problems import Problem
 from lt_tuner.problems.problem import ACTIVATIONS
 from lt_tuner.solvers.base import Bindings, Operands
@@ -74,8 +75,8 @@ class Call:
     composed: Callable[..., torch.Tensor] | None = None
     parts: tuple[Problem, ...] = ()
 
-    # (matmul, *tensors) -> result, where torch's way is made of plain products. The dispatcher runs it in place
-    # of `through_torch`, with a `matmul` that is guarded against cuBLASLt's faults.
+    # (matmul, *tensors) -> result, where torch's way is made of plain products. The dispatcher runs it in
+    # place of `through_torch`, with a `matmul` that is guarded against cuBLASLt's faults.
     from_matmuls: Callable[..., torch.Tensor] | None = None
 
     # If not, it is neither a hit nor a miss: only its parts count, or it is one of torch's own calls, which
@@ -124,7 +125,7 @@ def fallback(compute: Callable[..., torch.Tensor]) -> dict[str, Any]:
 
 @cache
 def torch_only(function: Function) -> Function:
-    """The same function, never tuned or counted. The dispatcher still keeps it from cuBLASLt's split-K bug."""
+    """Returns the same function, never tuned or counted, but still guarded against cuBLASLt's faults."""
 
     def composed(compose: Callable[..., torch.Tensor], dispatch: Dispatch, *tensors: torch.Tensor) -> Any:
         return compose(lambda part, *others: dispatch(torch_only(part), *others), *tensors)
@@ -141,12 +142,6 @@ def torch_only(function: Function) -> Function:
     return replace(function, describe=describe)
 
 
-def check_tensors(names: str, values: Sequence[object]) -> None:
-    for name, value in zip(names.split(), values, strict=False):
-        if not isinstance(value, torch.Tensor):
-            raise InputError(f"{name} must be a tensor, not {type(value).__name__}")
-
-
 def check_product_options(activation: object, out_dtype: object) -> None:
     if activation not in ACTIVATIONS:
         *others, last = map(repr, ACTIVATIONS)
@@ -159,18 +154,16 @@ def check_out_dtype(out_dtype: object) -> None:
         raise InputError(f"out_dtype must be a torch.dtype, not {out_dtype!r}")
 
 
-def is_ordinary(tensors: Tensors) -> bool:
-    """Whether all are strided tensors of known sizes on one device."""
-    return all(
-        tensor.layout == torch.strided
-        and not tensor.is_nested
-        and tensor.device == tensors[0].device
-        and all(type(size) is int for size in tensor.shape)
-        for tensor in tensors
-    )
+def named(specs: Mapping[str, Spec], numbers: Collection[str], tensors: Tensors) -> Operands:
+    """Pairs a call's tensors with its operands' names, leaving out the operands that are `numbers`."""
+    return dict(zip((name for name in specs if name not in numbers), tensors, strict=True))
 
 
-def check_together(op: str, tensors: Tensors) -> None:
-    if not is_ordinary(tensors):
-        places = sorted({str(tensor.device) for tensor in tensors})
-        raise InputError(f"{op} takes dense tensors on one device; these are on {' and '.join(places)}")
+def in_shapes_of(specs: Mapping[str, Spec], numbers: Collection[str], *tensors: torch.Tensor) -> Operands:
+    """Returns the operands in their specs' shapes, with bytes viewed as their specs' types."""
+    return {
+        name: (each.view(specs[name].dtype) if specs[name].dtype.itemsize == 1 else each).reshape(
+            specs[name].shape
+        )
+        for name, each in named(specs, numbers, tensors).items()
+    }

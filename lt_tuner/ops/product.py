@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats import e2m1
+from lt_tuner.formats.blocks import BLOCK_ELEMENTS, Ranges, blocks, slices
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.ops.base import Gate, Operation
-from lt_tuner.ops.blocks import BLOCK_ELEMENTS, Ranges, blocks, slices
 from lt_tuner.ops.product_data import Block, Data, gate_data
 from lt_tuner.problems.problem import FP4, Problem, bias_dtype
 from lt_tuner.solvers.base import Operands
@@ -31,14 +31,17 @@ def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
     return gelu(values, approximate="tanh")
 
 
-def fill_scales(scales: torch.Tensor, size: float, data: Data, generator: torch.Generator) -> None:
-    """From `size` to twice that."""
-    values = torch.empty(scales.shape, dtype=torch.float32, device=scales.device)
-    if data.whole:
-        values.random_(1, 3, generator=generator)
-    else:
-        values.uniform_(1, 2, generator=generator)
-    scales.copy_(values.mul_(size))
+def combined(
+    products: Sequence[torch.Tensor], glu: str | None, residual: torch.Tensor | None
+) -> torch.Tensor:
+    """Returns one product, or `glu(gate projection) * up projection` of two, plus any residual."""
+    first = products[0]
+    if glu is None:
+        return first if residual is None else first + residual
+    opened = (
+        F.silu(first) if glu == "silu" else F.gelu(first, approximate="none" if glu == "gelu" else "tanh")
+    )
+    return opened * products[1] if residual is None else torch.addcmul(residual, opened, products[1])
 
 
 def fill_bias(data: Data, operands: Operands, generator: torch.Generator) -> None:
@@ -117,7 +120,7 @@ class ProductOperation(Operation):
 
     def factors_of_b(self, operands: Operands) -> torch.Tensor:
         """A view of floating-point values to which all of b is proportional."""
-        return next(operands[name] for name in ("alpha_b", "scale_b", "b") if name in operands)
+        return operands["b"]
 
     def factor(self, problem: Problem, operands: Operands, side: str, at: Ranges) -> torch.Tensor:
         """A (batch, rows, K) block of a or of b.T, in float64."""

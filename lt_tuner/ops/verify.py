@@ -2,9 +2,9 @@
 
 import torch
 
+from lt_tuner.formats.blocks import BLOCK_ELEMENTS
 from lt_tuner.formats.spec import Spec
 from lt_tuner.ops.base import Gate, Operation
-from lt_tuner.ops.blocks import BLOCK_ELEMENTS
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Operands, Plan
 from lt_tuner.store.record import Reason, Rejection

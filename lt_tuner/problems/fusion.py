@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
-from lt_tuner.problems.problem import FP4, FP8, Problem
+from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
+from lt_tuner.problems.problem import Problem
 
 GATES = (None, "silu", "gelu", "gelu_tanh")  # as fusion.cuh has them
 MOST_MATRICES = 4
@@ -99,6 +100,6 @@ def objection(problem: Problem) -> str | None:
         return "it takes and gives fp16 or bf16"
     if problem.layout != "nt" or problem.activation:
         return "it takes layout nt, and no epilogue but a bias"
-    if problem.k % (multiple := 64 if problem.dtype_b == FP4 else 16 if problem.dtype_b in FP8 else 1):
-        return f"K must be a multiple of {multiple}"
+    if (format := SPEC_OF_SCALE_MODE.get(problem.scale_mode)) and problem.k % format.skinny_k:
+        return f"K must be a multiple of {format.skinny_k}"
     return None

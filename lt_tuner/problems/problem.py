@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
+
 BITS = {
     "fp16": 16,
     "bf16": 16,
@@ -17,7 +19,7 @@ BITS = {
 }
 FP4 = "fp4_e2m1"
 FP8 = ("fp8_e4m3", "fp8_e5m2")
-SCALE_MODES = ("none", "tensor", "row", "1x128", "128x128", "mxfp8", "nvfp4", "q4_k", "q6_k")
+SCALE_MODES = ("none", "mxfp8", *SPEC_OF_SCALE_MODE)
 
 
 class Epilogue(NamedTuple):
@@ -122,7 +124,7 @@ def storage_dtype(dtype: str) -> str:
 
 def bias_dtype(problem: Problem) -> str:
     """cuBLASLt reads a bias in the output's type, but as bf16 where scaled operands give fp32."""
-    return "bf16" if problem.scale_mode != "none" and problem.out_dtype == "fp32" else problem.out_dtype
+    return "bf16" if problem.dtype in (*FP8, FP4) and problem.out_dtype == "fp32" else problem.out_dtype
 
 
 def canonical_layout(layout: str, m: int, n: int, k: int) -> str:

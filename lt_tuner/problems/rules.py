@@ -7,6 +7,7 @@ from math import prod
 
 from lt_tuner.errors import InputError, quoted
 from lt_tuner.problems import experts, fusion, spelling
+from lt_tuner.problems.formats import FORMAT_SPECS, SPEC_OF_SCALE_MODE, FormatSpec
 from lt_tuner.problems.limits import MAX_RANGE_M, MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import (
     BITS,
@@ -36,7 +37,7 @@ SCAN_OUTPUTS = {
     "int32": ("int64", "int32"),
     "int64": ("int64",),
 }
-FP8_LINEAR_MODES = ("tensor", "row", "128x128")
+FP8_LINEAR_MODES = FORMAT_SPECS["fp8"].scale_modes
 _SCALED_OPERANDS = (*FP8, "fp4_e2m1")
 
 
@@ -143,16 +144,19 @@ def _objection(problem: Problem, batch_invariant: bool) -> str | None:
     return None
 
 
-def quantised_problem(
+def quantized_problem(
     op: str,
-    m: int,
-    n: int,
-    k: int,
+    sizes: Sequence[int],
     dtype: str,
+    scale_mode: str,
     batch: int = 1,
     has_bias: bool = False,
     scale_layout: str = "plain",
 ) -> Problem:
+    """Returns a product with quantised weights, whose format follows from the scale mode."""
+    m, n, k = sizes
+    if scale_mode in FP8_LINEAR_MODES and grid_shapes(scale_mode, (m, n, k))[1] == (1, 1):
+        scale_mode = "tensor"
     return Problem(
         op=op,
         m=m,
@@ -160,21 +164,13 @@ def quantised_problem(
         k=k,
         batch=batch,
         dtype=dtype,
-        dtype_b=RULES[op].implied.get("dtype_b", FP4),
+        dtype_b=SPEC_OF_SCALE_MODE[scale_mode].dtype,
         out_dtype="fp16" if dtype == FP4 else dtype,
         layout="nt",
         epilogue="bias" if has_bias else "none",
-        scale_mode=RULES[op].implied.get("scale_mode", "nvfp4"),
+        scale_mode=scale_mode,
         scale_layout=scale_layout,
     )
-
-
-def fp8_linear_problem(
-    op: str, m: int, n: int, k: int, dtype: str, has_bias: bool, scale_mode: str
-) -> Problem:
-    _, grid = grid_shapes(scale_mode, (m, n, k))
-    problem = quantised_problem(op, m, n, k, dtype, has_bias=has_bias)
-    return replace(problem, dtype_b="fp8_e4m3", scale_mode="tensor" if grid == (1, 1) else scale_mode)
 
 
 def scan_problem(outer: int, length: int, inner: int, dtype: str, out_dtype: str) -> Problem:
@@ -203,38 +199,24 @@ def _cumsum(sizes: Sequence[int], options: ProblemOptions) -> Problem:
 def _nvfp4_gemv(sizes: Sequence[int], options: ProblemOptions) -> Problem:
     if len(sizes) < 2 or tuple(sizes[1:-1]) not in ((), (1,)):
         raise InputError("nvfp4_gemv takes a shape MxK or Mx1xK, and the number of matrices as its batch")
-    m, k, batch = sizes[0], sizes[-1], _batch(options)
-    _check_sizes(m, k, batch)
-    problem = quantised_problem(
-        "nvfp4_gemv", m, 1, k, FP4, batch, scale_layout=_nvfp4_scale_layout(k, options)
-    )
-    return _with_nothing_ignored(problem, options)
+    return _quantized(FORMAT_SPECS["nvfp4"], "nvfp4_gemv", (sizes[0], 1, sizes[-1]), options)
 
 
-def _quantised(op: str, sizes: Sequence[int], options: ProblemOptions) -> Problem:
-    m, n, k = _three(sizes)
-    batch, scale_layout = 1, "plain"
-    if "scale_mode" not in RULES[op].implied:
-        batch, scale_layout = _batch(options), _nvfp4_scale_layout(k, options)
-    elif k % 256:
-        raise InputError(
-            f"{RULES[op].implied['scale_mode'].upper()} has blocks of 256 values along K, so K cannot be {k}"
-        )
-    _check_sizes(m, n, k, batch)
-    problem = quantised_problem(
-        op, m, n, k, _x_dtype(op, options), batch, _has_bias(op, options), scale_layout
-    )
-    return _with_nothing_ignored(problem, options)
-
-
-def _fp8_linear(op: str, sizes: Sequence[int], options: ProblemOptions) -> Problem:
-    m, n, k = _three(sizes)
-    _check_sizes(m, n, k)
-    mode = _given(options.scale_mode, spelling.parse_scale_mode, "tensor")
-    if mode not in FP8_LINEAR_MODES:
-        raise InputError(f"{op} takes the scale modes {', '.join(FP8_LINEAR_MODES)}, not {mode}")
-    problem = fp8_linear_problem(op, m, n, k, _x_dtype(op, options), _has_bias(op, options), mode)
-    return _with_nothing_ignored(problem, replace(options, scale_mode=None))
+def _quantized(format: FormatSpec, op: str, sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    if (k := _three(sizes)[2]) % format.block:
+        raise InputError(f"{format.title} has blocks of {format.block} values along K, so K cannot be {k}")
+    mode, batch, layout = format.scale_modes[0], 1, "plain"
+    if format.has_tiles:
+        batch, layout = _batch(options), _given(options.scale_layout, spelling.parse_scale_layout, layout)
+    if len(format.scale_modes) > 1:
+        mode = _given(options.scale_mode, spelling.parse_scale_mode, mode)
+        options = replace(options, scale_mode=None)
+    if mode not in format.scale_modes:
+        raise InputError(f"{op} takes the scale modes {', '.join(format.scale_modes)}, not {mode}")
+    _check_sizes(*sizes, batch)
+    dtype = _x_dtype(op, options)
+    has_bias = dtype != FP4 and _given(options.epilogue, spelling.parse_epilogue, "none") == "bias"
+    return _with_nothing_ignored(quantized_problem(op, sizes, dtype, mode, batch, has_bias, layout), options)
 
 
 def _fused(single: str, sizes: Sequence[int], options: ProblemOptions) -> Problem:
@@ -293,18 +275,6 @@ def _x_dtype(op: str, options: ProblemOptions) -> str:
     if dtype not in RULES[op].x_dtypes:
         raise InputError(f"{op} takes activations in {' or '.join(RULES[op].x_dtypes)}, not {dtype}")
     return dtype
-
-
-def _has_bias(op: str, options: ProblemOptions) -> bool:
-    return (
-        FP4 not in RULES[op].x_dtypes and _given(options.epilogue, spelling.parse_epilogue, "none") == "bias"
-    )
-
-
-def _nvfp4_scale_layout(k: int, options: ProblemOptions) -> str:
-    if k % 16:
-        raise InputError(f"NVFP4 has a scale for each 16 values along K, so K cannot be {k}")
-    return _given(options.scale_layout, spelling.parse_scale_layout, "plain")
 
 
 def _three(sizes: Sequence[int]) -> Sequence[int]:
@@ -416,34 +386,37 @@ def _fast_accum(options: ProblemOptions) -> bool:
     return options.fast_accum is not None and spelling.parse_switch("fast_accum", options.fast_accum)
 
 
-def _quantised_rule(op: str, aliases: str, *x_dtypes: str, **implied: str) -> dict[str, Rule]:
-    return {op: Rule(partial(_quantised, op), aliases, x_dtypes=x_dtypes, implied=implied)}
+def _linear_rule(format: FormatSpec, op: str) -> Rule:
+    # No option spells a block format's type or scale mode.
+    implied = {"dtype_b": format.dtype, "scale_mode": format.scale_modes[0]}
+    # "fp8" and "nvfp4" alone would not say which of the format's operations is meant.
+    alias = "" if op == format.op and (format.plain_op or format.has_tiles) else op.removesuffix("_linear")
+    return Rule(
+        partial(_quantized, format, op),
+        spelling.squeeze(alias),
+        x_dtypes=format.x_dtypes,
+        implied=implied if len(format.scale_modes) == 1 else {},
+    )
+
+
+def _nvfp4_rule(op: str, aliases: str) -> Rule:
+    return Rule(partial(_quantized, FORMAT_SPECS["nvfp4"], op), aliases, x_dtypes=(FP4,))
 
 
 RULES = {
     "matmul": Rule(_matmul, "mm bmm gemm", is_dense=True),
     "linear": Rule(partial(_matmul, layout="nt"), "gemv", layout="nt"),
     "scaled_matmul": Rule(_scaled_matmul, "scaledmm", x_dtypes=_SCALED_OPERANDS),
-    "nvfp4_gemv": Rule(_nvfp4_gemv, has_tokens=False),
+    "nvfp4_gemv": Rule(_nvfp4_gemv, has_tokens=False, x_dtypes=(FP4,)),
     "cumsum": Rule(_cumsum, "scan prefixsum", is_scan=True, has_tokens=False, implied={"layout": ""}),
-    **_quantised_rule("q4k_linear", "q4k", "fp16", "bf16", "fp32", dtype_b="int4", scale_mode="q4_k"),
-    **_quantised_rule("q6k_linear", "q6k", "fp16", "bf16", "fp32", dtype_b="int6", scale_mode="q6_k"),
-    **_quantised_rule("nvfp4_linear", "", "fp16", "bf16"),
-    **_quantised_rule("nvfp4_matmul", "nvfp4gemm", FP4),
-    **_quantised_rule("nvfp4_dual_gemm", "dualgemm", FP4),
-    "fp8_linear": Rule(partial(_fp8_linear, "fp8_linear"), x_dtypes=("fp16", "bf16")),
-    "w8a16_linear": Rule(partial(_fp8_linear, "w8a16_linear"), "w8a16", x_dtypes=("fp16", "bf16")),
+    **{op: _linear_rule(each, op) for each in FORMAT_SPECS.values() for op in each.ops},
+    "nvfp4_matmul": _nvfp4_rule("nvfp4_matmul", "nvfp4gemm"),
+    "nvfp4_dual_gemm": _nvfp4_rule("nvfp4_dual_gemm", "dualgemm"),
     "experts": Rule(_experts, "moe", x_dtypes=("fp16", "bf16"), has_experts=True, has_top_k=True),
     "grouped_matmul": Rule(_grouped_matmul, "groupedmm", x_dtypes=("fp16", "bf16"), has_experts=True),
 }
 # An operation -> the one that fuses its products. So few rows of x are never quantised.
-FUSED = {
-    "matmul": "fused_linear",
-    "w8a16_linear": "fused_fp8_linear",
-    "q4k_linear": "fused_q4k_linear",
-    "q6k_linear": "fused_q6k_linear",
-    "nvfp4_linear": "fused_nvfp4_linear",
-}
+FUSED = {"matmul": "fused_linear"} | {each.ops[-1]: each.fused_op for each in FORMAT_SPECS.values()}
 RULES |= {
     fused: Rule(
         partial(_fused, "linear" if single == "matmul" else single),

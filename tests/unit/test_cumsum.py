@@ -7,7 +7,7 @@ from lt_tuner import InputError, dispatcher
 from lt_tuner.dispatcher import plans
 from lt_tuner.dispatcher.core import Dispatcher
 from lt_tuner.errors import CudaError, LtTunerWarning, MissError
-from lt_tuner.ops import blocks
+from lt_tuner.formats import blocks
 from lt_tuner.ops.call import Miss
 from lt_tuner.ops.cumsum import op as cumsum
 from lt_tuner.solvers.base import ListedSpace, Plan, Solver

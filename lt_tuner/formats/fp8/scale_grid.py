@@ -3,7 +3,6 @@
 import torch
 
 from lt_tuner.formats.spec import Spec
-from lt_tuner.ops.blocks import Ranges
 from lt_tuner.problems.problem import FP8, Problem, round_up
 from lt_tuner.problems.scale_modes import BLOCKS, BLOCKWISE, grid_shapes
 from lt_tuner.solvers.base import Bindings
@@ -46,17 +45,3 @@ def grid_constants(problem: Problem, bindings: Bindings, name: str) -> tuple[int
         *(stride * spec.dtype.itemsize * (size > 1) for size, stride in strides),
         SCALE_DTYPES.index(spec.dtype),
     )
-
-
-def spread(grid: torch.Tensor, mode: str, name: str, at: Ranges) -> torch.Tensor:
-    """The scale of each value in a (rows, K) block."""
-    rows, ks = (
-        torch.arange(part.start, part.stop, device=grid.device) // size
-        for part, size in zip(at[1:], BLOCKS[mode][_SIDES.index(name)], strict=True)
-    )
-    return grid.float()[rows[:, None], ks]
-
-
-def decoded(codes: torch.Tensor, grid: torch.Tensor, mode: str, rows: slice) -> torch.Tensor:
-    """Those rows of one matrix of weights, in fp32."""
-    return codes[rows].float() * spread(grid, mode, "scale_b", (slice(0, 1), rows, slice(0, codes.shape[1])))

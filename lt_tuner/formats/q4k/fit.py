@@ -2,7 +2,7 @@
 
 import torch
 
-from lt_tuner.formats.q4k import format as q4k
+from lt_tuner.formats.q4k.blocks import BLOCK, GROUP, write_blocks
 
 _TOP_CODE, _TOP_FACTOR = 15, 63
 # How many steps a group's range is first cut into. More than 15 clips its ends to serve the rest better.
@@ -11,12 +11,12 @@ _SMALLEST_FP16 = 2.0**-24
 
 
 def fit_blocks(weights: torch.Tensor) -> torch.Tensor:
-    """fp32 (rows, K) as bytes (rows, K / 256, 144)."""
-    groups = weights.unflatten(-1, (-1, q4k.BLOCK // q4k.GROUP, q4k.GROUP))
+    """Quantises fp32 (rows, K) to bytes (rows, K / 256, 144)."""
+    groups = weights.unflatten(-1, (-1, BLOCK // GROUP, GROUP))
     scales, mins = _best_line(groups)
     (d, scales), (dmin, mins) = _six_bits(scales[..., 0]), _six_bits(mins[..., 0])
     codes = _nearest_codes(groups, (d * scales)[..., None], (dmin * mins)[..., None])
-    return q4k.write_blocks(d.half(), dmin.half(), scales.byte(), mins.byte(), codes.byte())
+    return write_blocks(d.half(), dmin.half(), scales.byte(), mins.byte(), codes.byte())
 
 
 def _nearest_codes(groups: torch.Tensor, scales: torch.Tensor, mins: torch.Tensor) -> torch.Tensor:
@@ -24,7 +24,7 @@ def _nearest_codes(groups: torch.Tensor, scales: torch.Tensor, mins: torch.Tenso
 
 
 def _best_line(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each group's scale and min, neither negative: the best least-squares fit to a few trial roundings."""
+    """Returns each group's scale and min, neither negative, by least squares over a few trial roundings."""
 
     def error(scales: torch.Tensor, mins: torch.Tensor) -> torch.Tensor:
         return (_nearest_codes(groups, scales, mins) * scales - mins - groups).square_().sum(-1, keepdim=True)
@@ -48,7 +48,7 @@ def _best_line(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _six_bits(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """An fp16 unit for each block, and the values as multiples of it."""
+    """Returns an fp16 unit for each block, and the values as multiples of it."""
     # Small weights have a subnormal unit, which to round down would clip them, or flush them to zero.
     unit = values.amax(-1, keepdim=True) / _TOP_FACTOR
     unit = (unit / _SMALLEST_FP16).ceil_().mul_(_SMALLEST_FP16).half().float()

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from lt_tuner.formats.q4k.format import BLOCK, STEP
+from lt_tuner.formats.base import STEP, Packed, Tensors, fill_scales
+from lt_tuner.formats.ggml import GgmlFormat, halves_in
 from lt_tuner.formats.spec import Spec
+from lt_tuner.problems.formats import FORMAT_SPECS
 
-NAME = "Q6_K"
-BLOCK_BYTES, GROUP = 210, 16
-MIDDLE_CODE = 32
+BLOCK, GROUP, MIDDLE_CODE = 256, 16, 32
 
 
 class Groups(NamedTuple):
@@ -21,46 +21,64 @@ class Groups(NamedTuple):
     scales: torch.Tensor  # integers (rows, groups, 1)
     d: torch.Tensor  # fp16 (rows, groups, 1)
 
-    def weights(self, dtype: torch.dtype) -> torch.Tensor:
-        return self.codes.to(dtype).sub_(MIDDLE_CODE).mul_(self.d.to(dtype) * self.scales).flatten(1)
 
-    def bounds(self) -> torch.Tensor:
-        return MIDDLE_CODE * (self.d.float() * self.scales).abs()
+class Q6K(GgmlFormat):
+    decoder, bits, step_bytes, solver = "Q6K", 6, 112, "four_bit"
+    block_bytes = 210
+
+    def packed_specs(self, n: int, k: int) -> tuple[Spec, Spec]:
+        """Each two scales come with a copy of `d`."""
+        return Spec.dense((k // STEP, n, 48), torch.int16), Spec.dense((k // STEP, n, 8), torch.int16)
+
+    def repack(self, blocks: torch.Tensor) -> Tensors:
+        low, high, scales, d = blocks.split([128, 64, 16, 2], -1)
+        low, high = low.unflatten(-1, (2, 64)), high.unflatten(-1, (2, 32))
+        tops = torch.cat([high >> shift & 3 for shift in (0, 2, 4, 6)], -1)
+        codes = torch.cat([low & 15, low >> 4], -1) | tops << 4
+        groups = Groups(
+            codes.flatten(1).unflatten(1, (-1, GROUP)),
+            *(
+                each.flatten(1)[..., None]
+                for each in (scales.view(torch.int8), halves_in(d).expand_as(scales))
+            ),
+        )
+        return *_pack(groups), MIDDLE_CODE * groups.d.float() * groups.scales
+
+    def blocks_of(self, packed: Packed, rows: slice) -> torch.Tensor:
+        groups = _unpack(packed.codes[:, rows], packed.scales[:, rows])
+        codes = groups.codes.byte().flatten(1).unflatten(1, (-1, 2, 4, 32))
+        low, high = codes & 15, (codes >> 4).unbind(-2)
+        fields = [
+            (low[..., :2, :] | low[..., 2:, :] << 4).flatten(2),
+            (high[0] | high[1] << 2 | high[2] << 4 | high[3] << 6).flatten(2),
+            groups.scales.char().view(torch.uint8).flatten(1).unflatten(1, (-1, BLOCK // GROUP)),
+            groups.d[:, :: BLOCK // GROUP].clone(memory_format=torch.contiguous_format).view(torch.uint8),
+        ]
+        return torch.cat(fields, -1)
+
+    def values(self, codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        groups = _unpack(codes, scales)
+        return groups.codes.to(dtype).sub_(MIDDLE_CODE).mul_(groups.d.to(dtype) * groups.scales).flatten(1)
+
+    def test_chunk(self, values: torch.Tensor, exact: bool, generator: torch.Generator) -> Tensors:
+        values = values.unflatten(1, (-1, BLOCK // GROUP, GROUP))
+        sizes, signs = (values.new_empty((*values.shape[:3], 1)) for _ in range(2))
+        fill_scales(sizes, 0.5 if exact else 2**-4, exact, generator)
+        signs.random_(2, generator=generator).mul_(2).sub_(1)
+        # A size is d times an int8, and d takes another share of it in each block.
+        d = 2 ** values.new_empty((*values.shape[:2], 1, 1)).random_(-6, 0, generator=generator)
+        if not exact:
+            values, d = values * 10, (1 + d) * 2**-10
+        drawn = (values * signs + MIDDLE_CODE).round_().clamp_(0, 63)
+        fields = drawn, (signs * sizes / d).trunc_(), d.half().expand_as(sizes)
+        return _pack(Groups(*(each.flatten(1, 2) for each in fields)))
+
+    def factors(self, scales: torch.Tensor) -> torch.Tensor:
+        return scales.view(torch.float16)[..., 1::2]  # d
 
 
-def read_blocks(blocks: torch.Tensor) -> Groups:
-    """From bytes (rows, blocks, 210)."""
-    low, high, scales, d = blocks.split([128, 64, 16, 2], -1)
-    low, high = low.unflatten(-1, (2, 64)), high.unflatten(-1, (2, 32))
-    tops = torch.cat([high >> shift & 3 for shift in (0, 2, 4, 6)], -1)
-    codes = torch.cat([low & 15, low >> 4], -1) | tops << 4
-    d = d.clone(memory_format=torch.contiguous_format).view(torch.float16).expand_as(scales)
-    return Groups(
-        codes.flatten(1).unflatten(1, (-1, GROUP)),
-        *(each.flatten(1)[..., None] for each in (scales.view(torch.int8), d)),
-    )
-
-
-def write_blocks(groups: Groups) -> torch.Tensor:
-    """The inverse of `read_blocks`."""
-    codes = groups.codes.byte().flatten(1).unflatten(1, (-1, 2, 4, 32))
-    low, high = codes & 15, (codes >> 4).unbind(-2)
-    fields = [
-        (low[..., :2, :] | low[..., 2:, :] << 4).flatten(2),
-        (high[0] | high[1] << 2 | high[2] << 4 | high[3] << 6).flatten(2),
-        groups.scales.char().view(torch.uint8).flatten(1).unflatten(1, (-1, BLOCK // GROUP)),
-        groups.d[:, :: BLOCK // GROUP].clone(memory_format=torch.contiguous_format).view(torch.uint8),
-    ]
-    return torch.cat(fields, -1)
-
-
-def packed_specs(n: int, k: int) -> tuple[Spec, Spec]:
-    """Of the codes, and of the scales with a copy of `d` for each two. A step's rows lie together."""
-    return Spec.dense((k // STEP, n, 48), torch.int16), Spec.dense((k // STEP, n, 8), torch.int16)
-
-
-def pack(groups: Groups) -> tuple[torch.Tensor, torch.Tensor]:
-    """A group is three pairs of 16 bits, as decoders.cuh reads them. The thirds end a step's row."""
+def _pack(groups: Groups) -> tuple[torch.Tensor, torch.Tensor]:
+    """A group is three pairs of 16 bits, as decoder.cuh reads them. The thirds end a step's row."""
     steps = (-1, STEP // GROUP)
     a, b, c, d = groups.codes.short().unflatten(1, steps).unflatten(-1, (2, 4, 2)).unbind(-2)
     (c0, c1), (d0, d1) = c.unbind(-2), (d >> 4).unbind(-2)
@@ -70,8 +88,8 @@ def pack(groups: Groups) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.cat(codes, -1).transpose(0, 1), scales.transpose(0, 1)
 
 
-def unpack(codes: torch.Tensor, scales: torch.Tensor) -> Groups:
-    """The inverse of `pack`, for any range of steps and rows."""
+def _unpack(codes: torch.Tensor, scales: torch.Tensor) -> Groups:
+    """Undoes `_pack`, for any range of steps and rows."""
     own, third = (each.unflatten(-1, (8, -1, 2)) for each in codes.transpose(0, 1).split([32, 16], -1))
     shared, tops = (torch.cat([third >> bit for bit in bits], -2) for bits in ((0, 6), (8, 10)))
     values = torch.stack([own, own >> 6, shared, own >> 12 & 15 | tops & 48], -2) & 63
@@ -81,3 +99,6 @@ def unpack(codes: torch.Tensor, scales: torch.Tensor) -> Groups:
         torch.stack([both << 8 >> 8, both >> 8], -1).flatten(1)[..., None],
         torch.stack([d, d], -1).view(torch.float16).flatten(1)[..., None],
     )
+
+
+FORMAT = Q6K(FORMAT_SPECS["q6k"])

@@ -12,10 +12,11 @@ from torch.fx import Graph, Node, map_arg
 from lt_tuner.adapters import pytorch
 from lt_tuner.dispatcher import end_of_k
 from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.formats.arguments import is_ordinary
 from lt_tuner.formats.spec import DTYPE_NAMES
 from lt_tuner.integrations.inductor.nodes import aten, value_of
 from lt_tuner.ops import ATEN_PRODUCTS, from_aten
-from lt_tuner.ops.call import is_ordinary, torch_only
+from lt_tuner.ops.call import torch_only
 from lt_tuner.ops.geometry import has_far_rows
 from lt_tuner.problems import Problem
 
@@ -63,7 +64,7 @@ def _run(name: str, *arguments: Any, **keywords: Any) -> torch.Tensor:
 
 def _twin(operator: Any) -> Any:
     own = f"guarded_{operator.__name__.replace('.', '_')}"
-    schema = str(operator._schema)
+    schema = str(pytorch.schema_of(operator))
     _library.define(own + schema[schema.index("(") :], tags=[torch.Tag.flexible_layout])
     run = pytorch.never_compiled(partial(_run, operator.overloadpacket.__name__))
     _library.impl(own, run, "CompositeExplicitAutograd")

@@ -8,8 +8,9 @@ from typing import SupportsIndex
 import torch
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.arguments import check_tensors, is_ordinary
 from lt_tuner.formats.spec import DTYPE_NAMES
-from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_out_dtype, check_tensors, is_ordinary
+from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_out_dtype
 from lt_tuner.problems.rules import SCAN_OUTPUTS, scan_problem
 
 _NARROW = (torch.float16, torch.bfloat16)

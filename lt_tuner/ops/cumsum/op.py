@@ -7,10 +7,10 @@ from math import sqrt
 
 import torch
 
+from lt_tuner.formats.blocks import BLOCK_ELEMENTS, slices
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.ops import scripts
 from lt_tuner.ops.base import Gate, Operation
-from lt_tuner.ops.blocks import BLOCK_ELEMENTS, slices
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.cumsum.call import CUMSUM
 from lt_tuner.ops.cumsum.scan import ScanSolver

@@ -6,9 +6,10 @@ from math import prod
 import torch
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.arguments import check_tensors, check_together
 from lt_tuner.formats.fp8.scale_grid import SCALE_DTYPES
 from lt_tuner.formats.spec import DTYPE_NAMES, HALVES, Spec
-from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_tensors, check_together, fallback
+from lt_tuner.ops.call import Call, Function, Miss, Tensors, fallback
 from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.experts.operands import grid_shape, operand_specs
 from lt_tuner.ops.grouped.call import INDEX_DTYPES

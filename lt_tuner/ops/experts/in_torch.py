@@ -3,11 +3,11 @@
 import torch
 
 from lt_tuner.adapters.pytorch import autocast_off
-from lt_tuner.formats.fp8.scale_grid import decoded
+from lt_tuner.formats.table import FORMATS
 from lt_tuner.ops.call import Matmul
-from lt_tuner.ops.experts.operands import grid_shape
-from lt_tuner.ops.fused.operands import combined
 from lt_tuner.ops.groups import group_by_group, grouped_product
+from lt_tuner.ops.product import combined
+from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
 
 
 def layer(
@@ -29,11 +29,11 @@ def layer(
     def multiply(rows: torch.Tensor, matrices: torch.Tensor, index: int) -> torch.Tensor:
         if not scales:
             return grouped_product(matmul, rows, matrices.mT, ends)
-        _, n, k = matrices.shape
-        grids = scales[index].reshape(experts, *grid_shape(scale_mode, (n, k)))
+        (_, n, k), format = matrices.shape, FORMATS[SPEC_OF_SCALE_MODE[scale_mode].name]
 
         def weights_of(expert: int) -> torch.Tensor:
-            return decoded(matrices[expert], grids[expert], scale_mode, slice(0, n)).T.to(wide)
+            own = matrices[expert], scales[index][expert]
+            return format.decode(*own, "plain", slice(0, n), slice(0, k), torch.float32).T.to(wide)
 
         wide = torch.promote_types(x.dtype, torch.float32)
         return group_by_group(matmul, rows.to(wide), weights_of, ends, n).to(x.dtype)

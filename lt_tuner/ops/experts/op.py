@@ -7,17 +7,17 @@ from math import sqrt
 import torch
 
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.formats.fp8.scale_grid import decoded
+from lt_tuner.formats.blocks import slices
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
+from lt_tuner.formats.table import format_of
 from lt_tuner.ops.base import Gate, Operation
-from lt_tuner.ops.blocks import slices
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.experts.call import EXPERTS
 from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.experts.operands import MATRICES, operand_specs
 from lt_tuner.ops.experts.solver import ExpertsSolver
-from lt_tuner.ops.fused.operands import combined
 from lt_tuner.ops.groups import stays_on_device
+from lt_tuner.ops.product import combined
 from lt_tuner.ops.routings import Routing, empty, even, skewed
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import expert_size, slots
@@ -70,7 +70,11 @@ class Experts(Operation):
             matrix, grids, wide = operands[name][expert], operands.get(f"scale_{name}"), rows.double()
             parts = slices(len(matrix), max(1, _AT_ONCE // matrix.shape[1]))
             blocks = (
-                matrix[part] if grids is None else decoded(matrix, grids[expert], problem.scale_mode, part)
+                matrix[part]
+                if grids is None
+                else format_of(problem).decode(
+                    matrix, grids[expert], "plain", part, slice(0, matrix.shape[1]), torch.float32
+                )
                 for part in parts
             )
             return torch.cat([wide @ block.double().T for block in blocks], 1)

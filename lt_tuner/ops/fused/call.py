@@ -12,20 +12,20 @@ import torch
 
 from lt_tuner.adapters import pytorch
 from lt_tuner.errors import InputError
-from lt_tuner.ops.call import Call, Function, Request, Tensors, check_tensors, check_together
-from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
-from lt_tuner.ops.fused.operands import combined, joined, normalised, results_in
-from lt_tuner.ops.matmul.call import LINEAR
-from lt_tuner.ops.quantized.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
+from lt_tuner.formats.arguments import check_tensors, check_together
+from lt_tuner.ops.call import Call, Function, Request, Tensors
+from lt_tuner.ops.fused.operands import joined, normalised, results_in
+from lt_tuner.ops.matmul import LINEAR
+from lt_tuner.ops.product import combined
+from lt_tuner.ops.quantized import LINEARS
 from lt_tuner.problems import Problem
+from lt_tuner.problems.formats import FORMAT_SPECS
 from lt_tuner.problems.fusion import GATES, MOST_MATRICES, MOST_TOKENS, Fusion, is_skinny, objection
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Bindings, Operands
 
-SINGLES = {
-    each.name: each for each in (LINEAR, FP8_LINEAR, W8A16_LINEAR, Q4K_LINEAR, Q6K_LINEAR, NVFP4_LINEAR)
-}
-_FUSED_BY = {**FUSED, "fp8_linear": FUSED["w8a16_linear"]}
+SINGLES = {LINEAR.name: LINEAR, **LINEARS}
+_FUSED_BY = FUSED | {each.op: each.fused_op for each in FORMAT_SPECS.values()}
 
 # An operator's schema has no nested values, so each single call gets four places, used or not.
 _SINGLE = "str? function{0}, int tensors{0}, str? scale_layout{0}, float? alpha{0}"

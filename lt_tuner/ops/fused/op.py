@@ -12,17 +12,9 @@ from lt_tuner.ops.base import Gate, Operation
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.fused.call import FUSED_LINEAR, RMSNorm, request
 from lt_tuner.ops.fused.many_rows import ManyRowsSolver
-from lt_tuner.ops.fused.operands import (
-    combined,
-    joined,
-    normalised,
-    of_single,
-    operand_specs,
-    results_in,
-    singles_of,
-)
+from lt_tuner.ops.fused.operands import joined, normalised, of_single, operand_specs, results_in, singles_of
 from lt_tuner.ops.fused.solvers import solver_for
-from lt_tuner.ops.product import ProductOperation
+from lt_tuner.ops.product import ProductOperation, combined
 from lt_tuner.ops.product_data import Block, Data
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import fusion_of, suits_cublaslt

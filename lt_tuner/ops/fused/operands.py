@@ -71,16 +71,3 @@ def normalised(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float)
     if weight.dtype == x.dtype and not offset:
         return F.rms_norm(x, x.shape[-1:], weight, eps)
     return F.rms_norm(x.float(), x.shape[-1:], weight.float() + offset, eps).to(x.dtype)
-
-
-def combined(
-    products: Sequence[torch.Tensor], gate: str | None, residual: torch.Tensor | None
-) -> torch.Tensor:
-    """The result of one product, or of a gate's two."""
-    first = products[0]
-    if gate is None:
-        return first if residual is None else first + residual
-    opened = (
-        F.silu(first) if gate == "silu" else F.gelu(first, approximate="none" if gate == "gelu" else "tanh")
-    )
-    return opened * products[1] if residual is None else torch.addcmul(residual, opened, products[1])

@@ -1,1 +1,5 @@
-"""activation(a @ b + bias), for floating-point and int8 operands."""
+"""Products of unquantised matrices: `matmul` and `linear`."""
+
+from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
+
+__all__ = ["AFFINE", "LINEAR", "MATMUL"]

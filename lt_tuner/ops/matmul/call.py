@@ -7,16 +7,9 @@ from typing import Any
 import torch
 
 from lt_tuner.adapters import pytorch
+from lt_tuner.formats.arguments import check_tensors, is_ordinary
 from lt_tuner.formats.spec import DTYPE_NAMES
-from lt_tuner.ops.call import (
-    Call,
-    Function,
-    Miss,
-    Tensors,
-    check_product_options,
-    check_tensors,
-    is_ordinary,
-)
+from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_product_options
 from lt_tuner.ops.geometry import Geometry, geometry_of
 from lt_tuner.ops.matmul.in_torch import (
     TorchProduct,

@@ -5,12 +5,13 @@ from functools import partial
 import torch
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.arguments import check_together
 from lt_tuner.formats.nvfp4 import codec as nvfp4
+from lt_tuner.formats.nvfp4.arguments import NVFP4_OPTIONS, alpha_numbers, check_scale_shape
 from lt_tuner.ops.base import Operation
-from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_together
-from lt_tuner.ops.quantized.arguments import NVFP4_OPTIONS, alpha_numbers, check_scale_shape, in_shapes_of
+from lt_tuner.ops.call import Call, Function, Miss, Tensors, in_shapes_of
 from lt_tuner.problems.problem import FP4
-from lt_tuner.problems.rules import quantised_problem
+from lt_tuner.problems.rules import quantized_problem
 from lt_tuner.problems.spelling import parse_scale_layout
 from lt_tuner.solvers.base import Bindings
 
@@ -32,7 +33,9 @@ def _describe(operation: Operation, tensors: Tensors, scale_layout: object, alph
     if a.dim() not in (2, 3) or x.shape != (*a.shape[:-2], a.shape[-1]):
         raise InputError(f"a {tuple(a.shape)} and x {tuple(x.shape)} are not (L, M, K/2) and (L, K/2)")
     batched, m, k = a.dim() == 3, a.shape[-2], 2 * a.shape[-1]
-    problem = quantised_problem("nvfp4_gemv", m, 1, k, FP4, len(a) if batched else 1, scale_layout=layout)
+    problem = quantized_problem(
+        "nvfp4_gemv", (m, 1, k), FP4, "nvfp4", len(a) if batched else 1, scale_layout=layout
+    )
     check_scale_shape("scale_a", scales[0], a, layout)
     check_scale_shape("scale_x", scales[1], x, layout, is_vector=True)
     specs, numbers, shape = (

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from lt_tuner.formats.nvfp4 import codec as nvfp4
-from lt_tuner.formats.operands import nvfp4_scales
+from lt_tuner.formats.base import fill_scales
+from lt_tuner.formats.blocks import Ranges
 from lt_tuner.formats.spec import Spec
-from lt_tuner.ops.blocks import Ranges
+from lt_tuner.formats.table import format_of
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.nvfp4_gemv.call import function_of
 from lt_tuner.ops.nvfp4_gemv.solver import Nvfp4GemvSolver
-from lt_tuner.ops.product import ProductOperation, fill_scales
+from lt_tuner.ops.product import ProductOperation
 from lt_tuner.ops.product_data import Data
-from lt_tuner.problems.problem import Problem, ceil_div
+from lt_tuner.problems.problem import Problem
 from lt_tuner.solvers.base import Operands, Solver
 
 
@@ -33,28 +33,19 @@ class Nvfp4Gemv(ProductOperation):
         return None
 
     def scale_specs(self, problem: Problem) -> dict[str, Spec]:
-        a, b = (
-            Spec.dense(
-                (problem.batch, nvfp4.scale_count(rows, problem.k, problem.scale_layout)), nvfp4.SCALE_DTYPE
-            )
-            for rows in (problem.m, 1)
-        )
+        a, b = (format_of(problem).specs(problem, rows)[1] for rows in (problem.m, 1))
         return {"scale_a": a, "scale_b": b, "alpha": Spec.dense((), torch.float32)}
 
     def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
         self.fill_matrices(problem, data, operands, generator, 1.0)
-        fill_scales(operands["scale_a"], 2.0, data, generator)
-        fill_scales(operands["scale_b"], 0.25, data, generator)
+        fill_scales(operands["scale_a"], 2.0, data.whole, generator)
+        fill_scales(operands["scale_b"], 0.25, data.whole, generator)
         operands["alpha"].fill_(data.unit)
 
     def factor(self, problem: Problem, operands: Operands, side: str, at: Ranges) -> torch.Tensor:
-        batches, rows, ks = at
-        columns = slice(ks.start // nvfp4.BLOCK, ceil_div(ks.stop, nvfp4.BLOCK))
-        scales = nvfp4_scales(problem, operands[f"scale_{side}"][batches], rows, columns)
-        scales = scales.repeat_interleave(nvfp4.BLOCK, -1).narrow(
-            -1, ks.start % nvfp4.BLOCK, ks.stop - ks.start
-        )
-        values = super().factor(problem, operands, side, at).mul_(scales)
+        format, codes = format_of(problem), operands["a"] if side == "a" else operands["b"].mT
+        codes, scales = format.as_given(problem, codes, operands[f"scale_{side}"], at[0])
+        values = format.decode(codes, scales, problem.scale_layout, at[1], at[2], torch.float64)
         return values if side == "a" else values * operands["alpha"]
 
     def example(self, problem: Problem, operands: Operands) -> Request:

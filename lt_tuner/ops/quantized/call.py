@@ -1,91 +1,71 @@
-"""Understands calls to `q4k_linear`, `q6k_linear`, `nvfp4_linear`, `nvfp4_matmul` and `nvfp4_dual_gemm`."""
+"""Describes calls to a linear product in any weight format, to `nvfp4_matmul` and to `nvfp4_dual_gemm`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
-from lt_tuner.adapters import pytorch
 from lt_tuner.errors import InputError
-from lt_tuner.formats.nvfp4 import codec as nvfp4
-from lt_tuner.formats.operands import alphas_of, combine, decode, operand_specs, weights_of
-from lt_tuner.formats.q4k import format as q4k
+from lt_tuner.formats.arguments import check_tensors, check_together
+from lt_tuner.formats.base import WeightFormat
+from lt_tuner.formats.nvfp4 import codec
+from lt_tuner.formats.nvfp4.arguments import NVFP4_OPTIONS, alpha_numbers, check_scale_shape, with_alphas
+from lt_tuner.formats.operands import alphas_of, operand_specs
 from lt_tuner.formats.spec import ALIGNMENT, DTYPE_NAMES, TORCH_DTYPES
-from lt_tuner.ops.blocks import slices
-from lt_tuner.ops.call import Call, Function, Matmul, Miss, Tensors, check_tensors, check_together, fallback
-from lt_tuner.ops.quantized.arguments import (
-    NVFP4_OPTIONS,
-    alpha_numbers,
-    check_scale_shape,
-    in_shapes_of,
-    named,
-)
+from lt_tuner.formats.table import FORMATS, format_of
+from lt_tuner.formats.weight import QuantizedWeight
+from lt_tuner.ops.call import Call, Function, Miss, Request, Tensors, fallback, in_shapes_of, named
+from lt_tuner.ops.quantized.in_torch import product_in_torch
 from lt_tuner.problems import Problem
 from lt_tuner.problems.problem import FP4
-from lt_tuner.problems.rules import RULES, quantised_problem
+from lt_tuner.problems.rules import quantized_problem
 from lt_tuner.problems.spelling import parse_scale_layout
-from lt_tuner.solvers.base import Bindings, Operands
-
-_WEIGHTS_AT_ONCE = 2**22
+from lt_tuner.solvers.base import Bindings
 
 
-def _describe_k_quant_linear(op: str, tensors: Tensors) -> Call:
-    """Of x, a KQuantWeight's two tensors, and any bias."""
-    check_tensors("x weight weight bias", tensors)
-    steps, n, _ = tensors[1].shape
-    return _linear(op, tensors, (n, steps * q4k.STEP), has_bias=len(tensors) > 3)
+def linear_request(x: torch.Tensor, weight: QuantizedWeight, bias: torch.Tensor | None) -> Request:
+    function = _BY_FORMAT[weight.format][bool(weight.quantize_x)]
+    codes, scales = weight.codes, weight.scales
+    tensors = (x, codes, scales) if bias is None else (x, codes, scales, bias)
+    if not function.options:
+        return function, (), tensors
+    alphas, with_alpha = with_alphas(tensors, weight.alpha)
+    return function, (weight.scale_layout, *alphas), with_alpha
 
 
-def _describe_nvfp4_linear(tensors: Tensors, scale_layout: object, alpha: object) -> Call:
-    """Of x, the weight, its scale, any bias, and any alpha."""
-    layout, has_bias = parse_scale_layout(scale_layout), len(tensors) > 3 + (alpha is None)
-    check_tensors("x weight scale bias", tensors)
-    weight = nvfp4.check_values("weight", tensors[1])
-    if weight.dim() not in (2, 3):
-        raise InputError(f"weight must be (N, K/2) or (L, N, K/2), not {tuple(weight.shape)}")
-    check_scale_shape("scale", nvfp4.check_scales("scale", tensors[2]), weight, layout)
-    shape = (*weight.shape[:-1], 2 * weight.shape[-1])
-    return _linear("nvfp4_linear", tensors, shape, has_bias, layout, (alpha,))
-
-
-def _linear(
-    op: str,
-    tensors: Tensors,
-    weight_shape: tuple[int, ...],
-    has_bias: bool,
-    scale_layout: str = "plain",
-    alphas: Sequence[object] = (),
+def _describe_linear(
+    op: str, format: WeightFormat, tensors: Tensors, scale_layout: object = "plain", *alphas: object
 ) -> Call:
-    (m, dtype), (*batches, n, k) = linear_rows(op, tensors, weight_shape, has_bias), weight_shape
-    problem = quantised_problem(op, m, n, k, dtype, prod(batches), has_bias, scale_layout)
-    return call_of(problem, tensors, (*tensors[0].shape[:-1], n), alphas)
-
-
-def linear_rows(op: str, tensors: Tensors, weight_shape: tuple[int, ...], has_bias: bool) -> tuple[int, str]:
-    """M and the type of x, once it and the bias are known to suit the weights."""
+    """The tensors are x, the codes, their scales, any bias, and any alpha that is not a number."""
+    layout, has_bias = (
+        parse_scale_layout(scale_layout),
+        len(tensors) > 3 + sum(each is None for each in alphas),
+    )
+    check_tensors("x weight scale bias", tensors)
+    x, mode = tensors[0], format.check(tensors[1], tensors[2], layout)
     check_together(op, tensors)
-    x, (*batches, n, k) = tensors[0], weight_shape
-    if (dtype := DTYPE_NAMES.get(x.dtype, "")) not in RULES[op].x_dtypes:
-        raise InputError(f"{op} takes x in {' or '.join(RULES[op].x_dtypes)}, not {x.dtype}")
+    *batches, n, k = shape = format.shape(tensors[1])
+    if (dtype := DTYPE_NAMES.get(x.dtype, "")) not in format.spec.x_dtypes:
+        raise InputError(f"{op} takes x in {' or '.join(format.spec.x_dtypes)}, not {x.dtype}")
     if x.shape[-1:] != (k,) or (batches and x.shape[:-2] != tuple(batches)):
         wanted = f"({batches[0]}, M, {k})" if batches else f"(..., {k})"
-        raise InputError(f"weights of {weight_shape} need x of {wanted}, not {tuple(x.shape)}")
+        raise InputError(f"weights of {shape} need x of {wanted}, not {tuple(x.shape)}")
     if has_bias and ((bias := tensors[3]).shape != (n,) or not bias.is_floating_point()):
         raise InputError(f"bias must be floating-point ({n},), not {bias.dtype} {tuple(bias.shape)}")
-    return prod(x.shape[len(batches) : -1]), dtype
+    sizes = prod(x.shape[len(batches) : -1]), n, k
+    problem = quantized_problem(op, sizes, dtype, mode, prod(batches), has_bias, layout)
+    return _call_of(problem, tensors, (*x.shape[:-1], n), alphas)
 
 
-def _describe_products(
+def _describe_gemm(
     op: str, names: Sequence[str], tensors: Tensors, scale_layout: object, *alphas: object
 ) -> Call:
-    """Of the matrices in `names`, then their scales, and any alphas."""
+    """The tensors are the NVFP4 matrices in `names`, their scales, and any alphas that are not numbers."""
     layout = parse_scale_layout(scale_layout)
-    a, b, *others = matrices = list(map(nvfp4.check_values, names, tensors))
+    a, b, *others = matrices = list(map(codec.check_values, names, tensors))
     scales = [
-        nvfp4.check_scales(f"scale_{name}", each)
+        codec.check_scales(f"scale_{name}", each)
         for name, each in zip(names, tensors[len(names) :], strict=False)
     ]
     check_together(op, tensors)
@@ -98,21 +78,21 @@ def _describe_products(
     for name, scale, values in zip(names, scales, matrices, strict=True):
         check_scale_shape(f"scale_{name}", scale, values, layout)
     (*batches, m, half_k), n = a.shape, b.shape[-2]
-    problem = quantised_problem(op, m, n, 2 * half_k, FP4, prod(batches), scale_layout=layout)
-    return call_of(problem, tensors, (*batches, m, n), alphas)
+    problem = quantized_problem(op, (m, n, 2 * half_k), FP4, "nvfp4", prod(batches), scale_layout=layout)
+    return _call_of(problem, tensors, (*batches, m, n), alphas)
 
 
-def call_of(
-    problem: Problem, tensors: Tensors, shape: tuple[int, ...], alphas: Sequence[object] = ()
-) -> Call:
+def _call_of(problem: Problem, tensors: Tensors, shape: tuple[int, ...], alphas: Sequence[object]) -> Call:
     specs, numbers = operand_specs(problem), alpha_numbers(alphas_of(problem), alphas, tensors)
     arrange = partial(in_shapes_of, specs, numbers)
-    in_torch = fallback(_TorchProduct(problem, shape, arrange, numbers).compute)
+    in_torch = fallback(partial(product_in_torch, problem, shape, arrange, numbers))
     if not prod(shape) * problem.k:
         return Call(**in_torch, problem=problem, untunable=Miss.EMPTY)
     given = named(specs, numbers, tensors)
     converted = [name for name in given if name == "bias" or name in alphas_of(problem)]
     batched = [name for name in given if name not in converted and problem.batch > 1]
+    scales = format_of(problem).bound_scales(problem, given["scale_b"])
+    bound = {"scale_b": scales} if scales else {}
     return Call(
         **in_torch,
         problem=problem,
@@ -120,12 +100,12 @@ def call_of(
         dtype=TORCH_DTYPES[problem.out_dtype],
         arrange=arrange,
         ready=all(
-            _is_evenly_batched(each) if name in batched else each.is_contiguous()
+            name in bound or (_is_evenly_batched(each) if name in batched else each.is_contiguous())
             for name, each in given.items()
         )
         and all(given[name].dtype == specs[name].dtype for name in converted),
         worth_copying=True,
-        bindings=Bindings(numbers, {name: given[name].stride(0) for name in batched}),
+        bindings=Bindings(numbers, {name: given[name].stride(0) for name in batched}, bound),
     )
 
 
@@ -134,62 +114,23 @@ def _is_evenly_batched(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() or (aligned and tensor[0].is_contiguous())
 
 
-@dataclass(frozen=True)
-class _TorchProduct:
-    """In plain torch, for CPU tensors and for calls that need gradients."""
-
-    problem: Problem
-    shape: tuple[int, ...]
-    arrange: Callable[..., Operands]
-    numbers: dict[str, float]
-
-    def compute(self, matmul: Matmul, *tensors: torch.Tensor) -> torch.Tensor:
-        problem, operands = self.problem, self.arrange(*tensors)
-        # Autograd would otherwise keep every decoded weight until the backward pass.
-        decodes_twice = pytorch.needs_grad(tensors) and not pytorch.is_observed()
-        step = max(1, _WEIGHTS_AT_ONCE // max(1, problem.batch * problem.k))
-        with pytorch.autocast_off(tensors[0].device.type):
-            x = self._decoded(operands, "a", slice(0, problem.m))
-            multiply = partial(self._columns, matmul)
-            columns = [
-                checkpoint(multiply, x, operands, rows, use_reentrant=False, preserve_rng_state=False)
-                if decodes_twice
-                else multiply(x, operands, rows)
-                for rows in slices(problem.n, step) or [slice(0, 0)]
-            ]
-            return torch.cat(columns, -1).view(self.shape)
-
-    def _columns(self, matmul: Matmul, x: torch.Tensor, operands: Operands, rows: slice) -> torch.Tensor:
-        problem, dtype = self.problem, TORCH_DTYPES[self.problem.out_dtype]
-        return combine(
-            [matmul(x, self._decoded(operands, name, rows).mT) for name in weights_of(problem)],
-            [
-                operands[name].float() if name in operands else self.numbers[name]
-                for name in alphas_of(problem)
-            ],
-            operands["bias"][rows].to(dtype) if problem.has_bias else None,
-        ).to(dtype)
-
-    def _decoded(self, operands: Operands, name: str, rows: slice) -> torch.Tensor:
-        batch, k = self.problem.batch, self.problem.k
-        shape = (batch, rows.stop - rows.start, k)
-        if 0 in shape and f"scale_{name}" in operands:
-            return operands[name].new_zeros(shape, dtype=torch.float32)
-        return decode(self.problem, operands, name, (slice(0, batch), rows, slice(0, k)), torch.float32)
-
-
-def fake(dtype: torch.dtype | None, tensors: Tensors, *_: object) -> torch.Tensor:
+def _fake(dtype: torch.dtype | None, tensors: Tensors, *_: object) -> torch.Tensor:
     return tensors[0].new_empty((*tensors[0].shape[:-1], tensors[1].shape[-2]), dtype=dtype)
 
 
-def _products(op: str, options: str, *names: str) -> Function:
-    return Function(op, partial(_describe_products, op, names), options, partial(fake, torch.float16))
+def _gemm(op: str, options: str, *names: str) -> Function:
+    return Function(op, partial(_describe_gemm, op, names), options, partial(_fake, torch.float16))
 
 
-Q4K_LINEAR, Q6K_LINEAR = (
-    Function(op, partial(_describe_k_quant_linear, op), "", partial(fake, None))
-    for op in ("q4k_linear", "q6k_linear")
-)
-NVFP4_LINEAR = Function("nvfp4_linear", _describe_nvfp4_linear, NVFP4_OPTIONS, partial(fake, None))
-NVFP4_MATMUL = _products("nvfp4_matmul", NVFP4_OPTIONS, "a", "b")
-NVFP4_DUAL_GEMM = _products("nvfp4_dual_gemm", f"{NVFP4_OPTIONS}, float? alpha2", "a", "b1", "b2")
+# By the names of their operations.
+LINEARS = {
+    op: Function(
+        op, partial(_describe_linear, op, each), NVFP4_OPTIONS * each.has_alpha, partial(_fake, None)
+    )
+    for each in FORMATS.values()
+    for op in each.spec.ops
+}
+# The function that never rounds x, and the one that may.
+_BY_FORMAT = {name: (LINEARS[each.spec.ops[-1]], LINEARS[each.spec.op]) for name, each in FORMATS.items()}
+NVFP4_MATMUL = _gemm("nvfp4_matmul", NVFP4_OPTIONS, "a", "b")
+NVFP4_DUAL_GEMM = _gemm("nvfp4_dual_gemm", f"{NVFP4_OPTIONS}, float? alpha2", "a", "b1", "b2")

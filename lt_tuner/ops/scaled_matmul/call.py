@@ -11,18 +11,11 @@ import torch
 from lt_tuner.adapters import pytorch
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import InputError, LtTunerWarning, UnsupportedError, first_line
+from lt_tuner.formats.arguments import check_tensors, check_together
 from lt_tuner.formats.fp8.scale_grid import other_grids
 from lt_tuner.formats.spec import ALIGNMENT, DTYPE_NAMES, TORCH_DTYPES, Spec
 from lt_tuner.ops.base import Operation
-from lt_tuner.ops.call import (
-    Call,
-    Function,
-    Miss,
-    Tensors,
-    check_product_options,
-    check_tensors,
-    check_together,
-)
+from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_product_options
 from lt_tuner.ops.geometry import Geometry, geometry_of
 from lt_tuner.ops.product import activate
 from lt_tuner.problems.problem import EPILOGUE_NAMES, FP4, FP8, Problem, bias_dtype, ceil_div

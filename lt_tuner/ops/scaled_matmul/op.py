@@ -7,15 +7,17 @@ from functools import partial
 import torch
 
 from lt_tuner.formats import scale_tiles
-from lt_tuner.formats.fp8.scale_grid import grid_specs, spread
+from lt_tuner.formats.base import fill_scales, indices
+from lt_tuner.formats.blocks import Ranges
+from lt_tuner.formats.fp8.scale_grid import grid_specs
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
-from lt_tuner.kernels.decoding_solver import Fp8Solver
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.kernels.decoding_solver import DecodingSolver
 from lt_tuner.kernels.fp8_cublaslt.fp8_operands import ROW_MULTIPLE
 from lt_tuner.kernels.fp8_cublaslt.solver import Fp8CublasLtSolver
 from lt_tuner.ops import scripts
-from lt_tuner.ops.blocks import Ranges
 from lt_tuner.ops.call import Request
-from lt_tuner.ops.product import ProductOperation, activate, fill_scales, matrices
+from lt_tuner.ops.product import ProductOperation, activate, matrices
 from lt_tuner.ops.product_data import Data
 from lt_tuner.ops.scaled_matmul.aten import of_scaled_mm, of_scaled_mm_v2
 from lt_tuner.ops.scaled_matmul.call import function_of, scaled_mm
@@ -31,7 +33,9 @@ class ScaledMatmul(ProductOperation):
     name = "scaled_matmul"
     spare_rows = ROW_MULTIPLE - 1
 
-    def __init__(self, solvers: Sequence[Solver] = (_CUBLASLT, Fp8Solver(_CUBLASLT))) -> None:
+    def __init__(
+        self, solvers: Sequence[Solver] = (_CUBLASLT, DecodingSolver(FORMATS["fp8"].solver, _CUBLASLT))
+    ) -> None:
         super().__init__(solvers)
         self.functions = [function := function_of(self)]
         self.aten = {
@@ -57,8 +61,8 @@ class ScaledMatmul(ProductOperation):
 
     def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
         self.fill_matrices(problem, data, operands, generator, 1.0)
-        fill_scales(operands["scale_a"], 2 * data.unit, data, generator)
-        fill_scales(operands["scale_b"], 0.25, data, generator)
+        fill_scales(operands["scale_a"], 2 * data.unit, data.whole, generator)
+        fill_scales(operands["scale_b"], 0.25, data.whole, generator)
 
     def factor(self, problem: Problem, operands: Operands, side: str, at: Ranges) -> torch.Tensor:
         mode, scale, index = problem.scale_mode, operands[f"scale_{side}"], "ab".index(side)
@@ -68,7 +72,10 @@ class ScaledMatmul(ProductOperation):
             ).float()
         else:
             grid = scale if side == "a" else scale.t()
-        return super().factor(problem, operands, side, at).mul_(spread(grid, mode, f"scale_{side}", at))
+        rows, ks = (
+            indices(part, grid.device) // size for part, size in zip(at[1:], BLOCKS[mode][index], strict=True)
+        )
+        return super().factor(problem, operands, side, at).mul_(grid.float()[rows[:, None], ks])
 
     def example(self, problem: Problem, operands: Operands) -> Request:
         a, b = matrices(problem, operands)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 BLOCK_ELEMENTS = 2**20
+_WEIGHTS_AT_ONCE = 2**22
 
 # Of batches, rows, and columns or K.
 Ranges = tuple[slice, slice, slice]
@@ -20,3 +21,8 @@ def blocks(batch: int, rows: int, columns: int) -> Iterator[Ranges]:
     return product(
         slices(batch, BLOCK_ELEMENTS // (down * across)), slices(rows, down), slices(columns, across)
     )
+
+
+def row_ranges(n: int, k: int) -> list[slice]:
+    """Cuts a matrix into so few rows at a time that the temporaries of converting them stay small."""
+    return slices(n if k else 0, max(1, _WEIGHTS_AT_ONCE // max(k, 1)))

@@ -1,0 +1,118 @@
+"""What GGML's block formats share. Their standard tensor is the blocks, as N rows of bytes."""
+
+from abc import abstractmethod
+
+import torch
+
+from lt_tuner.errors import InputError
+from lt_tuner.formats.base import STEP, Packed, Rows, Tensors, WeightFormat
+from lt_tuner.formats.blocks import Ranges, row_ranges
+from lt_tuner.formats.spec import Spec
+from lt_tuner.problems.problem import Problem, ceil_div
+
+_LARGEST = torch.finfo(torch.float16).max
+
+
+class GgmlFormat(WeightFormat):
+    """By default the device layout is (K / STEP, N, ...), so that a step's rows lie together."""
+
+    block_bytes: int
+    is_rounded = True
+
+    @abstractmethod
+    def packed_specs(self, n: int, k: int) -> tuple[Spec, Spec]: ...
+
+    @abstractmethod
+    def repack(self, blocks: torch.Tensor) -> Tensors:
+        """Converts bytes (rows, blocks, block_bytes) to codes, scales and bounds on the weights' sizes."""
+
+    @abstractmethod
+    def blocks_of(self, packed: Packed, rows: slice) -> torch.Tensor:
+        """Converts those rows back to bytes (rows, blocks, block_bytes)."""
+
+    @abstractmethod
+    def values(self, codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Decodes a `chunk` to (rows, K)."""
+
+    @abstractmethod
+    def test_chunk(self, values: torch.Tensor, exact: bool, generator: torch.Generator) -> Tensors:
+        """Encodes values (rows, K) as a `chunk`, for `write_test_data`."""
+
+    def fit(self, weights: torch.Tensor) -> torch.Tensor:
+        """Quantises fp32 weights (rows, K) to bytes (rows, blocks, block_bytes), if `has_quantizer`."""
+        return super().quantize(weights)[0]
+
+    def chunk(self, codes: torch.Tensor, scales: torch.Tensor, rows: Rows, ks: slice) -> Tensors:
+        """Returns the codes and scales of those rows, for the whole steps that cover `ks`."""
+        steps = slice(ks.start // STEP, ceil_div(ks.stop, STEP))
+        return codes[steps, rows], scales[steps, rows]
+
+    def pack(self, *stored: torch.Tensor) -> Packed:
+        (given,), size, block = stored, self.block_bytes, self.spec.block
+        if given.dtype != torch.uint8:
+            raise InputError(f"{self} blocks must be uint8, not {given.dtype}")
+        rows = given.flatten(1) if given.shape[2:] == (size,) else given
+        if rows.dim() != 2 or rows.shape[1] % size:
+            raise InputError(
+                f"{self} blocks must be (N, K / {block} * {size}), with K a multiple of {block}, "
+                f"not {tuple(given.shape)}"
+            )
+        n, k = len(rows), rows.shape[1] // size * block
+        codes, scales = (rows.new_empty(each.shape, dtype=each.dtype) for each in self.packed_specs(n, k))
+        for part in row_ranges(n, k):
+            *own, bounds = self.repack(rows[part].unflatten(1, (-1, size)))
+            self._check_range(bounds)
+            codes[..., part, :], scales[..., part, :] = own
+        return Packed(codes, scales)
+
+    def unpack(self, packed: Packed) -> Tensors:
+        n, k = self.shape(packed.codes)
+        blocks = packed.codes.new_empty((n, k // self.spec.block, self.block_bytes), dtype=torch.uint8)
+        for rows in row_ranges(n, k):
+            blocks[rows] = self.blocks_of(packed, rows)
+        return (blocks.flatten(1),)
+
+    def quantize(self, weights: torch.Tensor) -> Tensors:
+        n, k = weights.shape
+        blocks = weights.new_empty((n, k // self.spec.block, self.block_bytes), dtype=torch.uint8)
+        for rows in row_ranges(n, k):
+            self._check_range(values := weights[rows].float())
+            blocks[rows] = self.fit(values)
+        return (blocks.flatten(1),)
+
+    def shape(self, codes: torch.Tensor) -> tuple[int, ...]:
+        return codes.shape[1], codes.shape[0] * STEP
+
+    def decode(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        layout: str,
+        rows: Rows,
+        ks: slice,
+        dtype: torch.dtype,
+    ) -> torch.Tensor:
+        codes, scales = self.chunk(codes, scales, rows, ks)
+        return self.values(codes, scales, dtype).narrow(-1, ks.start % STEP, ks.stop - ks.start)
+
+    def specs(self, problem: Problem, rows: int) -> tuple[Spec, Spec]:
+        return self.packed_specs(rows, problem.k)
+
+    def write_test_data(
+        self, packed: Packed, at: Ranges, values: torch.Tensor, exact: bool, generator: torch.Generator
+    ) -> None:
+        targets = self.chunk(packed.codes, packed.scales, at[1], at[2])
+        for target, drawn in zip(targets, self.test_chunk(values[0], exact, generator), strict=True):
+            target.copy_(drawn)
+
+    def draw_test_scales(self, scales: torch.Tensor, exact: bool, generator: torch.Generator) -> None:
+        pass
+
+    def _check_range(self, values: torch.Tensor) -> None:
+        if not (values.abs() <= _LARGEST).all():
+            raise InputError(f"{self} weights must be finite and within fp16's range, and some are not")
+
+
+def halves_in(fields: torch.Tensor) -> torch.Tensor:
+    """Reads fp16 values from a slice of blocks, whose bytes need not be aligned."""
+    return fields.clone(memory_format=torch.contiguous_format).view(torch.float16)

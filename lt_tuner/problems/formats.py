@@ -1,0 +1,49 @@
+"""The table of weight formats. A row's name is also that of its folder in formats/, which has the code."""
+
+from dataclasses import dataclass
+
+_HALVES = ("fp16", "bf16")
+_FLOATS = (*_HALVES, "fp32")
+
+
+@dataclass(frozen=True)
+class FormatSpec:
+    """What problems, files and the command line know of a weight format."""
+
+    name: str
+    title: str  # as its owner spells it
+    dtype: str  # of a code, and so a problem's `dtype_b`
+    scale_modes: tuple[str, ...]  # the default first. No two formats share one
+    block: int  # K is a multiple of it
+    skinny_k: int = 64  # and of this, for the skinny kernel and for fusion
+    x_dtypes: tuple[str, ...] = _HALVES
+    has_tiles: bool = False  # whether its scales may be tiled, and its matrices come in batches
+    plain_op: str = ""  # set where `op` may round x to the weights' type: the operation that never does
+
+    @property
+    def op(self) -> str:
+        return f"{self.name}_linear"
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The names of its linear products. The last never rounds x."""
+        return (self.op, self.plain_op) if self.plain_op else (self.op,)
+
+    @property
+    def fused_op(self) -> str:
+        return f"fused_{self.op}"
+
+
+FORMAT_SPECS = {
+    each.name: each
+    for each in (
+        FormatSpec("q4k", "Q4_K", "int4", ("q4_k",), block=256, x_dtypes=_FLOATS),
+        FormatSpec("q6k", "Q6_K", "int6", ("q6_k",), block=256, x_dtypes=_FLOATS),
+        FormatSpec("nvfp4", "NVFP4", "fp4_e2m1", ("nvfp4",), block=16, has_tiles=True),
+        FormatSpec(
+            "fp8", "FP8", "fp8_e4m3", ("tensor", "row", "128x128"), 1, skinny_k=16, plain_op="w8a16_linear"
+        ),
+    )
+}
+SPEC_OF_SCALE_MODE = {mode: each for each in FORMAT_SPECS.values() for mode in each.scale_modes}
+SPEC_OF_SCALE_MODE["1x128"] = FORMAT_SPECS["fp8"]  # which only `scaled_matmul` takes
