@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from lt_tuner import Q4KWeight, Q6KWeight, dispatcher
+from lt_tuner import dispatcher
 from tests.experts_data import layer_inputs
-from tests.four_bit_data import nvfp4_matrix, q4k_blocks, q6k_blocks
+from tests.format_data import GGML, exact_weight
+from tests.four_bit_data import nvfp4_matrix
 from tests.helpers import integers
 
 N, K = 48, 256
@@ -61,14 +62,13 @@ CASES = {
         lambda a, x, scale_a, scale_x: dispatcher.nvfp4_gemv(a, x[0], scale_a, scale_x[0], alpha=0.25),
         lambda m: packed(m, 1),
     ),
-    "q4k_linear": Case(
-        dispatcher.q4k_linear,
-        lambda m: (integers(m, K), Q4KWeight.from_blocks(q4k_blocks(N, K)[0]), integers(N)),
-    ),
-    "q6k_linear": Case(
-        dispatcher.q6k_linear,
-        lambda m: (integers(m, K), Q6KWeight.from_blocks(q6k_blocks(N, K, most_scale=7)[0])),
-    ),
+    **{
+        f"{name}_linear": Case(
+            getattr(dispatcher, f"{name}_linear", dispatcher.linear),
+            lambda m, name=name: (integers(m, K), exact_weight(name, N, K)[0], integers(N)),
+        )
+        for name in GGML
+    },
     "nvfp4_linear": Case(
         lambda x, weight, scale, alpha: dispatcher.nvfp4_linear(x, weight, scale, alpha=alpha),
         lambda m: (integers(m, K), *packed(N), torch.tensor(0.25)),

@@ -6,10 +6,16 @@ from functools import partial
 import gguf
 import torch
 
-from lt_tuner import Q4KWeight, Q6KWeight, nvfp4
+from lt_tuner import nvfp4
+from lt_tuner.dispatcher import QuantizedWeight
 from lt_tuner.formats.spec import TORCH_DTYPES
+from lt_tuner.formats.table import FORMATS, format_of
+from tests.format_data import GGML, exact_weight
 from tests.helpers import integers
 from tests.nvfp4_data import decode
+
+LINEARS = [*(FORMATS[name].spec.op for name in GGML), "nvfp4_linear"]
+OPS = [*LINEARS, "nvfp4_matmul", "nvfp4_dual_gemm"]
 
 
 def q4k_blocks(n, k, d=2.0**-4, dmin=2.0**-3, most_scale=63):
@@ -66,7 +72,9 @@ class Case:
     expected: torch.Tensor
 
     def run(self, dispatcher, arguments=None, **keywords):
-        return getattr(dispatcher, self.op)(*(arguments or self.arguments), **{**self.keywords, **keywords})
+        return getattr(dispatcher, self.op, dispatcher.linear)(
+            *(arguments or self.arguments), **{**self.keywords, **keywords}
+        )
 
 
 def case_of(problem, device="cpu"):
@@ -89,10 +97,20 @@ def case_of(problem, device="cpu"):
     if problem.op == "q4k_linear":
         # With larger scales, some weights need more bits than bf16 has.
         blocks, weights = q4k_blocks(n, k, most_scale=17 if dtype == torch.bfloat16 else 63)
-        given, weights, keywords = [Q4KWeight.from_blocks(blocks.to(device))], weights.to(device), {}
+        given, weights, keywords = (
+            [QuantizedWeight.from_stored("q4k", blocks.to(device))],
+            weights.to(device),
+            {},
+        )
     elif problem.op == "q6k_linear":
         blocks, weights = q6k_blocks(n, k, most_scale=7 if dtype == torch.bfloat16 else 63)
-        given, weights, keywords = [Q6KWeight.from_blocks(blocks.to(device))], weights.to(device), {}
+        given, weights, keywords = (
+            [QuantizedWeight.from_stored("q6k", blocks.to(device))],
+            weights.to(device),
+            {},
+        )
+    elif problem.scale_mode != "nvfp4":
+        (*given, weights), keywords = exact_weight(format_of(problem).spec.name, n, k, device=device), {}
     else:
         codes, scales = matrix(n, k)
         given, weights, keywords["alpha"] = [codes, lay_out(scales)], decode(codes, scales) * 0.25, 0.25

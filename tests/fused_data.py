@@ -6,13 +6,14 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from lt_tuner import Q4KWeight, Q6KWeight, dispatcher, nvfp4
-from tests.four_bit_data import nvfp4_matrix, q4k_blocks, q6k_blocks
+from lt_tuner import dispatcher, nvfp4
+from tests.format_data import GGML, exact_weight
+from tests.four_bit_data import nvfp4_matrix
 from tests.fp8_data import MODES, dequantised, linear_case
 from tests.helpers import integers
 from tests.nvfp4_data import decode
 
-FORMATS = ["dense", *MODES, "q4k", "q6k", "plain", "tiled"]  # FP8's scale modes, and NVFP4's scale layouts
+FORMATS = ["dense", *MODES, *GGML, "plain", "tiled"]  # FP8's scale modes, and NVFP4's scale layouts
 FUSIONS = ["norm 576 136 125", "norm silu 72 72", "gelu 40 40 residual", "gelu_tanh 40 40", "67 residual"]
 GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
@@ -25,12 +26,8 @@ def weight_of(kind, n, k, dtype, device="cpu", size=1.0):
     if kind in MODES:
         _, weight, scale = linear_case(1, n, k, kind, device).tensors
         return dispatcher.FP8Weight(weight, scale * size / 4), dequantised(weight, scale * size / 4)
-    if kind == "q4k":
-        blocks, values = q4k_blocks(n, k, 2**-10 * size, 2**-9 * size, most_scale=17)
-        return Q4KWeight.from_blocks(blocks.to(device)), values.to(device)
-    if kind == "q6k":
-        blocks, values = q6k_blocks(n, k, 2**-10 * size, most_scale=7)
-        return Q6KWeight.from_blocks(blocks.to(device)), values.to(device)
+    if kind in GGML:
+        return exact_weight(kind, n, k, size / 16, device)
     codes, scales = nvfp4_matrix(n, k, device=device)
     laid_out = nvfp4.tile_scales(scales) if kind == "tiled" else scales
     return dispatcher.NVFP4Weight(codes, laid_out, size / 64, kind), decode(codes, scales) * size / 64

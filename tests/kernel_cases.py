@@ -5,6 +5,7 @@ from functools import partial
 from itertools import islice, product
 
 from lt_tuner.cuda.device import Card
+from lt_tuner.formats.table import FORMATS, format_of
 from lt_tuner.ops import OPERATIONS
 from tests.helpers import problem
 
@@ -52,8 +53,6 @@ FOUR_BIT = [
     problem("2300x67x256", op="q4k_linear"),
     problem("29x2051x4096", op="q4k_linear", epilogue="bias"),
     problem("1x131x4352", op="q6k_linear", dtype="bf16", epilogue="bias"),
-    problem("21x1003x1280", op="q6k_linear"),
-    problem("150x203x768", op="q6k_linear", dtype="fp32", epilogue="bias"),
     problem("1x300x8256", op="nvfp4_linear", dtype="bf16", scale_layout="tiled", epilogue="bias"),
     problem("19x77x1088", op="nvfp4_linear", batch=3),
     problem("7x130x8208", op="nvfp4_linear", scale_layout="tiled"),
@@ -111,7 +110,6 @@ FUSED = {
     "four_bit": [
         problem("1x400x2304", op="fused_q4k_linear", dtype="bf16", fusion="norm silu", epilogue="bias"),
         problem("6x203x1280", op="fused_q4k_linear", fusion="136+67"),
-        problem("3x406x2304", op="fused_q6k_linear", fusion="norm silu residual"),
         problem("13x131x4352", op="fused_q6k_linear", dtype="bf16", fusion="residual"),
         problem(
             "16x301x1088",
@@ -123,6 +121,23 @@ FUSED = {
         problem("4x140x4160", op="fused_nvfp4_linear", dtype="bf16", fusion="norm gelu residual"),
     ],
 }
+
+
+def cases_of(spec):
+    """For any weight format: each kernel, each type of x, a K that ends inside a step, and each fusion."""
+    k, dtypes = 1024 + max(spec.block, spec.skinny_k), spec.x_dtypes
+    plain, fused = partial(problem, op=spec.ops[-1]), partial(problem, op=spec.fused_op)
+    return [
+        plain((3, 131, 3 * k), dtype=dtypes[0], epilogue="bias"),
+        plain((21, 1003, k), dtype=dtypes[1]),
+        plain((150, 203, 512 + spec.block), dtype=dtypes[-1], epilogue="bias"),
+        plain((70, 136, k), dtype=dtypes[1]),
+        fused((3, 406, k), dtype=dtypes[0], fusion="norm silu residual"),
+        fused((13, 203, 3 * k), dtype=dtypes[1], fusion="norm 136+67"),
+    ]
+
+
+EVERY_FORMAT = [each for format in FORMATS.values() for each in cases_of(format.spec)]
 EXPERTS = [
     experts("1x1536x2056", 40, 8, dtype="bf16"),
     experts("5x154x1001", 7, 3, fusion="gelu"),
@@ -185,6 +200,7 @@ KERNEL_CASES = [
     *(("four_bit", each) for each in FOUR_BIT),
     *(("fp8", each) for each in FP8),
     *((name, each) for name, problems in FUSED.items() for each in problems),
+    *((format_of(each).solver, each) for each in EVERY_FORMAT),
     *(("experts", each) for each in EXPERTS),
     *(("tiled", each) for each in GROUPED),
 ]

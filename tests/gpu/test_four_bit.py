@@ -7,17 +7,17 @@ import torch
 
 from lt_tuner import Q4KWeight, Q6KWeight, nvfp4
 from lt_tuner.cuda.device import card
+from lt_tuner.formats.table import format_of
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.quantized.cublaslt import plan_with_alpha
 from lt_tuner.solvers.cublaslt.solver import product_of
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
-from tests.four_bit_data import batch_last, case_of, nvfp4_matrix, q4k_blocks, q6k_blocks
+from tests.four_bit_data import LINEARS, OPS, batch_last, case_of, nvfp4_matrix, q4k_blocks, q6k_blocks
 from tests.gpu.pinning import GPU, needs_hopper, pin
 from tests.helpers import exact_linear, integers, offset, padded, problem
 from tests.kernel_cases import FOUR_BIT
 from tests.nvfp4_data import decode
 
-OPS = ["q4k_linear", "q6k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]
 # One for each kernel.
 TOKENS = pytest.mark.parametrize("m", [4, 40])
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -36,7 +36,7 @@ def test_untuned_calls_are_exact(dispatcher, tuned):
     assert ran_our_kernel(dispatcher)
 
 
-@pytest.mark.parametrize("op", OPS[:3])
+@pytest.mark.parametrize("op", LINEARS)
 @pytest.mark.parametrize("shape", [(777, 4096), (14000, 512), (40, 16384)], ids=str)
 def test_every_small_count_of_tokens_is_exact(dispatcher, op, shape):
     for m in range(1, 35, 3):
@@ -139,7 +139,7 @@ def test_the_dual_product_meets_gpu_modes_tolerance_on_its_tensors_with_no_copy(
     assert ran_our_kernel(dispatcher)
 
 
-@pytest.mark.parametrize("op", OPS[2:])
+@pytest.mark.parametrize("op", OPS[-3:])
 @TOKENS
 def test_any_alphas_may_be_on_the_device(dispatcher, op, m):
     case = case_of(problem((m, 24, 64), op=op, epilogue="bias" if op == "nvfp4_linear" else None), GPU)
@@ -164,7 +164,7 @@ def test_each_tensor_may_be_a_view(dispatcher, op, m, view):
     assert ran_our_kernel(dispatcher)
 
 
-@pytest.mark.parametrize("op", OPS[2:])
+@pytest.mark.parametrize("op", OPS[-3:])
 @TOKENS
 def test_batches_may_be_skipped_or_shared(dispatcher, op, m):
     case = case_of(problem((m, 24, 128), op=op, batch=5), GPU)
@@ -239,7 +239,11 @@ def test_gradients_do_not_vanish(dispatcher):
 def test_a_search_makes_the_next_call_a_hit(tune, dispatcher, op):
     tuned = problem("16x520x512", op=op)
     record, case = tune(tuned), case_of(tuned, GPU)
-    assert (record.solver, record.torch.verdict, record.gates[0]) == ("four_bit", "unavailable", "exact")
+    assert (record.solver, record.torch.verdict, record.gates[0]) == (
+        format_of(tuned).solver,
+        "unavailable",
+        "exact",
+    )
     assert torch.equal(case.run(dispatcher), case.expected)
     assert dispatcher.stats()["hits"] == 1
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.format_data import GGML
 from tests.fused_data import FORMATS, FUSIONS, fused_case
 from tests.gpu.pinning import GPU, configs, needs_hopper, pin
 from tests.gpu.test_kernels import rejections
@@ -82,7 +83,7 @@ def test_a_norm_of_the_largest_fp16_and_of_zeros(dispatcher, kind):
     case.check()
 
 
-@pytest.mark.parametrize("kind", ["row", "q4k", "q6k", "plain"])
+@pytest.mark.parametrize("kind", ["row", *GGML, "plain"])
 def test_fp16_tokens_and_steps_of_any_size_keep_their_precision_under_a_norm(dispatcher, kind):
     case = fused_case(kind, "norm 72", (13,), 1024, torch.float16, GPU)
     case.x.mul_(torch.logspace(-16, 12, 13, base=2, device=GPU)[:, None])[:, 128:384].mul_(2**-6)
@@ -97,7 +98,7 @@ def test_bf16_tokens_of_any_size_keep_their_range_beside_fp8_weights(dispatcher,
     case.check()
 
 
-@pytest.mark.parametrize("kind", ["row", "q4k", "q6k", "plain"])
+@pytest.mark.parametrize("kind", ["row", *GGML, "plain"])
 @pytest.mark.parametrize("fusion", ["norm silu 18944 18944", "norm 29000", "4096 residual"])
 def test_the_defaults_for_layers_that_fill_the_card(dispatcher, kind, fusion):
     for m in (1, 16):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from lt_tuner import InputError, Q4KWeight, dispatcher, nvfp4
+from lt_tuner.formats import blocks as parts
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.quantized import call as quantised_call
-from tests.four_bit_data import batch_last, case_of, nvfp4_matrix, q4k_blocks
+from tests.four_bit_data import LINEARS, OPS, batch_last, case_of, nvfp4_matrix, q4k_blocks
 from tests.helpers import problem
 from tests.kernel_cases import FOUR_BIT
 from tests.nvfp4_data import decode
@@ -16,7 +16,7 @@ from tests.nvfp4_data import decode
 
 @pytest.mark.parametrize("tuned", FOUR_BIT, ids=str)
 def test_the_result_is_exact_with_and_without_out(tuned, monkeypatch):
-    monkeypatch.setattr(quantised_call, "_WEIGHTS_AT_ONCE", 2**17)
+    monkeypatch.setattr(parts, "_WEIGHTS_AT_ONCE", 2**17)
     case = case_of(tuned)
     with torch.autocast("cpu"):
         result = case.run(dispatcher)
@@ -27,7 +27,7 @@ def test_the_result_is_exact_with_and_without_out(tuned, monkeypatch):
     assert torch.equal(out, case.expected)
 
 
-@pytest.mark.parametrize("op", ["q4k_linear", "q6k_linear", "nvfp4_linear"])
+@pytest.mark.parametrize("op", LINEARS)
 @pytest.mark.parametrize("leading", [(), (2, 3), (1, 1, 1)])
 def test_leading_dimensions_fold(op, leading):
     case = case_of(problem((torch.Size(leading).numel(), 5, 256), op=op, epilogue="bias"))
@@ -36,9 +36,7 @@ def test_leading_dimensions_fold(op, leading):
     assert torch.equal(result, case.expected.view(*leading, 5))
 
 
-@pytest.mark.parametrize(
-    "op", ["q4k_linear", "q6k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]
-)
+@pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("size", ["m", "n", "k"])
 def test_an_empty_product(op, size):
     tuned = problem("3x5x256", op=op, epilogue="bias" if op.endswith("linear") else None)
@@ -95,7 +93,8 @@ X, WEIGHT = torch.ones(2, 256).half(), Q4KWeight.quantize(torch.ones(8, 256))
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: dispatcher.q4k_linear(X, B), "must be a Q4KWeight"),
+        (lambda: dispatcher.q4k_linear(X, B), "a QuantizedWeight in Q4_K, not Tensor"),
+        (lambda: dispatcher.q6k_linear(X, WEIGHT), "in Q6_K, not Q4_K"),
         (lambda: dispatcher.q4k_linear([1.0], WEIGHT), "x must be a tensor"),
         (lambda: dispatcher.q4k_linear(X.double(), WEIGHT), "fp16 or bf16 or fp32, not torch.float64"),
         (lambda: dispatcher.q4k_linear(X[:, :128], WEIGHT), r"need x of \(\.\.\., 256\)"),
@@ -118,7 +117,7 @@ X, WEIGHT = torch.ones(2, 256).half(), Q4KWeight.quantize(torch.ones(8, 256))
         (lambda: problem("4x8x384", op="q4k_linear"), "blocks of 256"),
         (lambda: problem("4x8x256", op="q4k_linear", batch=2), "does not take batch"),
         (lambda: problem("4x8x256", op="q4k_linear", epilogue="bias_relu"), "does not take epilogue"),
-        (lambda: problem("4x8x24", op="nvfp4_linear"), "each 16 values"),
+        (lambda: problem("4x8x24", op="nvfp4_linear"), "blocks of 16 values"),
         (lambda: problem("4x8x32", op="nvfp4_linear", dtype="fp32"), "in fp16 or bf16"),
         (lambda: problem("4x8x32", op="nvfp4_matmul", epilogue="bias"), "does not take epilogue"),
         (lambda: problem("4x32", op="nvfp4_dual_gemm"), "needs three"),
@@ -155,9 +154,7 @@ def test_the_public_call_is_the_searched_problem_and_passes_its_gates_in_fp32(tu
         assert len(expected.unique()) > min(10, expected.numel() - 1)
 
 
-@pytest.mark.parametrize(
-    "op", ["q4k_linear", "q6k_linear", "nvfp4_linear", "nvfp4_matmul", "nvfp4_dual_gemm"]
-)
+@pytest.mark.parametrize("op", OPS)
 def test_one_wrong_weight_fails_the_exact_gate(op):
     tuned, operation = problem("16x8x8192", op=op), OPERATIONS[op]
     operands = operation.zeros(tuned, "cpu")

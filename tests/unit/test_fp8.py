@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from lt_tuner import InputError, dispatcher
 from lt_tuner.kernels.fp8_cublaslt.fp8_operands import library_problem, rewritten
 from lt_tuner.ops import OPERATIONS
-from lt_tuner.ops.fp8_linear.call import FP8_LINEAR
 from lt_tuner.solvers.base import Bindings
 from tests.fp8_data import E4M3, MODES, dequantised, linear_case, quantised
 from tests.helpers import problem
@@ -45,7 +44,7 @@ def test_the_result_is_exact_with_and_without_out(mode, quantize_x):
 def test_scales_are_taken_as_checkpoints_store_them(shape, mode, dtype):
     (x, weight, _), _ = linear_case(3, 200, 300, "tensor")
     scale = 2.0 ** torch.randint(-3, 0, shape)
-    call = FP8_LINEAR.describe((x, weight, scale.to(dtype)))
+    call = OPERATIONS["fp8_linear"].functions[0].describe((x, weight, scale.to(dtype)))
     assert (call.problem.scale_mode, call.ready) == (mode, True)
     expected = (x.double() @ dequantised(weight, scale).T).bfloat16()
     assert torch.equal(dispatcher.fp8_linear(x, weight, scale.to(dtype)), expected)

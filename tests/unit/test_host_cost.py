@@ -7,6 +7,7 @@ import pytest
 from lt_tuner.adapters.pytorch import tf32
 from lt_tuner.dispatcher import routes
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.problems.formats import FORMAT_SPECS
 from lt_tuner.problems.rules import FUSED
 from tests.helpers import exact_linear, integers, problem
 from tests.unit import cpu_solvers
@@ -23,9 +24,7 @@ KINDS = [
     {"dtype": "fp8_e5m2", "batch": 2, "fast_accum": True, "out_dtype": "fp32", "epilogue": "bias_relu"},
     *({"op": "nvfp4_gemv", "batch": 2, "scale_layout": layout} for layout in ("plain", "tiled")),
     {"op": "cumsum", "dim": 1, "dtype": "int32"},
-    *({"op": "q4k_linear", "dtype": dtype, "epilogue": "bias"} for dtype in ("bf16", "fp32")),
-    {"op": "q6k_linear"},
-    {"op": "nvfp4_linear", "epilogue": "bias"},
+    *({"op": each.op, "dtype": each.x_dtypes[-1], "epilogue": "bias"} for each in FORMAT_SPECS.values()),
     *({"op": "fp8_linear", "scale_mode": mode, "epilogue": "bias"} for mode in ("tensor", "row", "128x128")),
     {"op": "w8a16_linear", "dtype": "bf16", "scale_mode": "128x128"},
     *(

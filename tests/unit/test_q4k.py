@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lt_tuner import InputError, Q4KWeight, UnsupportedError
-from lt_tuner.formats import k_quant
+from lt_tuner.formats import blocks as parts
 from lt_tuner.formats.gguf_file import read_header
 from lt_tuner.formats.q4k.fit import fit_blocks
 from tests.four_bit_data import q4k_blocks
@@ -31,7 +31,7 @@ def gaussian(*shape):
 
 @pytest.mark.parametrize("d", [2.0**-4, -2.0, 2.0**-24])
 def test_exact_blocks_come_back_as_gguf_reads_them_in_five_bits_a_weight(d, monkeypatch):
-    monkeypatch.setattr(k_quant, "_WEIGHTS_AT_ONCE", 2000)
+    monkeypatch.setattr(parts, "_WEIGHTS_AT_ONCE", 2000)
     blocks, weights = q4k_blocks(37, 768, d, 2 * d)
     weight = Q4KWeight.from_blocks(blocks)
     assert torch.equal(by_gguf(blocks).double(), weights)

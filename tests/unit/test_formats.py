@@ -1,0 +1,110 @@
+"""Every format in the table: its layout, its reference decoder, its quantiser and its products on a CPU."""
+
+import copy
+
+import pytest
+import torch
+
+from lt_tuner import InputError, UnsupportedError, dispatcher
+from lt_tuner.dispatcher import QuantizedWeight
+from lt_tuner.formats import blocks
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.problems.rules import FUSED, RULES
+from tests.format_data import GGML, decoded_by_owner, exact_weight, random_stored
+from tests.helpers import exact_linear, integers, problem
+
+pytestmark = pytest.mark.parametrize("name", FORMATS)
+N = 37
+
+
+@pytest.fixture(autouse=True)
+def small_parts(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(blocks, "_WEIGHTS_AT_ONCE", 2000)
+
+
+def k_of(name):
+    """No multiple of a kernel's step, where the format allows that."""
+    return 256 + FORMATS[name].spec.block
+
+
+def test_it_decodes_as_its_owner_does_and_gives_its_bytes_back(name):
+    stored = random_stored(name, N, k_of(name))
+    weight, expected = QuantizedWeight.from_stored(name, *stored), decoded_by_owner(name, stored)
+    assert weight.shape == (N, k_of(name))
+    assert (weight.dequantize(torch.float64) - expected).norm() <= 2**-11 * expected.norm()
+    for own, given in zip(copy.deepcopy(weight).to("cpu").stored(), stored, strict=True):
+        assert torch.equal(own.flatten().view(torch.uint8), given.flatten().view(torch.uint8))
+    assert weight.nbytes <= 1.15 * sum(each.nbytes for each in stored)
+
+
+def test_any_rows_and_columns_decode_as_the_whole_does(name):
+    weight = QuantizedWeight.from_stored(name, *random_stored(name, N, k_of(name)))
+    whole, ids = weight.dequantize(), torch.tensor([36, 0, 5, 5])
+    assert torch.equal(weight.rows(ids), whole[ids])
+    part = weight.kind.decode(
+        weight.codes, weight.scales, "plain", slice(3, 9), slice(130, 257), torch.float32
+    )
+    assert torch.equal(part * (1 if weight.alpha is None else weight.alpha), whole[3:9, 130:257])
+
+
+def test_its_quantiser_is_as_near_as_its_bits_allow(name):
+    weights, format = torch.randn(N, k_of(name)) * 0.02, FORMATS[name]
+    if not format.has_quantizer:
+        with pytest.raises(UnsupportedError, match="cannot quantise"):
+            QuantizedWeight.quantize(weights, name)
+        return
+    restored = decoded_by_owner(name, QuantizedWeight.quantize(weights, name).stored())
+    bits = format.bits - 3 * format.spec.dtype.startswith("fp8")  # which spends some on range
+    assert (restored - weights).norm() < 1.7 * 2.0**-bits * weights.norm()
+    assert not QuantizedWeight.quantize(weights * 0, name).dequantize().any()
+
+
+def test_linear_takes_it_with_a_bias_an_activation_and_out(name):
+    weight, values = exact_weight(name, N, k_of(name))
+    x, bias = integers(2, 3, k_of(name)), integers(N)
+    expected = exact_linear(x, values, bias)
+    assert torch.equal(dispatcher.linear(x, weight, bias), expected)
+    out = torch.empty_like(expected)
+    assert dispatcher.linear(x, weight, bias, activation="relu", out=out) is out
+    assert torch.equal(out, expected.relu())
+    compiled = torch.compile(dispatcher.linear, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x, weight, bias), expected)
+    torch.compiler.reset()
+
+
+def test_experts_take_it_or_refuse_it_by_name(name):
+    (gate_up, first), (down, second) = exact_weight(name, 512, 256), exact_weight(name, 256, 256, 2**-8)
+    x, routing = integers(3, 256) / 64, (torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1))
+    if not FORMATS[name].has_experts:
+        with pytest.raises(UnsupportedError, match=name):
+            dispatcher.experts(x, gate_up, down, *routing)
+        return
+    stacks = (
+        QuantizedWeight.from_stored(name, *(part[None] for part in each.stored())) for each in (gate_up, down)
+    )
+    expected = dispatcher.experts(x, first.half()[None], second.half()[None], *routing)
+    torch.testing.assert_close(dispatcher.experts(x, *stacks, *routing), expected)
+
+
+def test_its_row_gives_it_operations(name):
+    spec = FORMATS[name].spec
+    assert {*spec.ops, spec.fused_op} <= RULES.keys()
+    fused = problem("1x64x512", op=FUSED[spec.ops[-1]], fusion="norm silu")
+    assert (fused.op, fused.dtype_b, fused.scale_mode) == (spec.fused_op, spec.dtype, spec.scale_modes[0])
+
+
+def test_bad_input_is_named(name):
+    weight, _ = exact_weight(name, N, 256)
+    for call, message in [
+        (lambda: QuantizedWeight.from_stored(name), "made from weight"),
+        (lambda: QuantizedWeight.from_stored(f"{name}x", weight.codes), "unknown weight format"),
+        (lambda: QuantizedWeight.quantize(torch.ones(256), name), r"must be \(N, K\)"),
+        (lambda: dispatcher.linear(integers(2, 128), weight), r"need x of \(\.\.\., 256\)"),
+        (lambda: dispatcher.linear(integers(2, 256), weight, out_dtype=torch.float32), "x's type"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    if name in GGML:
+        with pytest.raises(InputError, match="fp16's range"):
+            QuantizedWeight.from_stored(name, *random_stored(name, N, 256, size=6e4))
