@@ -33,7 +33,8 @@ def _rival(
     inputs: Sequence[torch.Tensor], out: torch.Tensor, copies: bool, threads: int, unroll: int, per_sm: int
 ) -> Rival:
     blocks = per_sm * card(out.device.index).sm_count
-    enqueue = streaming_kernel(inputs[0].nbytes, copies, threads, unroll, blocks).launcher(out.device)
+    kernel = streaming_kernel(inputs[0].nbytes, copies, threads, unroll, blocks)
+    enqueue = kernel.launcher(out.device, "out", "in")
     return lambda launch: enqueue(
         torch.cuda.current_stream().cuda_stream, out.data_ptr(), inputs[launch % len(inputs)].data_ptr()
     )

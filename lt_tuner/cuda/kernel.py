@@ -3,14 +3,16 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from lt_tuner.cuda import driver, nvrtc
+from lt_tuner.cuda.argument_layout import POINTER, Constant, layout_of
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import CudaError, UnsupportedError
 
@@ -20,16 +22,12 @@ _DRIVER_THAT_CAPTURES_OVERLAP = 12030
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch, but for its addresses.
-
-    The kernel takes one struct of 8-byte fields: `pointers` addresses, and then the `constants`.
-    """
+    """A launch, less its addresses. `constants` are fields of the kernel's `struct Arguments`, by name."""
 
     variant: nvrtc.Variant
     blocks: int
     threads: int
-    pointers: int
-    constants: tuple[int | float, ...]
+    constants: Mapping[str, Constant]
     shared_bytes: int = 0
     cluster: int = 1
 
@@ -37,30 +35,34 @@ class Kernel:
         if self.blocks > MOST_BLOCKS:
             raise UnsupportedError(f"the kernel would need {self.blocks:,} blocks, more than CUDA allows")
 
-    def launcher(self, device: torch.device) -> Callable[..., None]:
-        """(stream, *addresses), where addresses left off the end are null."""
+    def launcher(self, device: torch.device, *names: str | None) -> Callable[..., None]:
+        """Returns a function of (stream, *addresses), which go to the fields with these names.
+
+        An array or a struct takes an address for each word, and None skips one. Other pointers are null.
+        """
         function = _function(self.variant, device.index, self.shared_bytes)
         overlaps = (
             card(device.index).capability >= (9, 0) and _driver_version() >= _DRIVER_THAT_CAPTURES_OVERLAP
         )
-        return self.bound_to(driver.api().cuLaunchKernelEx, function, overlaps)
+        return self.bound_to(driver.api().cuLaunchKernelEx, function, overlaps, names)
 
-    def bound_to(self, enqueue: Callable[..., Any], function: object, overlaps: bool) -> Callable[..., None]:
-        fields = "".join("d" if isinstance(value, float) else "q" for value in self.constants)
-        arguments = ctypes.create_string_buffer(struct.pack(f"{8 * self.pointers}x{fields}", *self.constants))
+    def bound_to(
+        self, enqueue: Callable[..., Any], function: object, overlaps: bool, names: Sequence[str | None]
+    ) -> Callable[..., None]:
+        packed, sources = self._arguments(names)
+        arguments = ctypes.create_string_buffer(packed)
+        pack = struct.Struct("".join("8x" if each is None else "Q" for each in sources)).pack_into
+        order = [each for each in sources if each is not None]
+        in_order = itemgetter(*order) if len(order) > 1 else itemgetter(slice(order[0], order[0] + 1))
         parameters = ctypes.c_void_p(ctypes.addressof(arguments))
         address, config, lock = ctypes.addressof(parameters), self._config(overlaps), threading.Lock()
-        packers = [
-            struct.Struct(f"{count}Q{8 * (self.pointers - count)}x").pack_into
-            for count in range(self.pointers + 1)
-        ]
         name, last_stream = self.variant.path.stem, 0
 
         def launch(stream: int, *addresses: int, keep_alive: object = parameters) -> None:
             nonlocal last_stream
             # The driver copies the arguments with the GIL dropped.
             with lock:
-                packers[len(addresses)](arguments, 0, *addresses)
+                pack(arguments, 0, *in_order(addresses))
                 if stream != last_stream:
                     config.hStream = last_stream = stream
                 (status,) = enqueue(config, function, address, 0)
@@ -68,6 +70,23 @@ class Kernel:
                 raise CudaError(f"cuLaunchKernelEx of {name}: {status.name}")
 
         return launch
+
+    def _arguments(self, names: Sequence[str | None]) -> tuple[bytes, list[int | None]]:
+        """Returns the struct's bytes, and which of a launch's addresses each of its first words takes."""
+        layout = layout_of(self.variant)
+        values = dict(item for each in self.constants.items() for item in layout.values(*each))
+        words = [word for name in names for word in ([None] if name is None else layout.words(name))]
+        last = max(word for word in words if word is not None)
+        for word, (name, code) in enumerate(zip(layout.names, layout.codes, strict=True)):
+            count = words.count(word) + (word in values)
+            if count > 1 or (count == 0 and code != POINTER):
+                raise CudaError(f"the kernel {layout.kernel} is given {count} values for its argument {name}")
+            if word < last and values.get(word):  # a launch rewrites all words up to its last address
+                raise CudaError(f"the kernel {layout.kernel} has the constant {name} before an address")
+        packed = struct.pack(
+            "".join(layout.codes), *(values.get(word, 0) for word in range(len(layout.codes)))
+        )
+        return packed, [words.index(word) if word in words else None for word in range(last + 1)]
 
     def _config(self, overlaps: bool) -> Any:
         api, attributes = driver.api(), []
@@ -90,7 +109,7 @@ class Kernel:
 
 @cache
 def _function(variant: nvrtc.Variant, index: int, shared_bytes: int) -> object:
-    """Never unloaded, since a captured graph may launch it at any time."""
+    # The module is never unloaded, since a captured graph may launch it at any time.
     binary = nvrtc.cubin(variant, nvrtc.architecture(card(index).capability))
     with driver.setting_up(torch.device("cuda", index)):
         module = driver.call("cuModuleLoadData", binary)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import threading
+from collections import Counter
 from concurrent import futures  # whose pools cannot be imported after the main thread has returned
 from contextlib import suppress
 from functools import cache
@@ -23,7 +24,10 @@ _MOST_THREADS = 8
 
 
 class Variant(NamedTuple):
-    """A file, whose one kernel has the file's name, and the macros that it is compiled with."""
+    """A file, whose one kernel has the file's name, and the macros that it is compiled with.
+
+    A macro is a whole number, a type, or the name of a header for the file to `#include`.
+    """
 
     path: Path
     defines: tuple[tuple[str, int | str], ...]
@@ -31,13 +35,21 @@ class Variant(NamedTuple):
     @classmethod
     def of(cls, name: str, /, **defines: int | str) -> "Variant":
         for macro, value in defines.items():
-            if not (isinstance(value, int) or re.fullmatch(r"\w+", value, re.ASCII)):
+            if not (
+                isinstance(value, int) or value in source_files() or re.fullmatch(r"\w+", value, re.ASCII)
+            ):
                 raise UnsupportedError(f"the kernel constant {macro} is neither a whole number nor a type")
         plain = {macro: int(value) if isinstance(value, int) else value for macro, value in defines.items()}
         return cls(source_files()[f"{name}.cu"], tuple(sorted(plain.items())))
 
     def with_defines(self, **defines: int | str) -> "Variant":
         return self.of(self.path.stem, **dict(self.defines), **defines)
+
+    @property
+    def paths(self) -> list[Path]:
+        """The kernel's file and the headers that its macros name."""
+        files = source_files()
+        return [self.path, *(files[str(value)] for _, value in self.defines if value in files)]
 
 
 def check_capability(capability: tuple[int, int]) -> None:
@@ -46,7 +58,7 @@ def check_capability(capability: tuple[int, int]) -> None:
 
 
 def architecture(capability: tuple[int, int]) -> str:
-    """The card's own, or if this NVRTC is older than the card, the nearest whose code it loads."""
+    """Returns the card's architecture or, if NVRTC is too old for it, the nearest whose code it loads."""
     check_capability(capability)
     own, family = 10 * capability[0] + capability[1], 10 * capability[0]
     if own in (known := supported_architectures()):
@@ -70,15 +82,18 @@ def supported_architectures() -> list[int]:
 
 @cache
 def source_files() -> dict[str, Path]:
-    """By name, which is unique. Shared headers are in kernels/, and the rest in their operations' folders."""
-    return {path.name: path for path in Path(__file__).resolve().parents[1].rglob("*.cu*")}
+    """Every source file, by the name that includes it: its own, after its folder's if others share it."""
+    paths = list(Path(__file__).resolve().parents[1].rglob("*.cu*"))
+    counts = Counter(path.name for path in paths)
+    return {f"{path.parent.name}/{path.name}" if counts[path.name] > 1 else path.name: path for path in paths}
 
 
 @cache
 def sources(path: Path) -> dict[str, str]:
-    """The text of a file and of all that it includes, by name."""
-    found = {path.name: path.read_text(encoding="utf-8")}
-    for name in re.findall(r'^#include "(.+)"', found[path.name], re.MULTILINE):
+    """Returns the text of a file and of all that it includes, by name."""
+    text = path.read_text(encoding="utf-8")
+    found = {name: text for name, each in source_files().items() if each == path}
+    for name in re.findall(r'^#include "(.+)"', text, re.MULTILINE):
         found |= sources(source_files()[name])
     return found
 
@@ -93,7 +108,7 @@ _lock = threading.Lock()
 
 
 def compile_ahead(variant: Variant, arch: str) -> None:
-    """Starts on what `cubin` will soon be asked for."""
+    """Starts compiling in the background a variant that `cubin` will soon be asked for."""
     with _lock:
         if (variant, arch) not in _pending:
             _pending[variant, arch] = _pool().submit(_from_disk_or_compiler, variant, arch)
@@ -117,7 +132,7 @@ def cache_directory() -> Path:
 
 
 def _from_disk_or_compiler(variant: Variant, arch: str) -> bytes:
-    identity = repr((fingerprint(variant.path), variant.defines, arch, version())).encode()
+    identity = repr((fingerprint(*variant.paths), variant.defines, arch, version())).encode()
     path = cache_directory() / f"{variant.path.stem}-{hashlib.sha256(identity).hexdigest()[:32]}.bin"
     with suppress(OSError):
         stored = path.read_bytes()
@@ -130,11 +145,14 @@ def _from_disk_or_compiler(variant: Variant, arch: str) -> bytes:
 
 
 def compile_source(variant: Variant, arch: str, *options: str) -> tuple[bytes, str]:
-    """The machine code, and the compiler's log."""
-    headers = {name.encode(): text.encode() for name, text in sources(variant.path).items()}
+    """Returns the machine code and the compiler's log."""
+    headers = {name.encode(): text.encode() for path in variant.paths for name, text in sources(path).items()}
     name = variant.path.name.encode()
     source = headers.pop(name)
-    macros = (f"-D{macro}={value}" for macro, value in variant.defines)
+    macros = (
+        f'-D{macro}="{value}"' if value in source_files() else f"-D{macro}={value}"
+        for macro, value in variant.defines
+    )
     flags = [flag.encode() for flag in ("-std=c++17", f"-arch={arch}", *macros, *options)]
     program = _call("nvrtcCreateProgram", source, name, len(headers), list(headers.values()), list(headers))
     try:

@@ -8,14 +8,14 @@ from typing import Any
 from lt_tuner.cuda import driver
 from lt_tuner.errors import CudaError
 
-WORDS = 16  # of 8 bytes, which a kernel's arguments hold in the place of so many pointers
+WORDS = 16  # of 8 bytes
 ALIGNMENT = 64
 LINE_BYTES, BOX_LINES = 128, 64
 
 
 @lru_cache(maxsize=4096)
 def tensor_map(address: int, line_bytes: int, lines: int, matrices: int) -> tuple[int, ...]:
-    """For a dense batch of matrices, read in swizzled boxes. It depends on nothing but these numbers."""
+    """Returns the words of a map that reads a dense batch of matrices in swizzled boxes."""
     api, room = driver.api(), ctypes.create_string_buffer(8 * WORDS + ALIGNMENT)
     start = -ctypes.addressof(room) % ALIGNMENT
     status = _encode()(
@@ -39,5 +39,5 @@ def tensor_map(address: int, line_bytes: int, lines: int, matrices: int) -> tupl
 
 @cache
 def _encode() -> Any:
-    """Not through cuda-bindings, whose maps lack the alignment that the driver asks for."""
+    # cuda-bindings' maps lack the alignment that the driver asks for.
     return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled

@@ -1,51 +1,49 @@
-"""What the launches of the decoding kernels share: their types, and where their arguments come from."""
+"""The macros, constants and operands that the launches of the decoding kernels share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import gcd
-from operator import itemgetter
 
-from lt_tuner.formats.fp8.scale_grid import grid_constants
-from lt_tuner.formats.operands import is_fp8, operand_specs, weights_of
-from lt_tuner.problems.problem import ACTIVATIONS, FP4, Problem, bias_dtype
-from lt_tuner.problems.scale_modes import BLOCKWISE
+from lt_tuner.formats.base import WeightFormat
+from lt_tuner.formats.fp8.scale_grid import SCALE_DTYPES, grid_specs
+from lt_tuner.formats.operands import operand_specs, weights_of
+from lt_tuner.formats.table import format_of
+from lt_tuner.problems.problem import ACTIVATIONS, Problem, bias_dtype
+from lt_tuner.problems.scale_modes import BLOCKS, BLOCKWISE
 from lt_tuner.solvers.base import Bindings
 
-STEP = 128
-# The scale modes that are not FP8's -> the decoder, and its `step_bytes`.
-_DECODERS = {"q4_k": ("Q4K", 80), "q6_k": ("Q6K", 112), "nvfp4": ("Nvfp4", 72)}
+ScaleGrid = Mapping[str, int]  # the fields of the struct in scale_grid.cuh
+Fields = Mapping[str, str | None]  # for each operand, the kernel's argument that takes its address
 
 
-def family(problem: Problem) -> str:
-    """The name of the solver, with which those of the kernels begin in its configs."""
-    return "fp8" if is_fp8(problem) else "four_bit"
-
-
-def step_bytes(problem: Problem) -> int:
-    """Of one row of weights and its scales, as a stage holds them."""
-    return 136 if is_fp8(problem) else _DECODERS[problem.scale_mode][1]
+def decoder_header(weights: WeightFormat) -> str:
+    return f"{weights.spec.name}/decoder.cuh"
 
 
 @dataclass(frozen=True)
 class Arguments:
+    """A product with quantised weights, as one call binds it."""
+
     problem: Problem
     bindings: Bindings = field(default_factory=Bindings)
 
     @property
     def siblings(self) -> Sequence["Arguments"]:
-        """Those of each weight matrix's own product."""
+        """The arguments of each weight matrix's own product."""
         return [self]
 
     @property
     def decoder(self) -> dict[str, int | str]:
         """The macros of decoders.cuh, and the type of x."""
-        problem = self.problem
+        problem, weights = self.problem, format_of(self.problem)
+        types = {weights.spec.dtype: weights.decoder}  # any other type has the same name in C++
         return {
-            "FORMAT": problem.dtype_b if is_fp8(problem) else _DECODERS[problem.scale_mode][0],
-            "IN": "Nvfp4" if problem.dtype == FP4 else problem.dtype,
+            "DECODER": decoder_header(weights),
+            "FORMAT": types.get(problem.dtype_b, problem.dtype_b),
+            "IN": types.get(problem.dtype, problem.dtype),
             "HALF": "bf16" if problem.dtype == "bf16" else "fp16",
             "TILED": problem.scale_layout == "tiled",
-            "ACCESS": gcd(problem.k if is_fp8(problem) else problem.k // 2, 16),
+            "ACCESS": gcd(problem.k * weights.bits // 8, 16),
             "BLOCKWISE": problem.scale_mode in BLOCKWISE,
         }
 
@@ -54,31 +52,37 @@ class Arguments:
         problem = self.problem
         return {
             "OUT": problem.out_dtype,
-            "BIAS": bias_dtype(problem) if is_fp8(problem) else problem.out_dtype,
+            "BIAS": bias_dtype(problem),
             "ACTIVATION": ACTIVATIONS.index(problem.activation),
         }
 
-    def grid(self, name: str) -> tuple[int, ...]:
-        return grid_constants(self.problem, self.bindings, name)
+    def grid(self, name: str) -> ScaleGrid | None:
+        """Returns the layout of `scale_a` or `scale_b`, if those are scales of the fp32 sums."""
+        problem = self.problem
+        grids = {**grid_specs(problem), **self.bindings.specs} if format_of(problem).scales_sums else {}
+        if (spec := grids.get(name)) is None:
+            return None
+        rows, _ = BLOCKS[problem.scale_mode][name == "scale_b"]
+        return {
+            "row_bits": 7 if rows == 128 else 0,
+            "down": spec.strides[0] * spec.dtype.itemsize * (spec.shape[0] > 1),
+            "along": spec.strides[1] * spec.dtype.itemsize * (spec.shape[1] > 1),
+            "type": SCALE_DTYPES.index(spec.dtype),
+        }
 
     @property
-    def alphas(self) -> list[str]:
-        """One for each matrix, whether or not the problem has any."""
-        return [f"alpha_{name}" for name in weights_of(self.problem)]
+    def alphas(self) -> list[float]:
+        """Each weight matrix's alpha where the call gives a number, and otherwise 1."""
+        return [self.bindings.numbers.get(f"alpha_{name}", 1.0) for name in weights_of(self.problem)]
 
-    @property
-    def alpha_numbers(self) -> list[float]:
-        return [self.bindings.numbers.get(name, 1.0) for name in self.alphas]
-
-    def picker(self, *names: str) -> Callable[[Sequence[int]], tuple[int, ...]]:
-        """Takes these from a launch's addresses. After those comes a null, for any that the call lacks."""
-        given = [name for name in operand_specs(self.problem) if name not in self.bindings.numbers]
-        return itemgetter(*(given.index(name) if name in given else -1 for name in names))
+    def fields(self, by_operand: Fields) -> list[str | None]:
+        """Returns the field for each operand's address, in a launch's order. A number has no address."""
+        return [by_operand[name] for name in operand_specs(self.problem) if name not in self.bindings.numbers]
 
     def strides(self, *names: str) -> list[int]:
-        """In bytes, from one batch to the next."""
+        """Returns the bytes from one batch to the next in each of these operands."""
         specs, given = operand_specs(self.problem), self.bindings.batch_strides
-        if is_fp8(self.problem):  # whose batches share their scales
+        if format_of(self.problem).scales_sums:  # all batches share a grid
             given = {**given, "scale_a": 0, "scale_b": 0}
         return [
             given.get(name, specs[name].strides[0]) * specs[name].dtype.itemsize if name in specs else 0

@@ -1,21 +1,25 @@
 """Products whose weights are decoded in registers, on 16-bit tensor cores."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
+from lt_tuner.cuda import nvrtc
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.formats.base import WeightFormat
+from lt_tuner.formats.table import FORMATS, format_of, is_quantized
+from lt_tuner.kernels.arguments import Arguments, decoder_header
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.schedule import LONGEST_K
 from lt_tuner.kernels.tiled import launch as tiled
 from lt_tuner.problems import Problem
 from lt_tuner.problems.limits import MAX_SIZE
 from lt_tuner.problems.problem import canonical_layout
-from lt_tuner.problems.scale_modes import TILED
 from lt_tuner.solvers.base import Bindings, Plan, Solver, Space
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
 
@@ -23,8 +27,33 @@ from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
 _MOST_TOKENS_TO_COMPETE = 256
 
 
+def version_with_decoders(solver: KernelSolver, formats: Iterable[WeightFormat]) -> str:
+    """Returns the solver's version, whose hash covers these formats' decoders and no others."""
+    names = (*(f"{name}.cu" for name in solver.files), *map(decoder_header, formats))
+    return f"{solver.revision}-{nvrtc.fingerprint(*(nvrtc.source_files()[name] for name in names))}"
+
+
 class DecodingSolver(KernelSolver):
-    files = (skinny.FILE, tiled.FILE, tiled.STAGE)
+    """Serves the formats that name it as their `solver`. `rival` is one on FP8 tensor cores, if allowed."""
+
+    files: tuple[str, ...] = (skinny.FILE, tiled.FILE, tiled.STAGE)
+
+    def __init__(self, name: str, rival: Solver | None = None) -> None:
+        self.name, self._rival = name, rival
+
+    @cached_property
+    def version(self) -> str:
+        return version_with_decoders(self, (each for each in FORMATS.values() if each.solver == self.name))
+
+    def takes(self, problem: Problem) -> bool:
+        layouts = ("nt", canonical_layout("nt", problem.m, problem.n, problem.k))
+        return is_quantized(problem) and format_of(problem).solver == self.name and problem.layout in layouts
+
+    def space(self, problem: Problem, device: torch.device) -> Space:
+        with suppress(UnsupportedError):
+            if self._rival and problem.m > _MOST_TOKENS_TO_COMPETE and self._rival.default(problem, device):
+                return Space()
+        return super().space(problem, device)
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         if problem.k > LONGEST_K or max(problem.m, problem.n) > MAX_SIZE:
@@ -50,26 +79,3 @@ class DecodingSolver(KernelSolver):
             return make(Arguments(problem, bindings), card(device.index), settings, device)
 
         return replace(bind(Bindings()), bind=bind)
-
-
-class FourBitSolver(DecodingSolver):
-    name = "four_bit"
-
-
-class Fp8Solver(DecodingSolver):
-    """`rival` is a solver on FP8 tensor cores, where the operation may use those."""
-
-    name = "fp8"
-
-    def __init__(self, rival: Solver | None = None) -> None:
-        self._rival = rival
-
-    def takes(self, problem: Problem) -> bool:
-        layouts = ("nt", canonical_layout("nt", problem.m, problem.n, problem.k))
-        return problem.scale_mode not in TILED and problem.layout in layouts
-
-    def space(self, problem: Problem, device: torch.device) -> Space:
-        with suppress(UnsupportedError):
-            if self._rival and problem.m > _MOST_TOKENS_TO_COMPETE and self._rival.default(problem, device):
-                return Space()
-        return super().space(problem, device)

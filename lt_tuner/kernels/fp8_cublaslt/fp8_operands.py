@@ -7,8 +7,9 @@ import torch
 
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
-from lt_tuner.formats.fp8.scale_grid import grid_constants, grid_specs
+from lt_tuner.formats.fp8.scale_grid import grid_specs
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT, Spec
+from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, itemsize, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE, grid_shapes
 from lt_tuner.solvers.base import Bindings, Plan
@@ -19,15 +20,16 @@ _MOST_THREADS, _SCALE_THREADS = 1024, 256
 
 
 def library_problem(problem: Problem) -> Problem:
-    """A quantised x has a scale for each row at least, and cuBLASLt then wants the same of the weights."""
+    """Returns the problem that cuBLASLt solves once the operands are rewritten."""
     if problem.dtype not in FP8:
+        # A quantised x has a scale for each row at least, and cuBLASLt then wants the same of the weights.
         mode = "row" if problem.scale_mode == "tensor" else problem.scale_mode
         problem = replace(problem, dtype="fp8_e4m3", scale_mode=mode)
     return problem.at(round_up(problem.m, ROW_MULTIPLE)) if problem.scale_mode in BLOCKWISE else problem
 
 
 def rewritten(problem: Problem, bindings: Bindings) -> dict[str, int]:
-    """The operands that cuBLASLt cannot take as they are, and the bytes that it needs of each."""
+    """Returns the bytes of each operand that cuBLASLt cannot take as it is."""
     inner, given = library_problem(problem), grid_specs(problem)
     codes = {"a": inner.m * inner.k} if (inner.m, inner.dtype) != (problem.m, problem.dtype) else {}
     return codes | {
@@ -38,34 +40,36 @@ def rewritten(problem: Problem, bindings: Bindings) -> dict[str, int]:
 
 
 def kernel(problem: Problem, bindings: Bindings) -> Kernel:
-    inner, quantises = library_problem(problem), problem.dtype not in FP8
+    inner, quantizes = library_problem(problem), problem.dtype not in FP8
+    arguments = Arguments(problem, bindings)
     real = grid_shapes(inner.scale_mode, (problem.m, problem.n, problem.k))
     padded = [_padded(*each) for each in zip(grid_specs(inner).values(), real, strict=True)]
     if "a" in rewritten(problem, bindings):
         blocks, threads = inner.m, min(_MOST_THREADS, round_up(inner.k // 16, 32))
     else:
-        blocks, threads = ceil_div(max(each[0] * each[1] for each in padded), _SCALE_THREADS), _SCALE_THREADS
+        scales = max(each["rows"] * each["steps"] for each in padded)
+        blocks, threads = ceil_div(scales, _SCALE_THREADS), _SCALE_THREADS
     return Kernel(
-        Variant.of(FILE, IN=problem.dtype if quantises else "fp8", BLOCKWISE=inner.scale_mode in BLOCKWISE),
+        Variant.of(FILE, IN=problem.dtype if quantizes else "fp8", BLOCKWISE=inner.scale_mode in BLOCKWISE),
         blocks,
         threads,
-        pointers=6,
-        constants=(
-            problem.m,
-            problem.k,
-            *grid_constants(problem, bindings, "scale_a"),
-            *grid_constants(problem, bindings, "scale_b"),
-            *padded[0],
-            *padded[1],
-        ),
+        constants={
+            "m": problem.m,
+            "k": problem.k,
+            "grid_a": arguments.grid("scale_a"),
+            "grid_b": arguments.grid("scale_b"),
+            "padded_a": padded[0],
+            "padded_b": padded[1],
+        },
     )
 
 
 def plan_around(product: Plan, problem: Problem, device: torch.device, bindings: Bindings) -> Plan:
-    """`product` is for the library's problem. Its rows past M land in spare bytes."""
+    """Puts the rewrite before `product`, the library's plan, whose rows past M land in spare bytes."""
     if not (sizes := rewritten(problem, bindings)):
         return product
-    rewrite, multiply = kernel(problem, bindings).launcher(device), product.launch_on_parts()
+    fields = "new_a", "new_scale_a", "new_scale_b", "a", "scale_a", "scale_b"
+    rewrite, multiply = kernel(problem, bindings).launcher(device, *fields), product.launch_on_parts()
     *starts, workspace_bytes = accumulate(
         round_up(size, WORKSPACE_ALIGNMENT) for size in (product.workspace_bytes, *sizes.values())
     )
@@ -86,7 +90,7 @@ def plan_around(product: Plan, problem: Problem, device: torch.device, bindings:
     return replace(Plan.of_launch(launch, device, summary, workspace_bytes), spare_bytes=spare_bytes)
 
 
-def _padded(spec: Spec, real: tuple[int, int]) -> tuple[int, ...]:
-    """A `Padded`."""
+def _padded(spec: Spec, real: tuple[int, int]) -> dict[str, int]:
     (rows, steps), (down, along) = spec.shape, spec.strides
-    return rows, max(steps, down), *real, down, along
+    sizes = {"rows": rows, "steps": max(steps, down), "real_rows": real[0], "real_steps": real[1]}
+    return {**sizes, "down": down, "along": along}

@@ -50,13 +50,13 @@ class Fp8CublasLtSolver(CublasLtSolver):
         return aside(device, partial(_untuned_pick, library_problem(problem), device))
 
     def without_clusters(self, problem: Problem, config: Config, device: torch.device) -> Config | None:
-        fields = _alone(Fields.of_config(config))
+        fields = _without_cluster_or_split(Fields.of_config(config))
         algo = product_of(library_problem(problem), device).checked(fields)
         return to_config(algo, fields) if algo and fields != Fields.of_config(config) else None
 
 
 class QuantisingSolver(Fp8CublasLtSolver):
-    """Its bits depend on our kernel too."""
+    """Quantises 16-bit x first, so its results' bits depend on our kernel too."""
 
     @cached_property
     def version(self) -> str:
@@ -73,14 +73,13 @@ def _untuned_pick(problem: Problem, device: torch.device) -> Config | None:
 
 
 def _in_one_wave(problem: Problem, gpu: Card, pick: Fields) -> Iterator[Fields]:
-    """The smallest tiles that give no SM two. Hopper's heuristic keeps to 128x128, which leaves many idle."""
+    """Yields the smallest tiles that give no SM two. Hopper's heuristic keeps to 128x128, idling many."""
     numbers = {shape: number for number, shape in cublaslt_shapes.tiles().items()}
     for rows, tokens in _SMALL_TILES if gpu.capability == (9, 0) else ():
         if problem.batch * ceil_div(problem.n, rows) * ceil_div(problem.m, tokens) <= gpu.sm_count:
-            yield _alone(pick)._replace(tile=numbers[rows, tokens], custom=0)
+            yield _without_cluster_or_split(pick)._replace(tile=numbers[rows, tokens], custom=0)
 
 
-def _alone(fields: Fields) -> Fields:
-    """With no cluster and no split of K."""
+def _without_cluster_or_split(fields: Fields) -> Fields:
     single = next(number for number, shape in cublaslt_shapes.clusters().items() if shape == (1, 1))
     return fields._replace(cluster=single, split_k=1, reduction=0)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil, gcd, sqrt
+from typing import NamedTuple
 
 import torch
 
@@ -11,20 +12,27 @@ from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import MOST_BLOCKS, Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.kernels.arguments import ScaleGrid, decoder_header
 from lt_tuner.problems.fusion import GATES
 from lt_tuner.problems.problem import ACTIVATIONS, ceil_div
 
 FILE = "grouped_tiled"
 ROWS = (64, 128, 256)
 TOKENS = (16, 32, 64, 96, 128, 160, 192, 256)
+QUANTIZED_FORMAT = FORMATS["fp8"]  # the only one that the kernel decodes
 
 _READING = {64: 70, 128: 128, 256: 275}  # a tile's time where memory is the limit, by its rows
 _MOST_STAGES = 8
-_POINTERS = 7
 _MOST_SUMS = 192  # of a thread
 _MOST_DECODED_SUMS, _MOST_MMA_SYNC_SUMS = 128, 96  # beside which operands pass through registers
 # Few, since each is compiled when it is first needed. Wider tiles leave too few stages.
 _UNTUNED_TOKENS, _WIDEST_UNTUNED = (16, 32, 96), 192
+
+
+class GroupScales(NamedTuple):
+    stride: int  # in bytes, from one group's scales to the next
+    grid: ScaleGrid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,21 +45,20 @@ class GroupedProduct:
     dtype: str
     groups: int = 1
     k_major: bool = True
-    gate: str | None = None
+    glu: str | None = None
     activation: str | None = None
     has_bias: bool = False
     gathers: bool = False
     zeroes_rest: bool = False
-    # For FP8 weights, the bytes from one group's scales to the next, and then a `ScaleGrid`.
-    scales: tuple[int, ...] = ()
+    scales: GroupScales | None = None  # of FP8 weights
 
     @property
     def is_blockwise(self) -> bool:
-        return bool(self.scales and self.scales[1])
+        return bool(self.scales and self.scales.grid["row_bits"])
 
     @property
     def weight_rows(self) -> int:
-        return self.n * (2 if self.gate else 1)
+        return self.n * (2 if self.glu else 1)
 
     @property
     def lines(self) -> tuple[int, int]:
@@ -63,21 +70,22 @@ class GroupedProduct:
         return gpu.capability == (9, 0) and self.lines[0] % 16 == self.k % 8 == 0
 
     def tiles(self, rows: int, tokens: int) -> int:
-        """The most that any grouping makes."""
+        """Returns the most tiles that any grouping of the rows makes."""
         parts = min(self.m, (self.m + self.groups * (tokens - 1)) // tokens)
         return parts * ceil_div(self.weight_rows, rows)
 
 
 def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel:
-    """A tile has so many `rows` of weights, of both matrices under a gate, and up to so many `tokens`."""
+    """A tile has so many `rows` of weights, of both matrices in a GLU, and up to so many `tokens`."""
     if reason := _objection(product, gpu, rows, tokens):
         raise UnsupportedError(reason)
     groups, tiles = _warpgroups(product, rows)
     stages, uses_tma = _stages(product, gpu, rows, tokens), product.uses_tma(gpu)
-    decoder: dict[str, int | str] = (
-        {"FORMAT": "fp8_e4m3", "ACCESS": 16, "TILED": False} if product.scales else {}
-    )
-    constants = product.m, product.n, product.k, product.groups, *(product.scales or (0,) * 5)
+    decoder: dict[str, int | str] = {}
+    if product.scales:
+        header = decoder_header(QUANTIZED_FORMAT)
+        decoder = {"DECODER": header, "FORMAT": QUANTIZED_FORMAT.decoder, "ACCESS": 16, "TILED": False}
+    stride, grid = product.scales or (0, None)
     # With over half of an SM's shared memory, each block has an SM of its own, however early it starts.
     shared_bytes = max(stages * (_stage_bytes(product, rows, tokens) + 16), gpu.shared_bytes // 2 + 2**10)
     return Kernel(
@@ -90,7 +98,7 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
             BLOCK_TOKENS=tokens,
             STAGES=stages,
             K_MAJOR=product.k_major,
-            GATE=GATES.index(product.gate),
+            GATE=GATES.index(product.glu),
             ACTIVATION=ACTIVATIONS.index(product.activation),
             BIASED=product.has_bias,
             GATHER=product.gathers,
@@ -103,27 +111,38 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
         ),
         blocks=min(gpu.sm_count, product.tiles(rows, tokens)),
         threads=128 * (groups + uses_tma),
-        pointers=tensor_map.WORDS + _POINTERS,
-        constants=constants,
+        constants={
+            **({} if uses_tma else {"weights_map": None}),
+            "m": product.m,
+            "n": product.n,
+            "k": product.k,
+            "groups": product.groups,
+            "stride_scales": stride,
+            "grid": grid,
+        },
         shared_bytes=shared_bytes,
     )
 
 
-def launcher(product: GroupedProduct, device: torch.device, rows: int, tokens: int) -> Callable[..., None]:
-    """(stream, out, x, weights, scales, bias, offsets, rows of x), where those left off the end are null."""
-    gpu = card(device.index)
-    enqueue = kernel(product, gpu, rows, tokens).launcher(device)
-    uses_tma, (line_bytes, lines), no_map = product.uses_tma(gpu), product.lines, (0,) * tensor_map.WORDS
+def launcher(
+    product: GroupedProduct, device: torch.device, rows: int, tokens: int, *others: str | None
+) -> Callable[..., None]:
+    """Returns a function of (stream, workspace, out, x, weights), and then the fields named by `others`."""
+    gpu, (line_bytes, lines) = card(device.index), product.lines
+    tiled, fields = kernel(product, gpu, rows, tokens), ("out", "x", "weights", *others)
+    if not product.uses_tma(gpu):
+        return tiled.launcher(device, None, *fields)
+    enqueue = tiled.launcher(device, "weights_map", *fields)
 
-    def launch(stream: int, out: int, x: int, weights: int, *others: int) -> None:
-        words = tensor_map.tensor_map(weights, line_bytes, lines, product.groups) if uses_tma else no_map
-        enqueue(stream, *words, out, x, weights, *others)
+    def launch(stream: int, workspace: int, out: int, x: int, weights: int, *addresses: int) -> None:
+        words = tensor_map.tensor_map(weights, line_bytes, lines, product.groups)
+        enqueue(stream, *words, out, x, weights, *addresses)
 
     return launch
 
 
 def guess(product: GroupedProduct, gpu: Card, groups_in_use: float) -> tuple[int, int]:
-    """Rows and tokens: the least work for the busiest SM, with room in one tile for a busy group."""
+    """Returns the rows and tokens with least work for the busiest SM, and room for a busy group."""
     mean, height = product.m / product.groups, product.m / groups_in_use
     busy = min(product.m, 2 * mean + 4 * sqrt(mean))
     ranked = []
@@ -144,8 +163,8 @@ def guess(product: GroupedProduct, gpu: Card, groups_in_use: float) -> tuple[int
 
 
 def _warpgroups(product: GroupedProduct, rows: int) -> tuple[int, int]:
-    """Those that multiply, and the tiles of 64 rows that each has."""
-    tiles = 2 if product.gate or rows == 256 else 1
+    """Returns how many warpgroups multiply, and how many tiles of 64 rows each has."""
+    tiles = 2 if product.glu or rows == 256 else 1
     return rows // 64 // tiles, tiles
 
 
@@ -160,7 +179,7 @@ def _stages(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> int:
 def _objection(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> str | None:
     groups, tiles = _warpgroups(product, rows)
     if not groups:
-        return "a gate needs 64 rows of each matrix"
+        return "a GLU needs 64 rows of each matrix"
     most = _MOST_DECODED_SUMS if product.scales else _MOST_SUMS
     if tiles * tokens // 2 * (1 + product.is_blockwise) > (
         most if product.uses_tma(gpu) else _MOST_MMA_SYNC_SUMS

@@ -30,17 +30,13 @@ class GroupedSolver(KernelSolver):
         return tiled.kernel(_product(problem), gpu, settings["rows"], settings["tokens"])
 
     def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
-        multiply = tiled.launcher(_product(problem), device, settings["rows"], settings["tokens"])
-        absent = (0, 0) if problem.experts else (0,)  # scales, and before offsets a bias
-
-        def launch(stream: int, workspace: int, out: int, a: int, b: int, *bias_or_offsets: int) -> None:
-            multiply(stream, out, a, b, *absent, *bias_or_offsets)
-
+        others = ["offsets"] if problem.experts else ["bias"] * problem.has_bias
+        launch = tiled.launcher(_product(problem), device, settings["rows"], settings["tokens"], *others)
         return Plan.of_launch(launch, device, summary_of(settings))
 
 
 class UnalignedSolver(GroupedSolver):
-    """cuBLASLt is as fast wherever it can write the output's rows itself."""
+    """Takes GEMMs in which only N is unaligned. cuBLASLt is as fast wherever it can write whole rows."""
 
     def takes(self, problem: Problem) -> bool:
         is_plain = (
@@ -50,7 +46,7 @@ class UnalignedSolver(GroupedSolver):
         return is_plain and fits and problem.layout == "nt" and unaligned_sizes(problem) == {"n"}
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
-        """Where it fills half of a Hopper card, since it never splits K."""
+        # It has no split-K, so it must fill half of a Hopper card without.
         config, product, gpu = super().default(problem, device), _product(problem), card(device.index)
         is_large = min(problem.n, problem.k) >= 256 and 2 * product.tiles(128, 128) >= gpu.sm_count
         return config if product.uses_tma(gpu) and is_large else None

@@ -1,4 +1,4 @@
-"""Products with a few rows, whose time is that of reading the weights."""
+"""GEMV, and GEMMs with so few rows that their time is that of reading the weights."""
 
 from collections.abc import Mapping
 from math import gcd
@@ -19,7 +19,7 @@ from lt_tuner.kernels.skinny.schedule import (
 from lt_tuner.problems.fusion import fusion_of
 from lt_tuner.problems.problem import ACTIVATIONS, Problem, ceil_div, itemsize, round_up
 from lt_tuner.solvers.base import Bindings, Plan
-from lt_tuner.solvers.kernel import C_TYPES, Choices, KernelSolver, Settings, plan_of, power_of_two_below
+from lt_tuner.solvers.kernel import C_TYPES, Choices, KernelSolver, Settings, power_of_two_below, summary_of
 from lt_tuner.store.record import Config
 
 MOST_TOKENS = 16
@@ -64,7 +64,7 @@ class GemvSolver(KernelSolver):
         return _guess_mma(problem, gpu)
 
     def beats_torch(self, problem: Problem) -> bool:
-        """As measured on Hopper. torch's tiles win on short rows, and catch up as M and the weights grow."""
+        # As measured on Hopper. torch's tiles win on short rows, and catch up as M and the weights grow.
         m, k_major = problem.m, problem.layout[1] == "t"
         if problem.k * itemsize(problem.dtype) < 1024:
             return False
@@ -82,15 +82,19 @@ class GemvSolver(KernelSolver):
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return gemv_kernel(problem, settings, Bindings())
 
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, **row_strides: int) -> Plan:
+        kernel = gemv_kernel(problem, settings, Bindings(), **row_strides)
+        launch = kernel.launcher(device, None, "out", "x", "weights", *["bias"] * problem.has_bias)
+        return Plan.of_launch(launch, device, summary_of(settings))
+
     def build_padded(
         self, problem: Problem, config: Config, device: torch.device, row_strides: Mapping[str, int]
     ) -> Plan:
-        settings = self.checked(problem, card(device.index), config)
-        return plan_of(gemv_kernel(problem, settings, Bindings(), **row_strides), device, settings)
+        return self.plan(problem, device, self.checked(problem, card(device.index), config), **row_strides)
 
 
 def gemv_kernel(problem: Problem, settings: Settings, bindings: Bindings, a: int = 0, b: int = 0) -> Kernel:
-    """`a` and `b` are the strides of their rows, where those are padded."""
+    """`a` and `b` are the row strides of x and of the weights, where rows are padded."""
     kernel, rows, size = settings["kernel"], settings["rows"], itemsize(problem.dtype)
     k_major, fusion = problem.layout[1] == "t", fusion_of(problem)
     tokens = round_up(problem.m, 8) if kernel == "gemv_mma" else 1 << (problem.m - 1).bit_length()
@@ -111,15 +115,14 @@ def gemv_kernel(problem: Problem, settings: Settings, bindings: Bindings, a: int
         outputs=rows * tokens,
         depth=step_depth(kernel, problem),
         step_bytes=rows * step_depth(kernel, problem) * size,
-        pointers=6 + 2 * len(fusion.widths),
-        constants=(
-            problem.m,
-            *fusion.widths,
-            a or problem.k,
-            b or (problem.k if k_major else problem.n),
-            ACTIVATIONS.index(problem.activation),
-            *norm_numbers(bindings),
-        ),
+        constants={
+            "m": problem.m,
+            "n": fusion.widths,
+            "x_stride": a or problem.k,
+            "weights_stride": b or (problem.k if k_major else problem.n),
+            "activation": ACTIVATIONS.index(problem.activation),
+            "norm_numbers": norm_numbers(bindings),
+        },
         IN=C_TYPES[problem.dtype],
         OUT=C_TYPES[problem.out_dtype],
         BLOCK_TOKENS=tokens,

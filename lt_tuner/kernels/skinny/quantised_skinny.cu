@@ -70,7 +70,7 @@ __device__ inline void store(const Arguments& given, const Sibling& sibling, con
         const auto product = [&](int side) {
             const BIAS* const biases = given.bias[sibling.index + side % MATRICES];
             const float bias = biases && column + at < n ? widen(biases[column + at]) : 0;
-            return sums.at[side].at[at] * (Decoder::GAIN * gain) * alphas[side % MATRICES] + bias;
+            return sums.at[side].at[at] * (GAIN<Decoder> * gain) * alphas[side % MATRICES] + bias;
         };
         float result = GATE         ? gated(Gate(GATE), product(0), product(SIDES - 1))
                        : SUMS_SLOTS ? slot_weights.sum<OUT>(product)
@@ -171,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
 #pragma unroll
         for (int tile = 0; tile < TILES; ++tile) {
             await_tiles<UNROLL * TILES - 1>();
-            if (IS_FP8<Decoder> && tile == 0) scales = stage.step_scales(inputs, at);
+            if (SCALES_SUMS<Decoder> && tile == 0) scales = stage.step_scales(inputs, at);
             if (tile == 0) prologue.apply(stage, scales);
 #pragma unroll
             for (int own = 0; tile == 0 && own < 4 * EIGHTS; ++own)
@@ -179,7 +179,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
             const Packed upper = stage.weights(tile, 0), lower = stage.weights(tile, 1);
             __syncwarp();
             stage.ask_for(tile, request);
-            if constexpr (IS_FP8<Decoder> || RESCALED)
+            if constexpr (SCALES_SUMS<Decoder> || RESCALED)
                 multiply(acc[tile], upper, lower, x, scales, tile);
             else
                 multiply(acc[tile], upper, lower, x);

@@ -11,8 +11,9 @@ import torch
 from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.formats.operands import is_fp8, matrices_of
-from lt_tuner.kernels.arguments import STEP, Arguments, family, step_bytes
+from lt_tuner.formats.base import STEP
+from lt_tuner.formats.table import format_of
+from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.skinny.schedule import (
     has_clusters,
     norm_numbers,
@@ -27,6 +28,14 @@ from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below, summary_of
 
 FILE = "quantised_skinny"
+_FIELDS = {
+    "a": "x",
+    "scale_a": "x_scales",
+    "b": "codes",
+    "scale_b": "scales",
+    "bias": "bias",
+    "alpha_b": "device_alpha",
+}
 _MOST_TOKENS = 32
 _ROWS, _FUSED_ROWS = tuple(range(16, 129, 16)), tuple(range(16, 225, 16))
 _MOST_CONVERTED_TOKENS = 8
@@ -37,7 +46,7 @@ _REGISTERS_A_LANE = 2048  # of a whole SM
 _STEP_COST, _TOKEN_COST, _SPLIT_COST = 8, 0.25, 300
 _ENOUGH_ROWS_IN_FLIGHT = 300
 _MOST_PREFETCHED_WEIGHTS = 14 * 10**6
-_FP8_SPLIT_COST, _FP8_ROWS_IN_FLIGHT = 1000, 540  # fitted to 39 on an H100
+_8_BIT_SPLIT_COST, _8_BIT_ROWS_IN_FLIGHT = 1000, 540  # fitted to 39 in FP8 on an H100
 
 
 class _Queue(NamedTuple):
@@ -50,11 +59,11 @@ class _Queue(NamedTuple):
 
 
 def name(problem: Problem) -> str:
-    return f"{family(problem)}_skinny"
+    return f"{format_of(problem).solver}_skinny"
 
 
 def takes(problem: Problem) -> bool:
-    whole_vectors = problem.k % (16 if is_fp8(problem) else STEP // 2) == 0
+    whole_vectors = problem.k % format_of(problem).spec.skinny_k == 0
     return problem.m <= _MOST_TOKENS and problem.dtype in ("fp16", "bf16", *FP8) and whole_vectors
 
 
@@ -64,15 +73,17 @@ def choices(problem: Problem, gpu: Card) -> Choices:
         "rows": _FUSED_ROWS if problem.fusion else _ROWS,
         **schedule_choices(problem, gpu),
         "warps": _WARPS,
-        "unroll": (*_UNROLLS, 3, 4) if is_fp8(problem) else _UNROLLS,
+        "unroll": (*_UNROLLS, 3, 4) if format_of(problem).bits == 8 else _UNROLLS,
     }
 
 
 def guess(problem: Problem, gpu: Card) -> Settings:
-    """The least work for the busiest SM, which is mostly one block on each."""
+    """Returns the config with the least work for the busiest SM, which is mostly one block on each."""
     offered, steps = choices(problem, gpu), ceil_div(problem.k, STEP)
     queues, split_cost = (
-        (_fp8_queues, _FP8_SPLIT_COST) if is_fp8(problem) else (_four_bit_queues, _SPLIT_COST)
+        (_eight_bit_queues, _8_BIT_SPLIT_COST)
+        if format_of(problem).bits == 8
+        else (_four_bit_queues, _SPLIT_COST)
     )
     ranked = []
     for rows, split in product(_ROWS, map(int, offered["split"])):
@@ -99,12 +110,12 @@ def _four_bit_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int)
     return [_Queue(warps, unroll, late=steps > 2 * warps * unroll, prefetch=8 if small else 0)]
 
 
-def _fp8_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> list[_Queue]:
-    """The best first: enough warps to hide the decoding, and the right number of bytes in flight."""
+def _eight_bit_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> list[_Queue]:
+    """Ranks queues by having enough warps to hide the decoding, and then by their bytes in flight."""
 
     def misfit(queue: _Queue) -> tuple[bool, float]:
         in_flight = blocks_an_sm * rows * queue.warps * queue.unroll
-        return blocks_an_sm * queue.warps < 8, abs(log(in_flight / _FP8_ROWS_IN_FLIGHT)) + queue.unroll / 20
+        return blocks_an_sm * queue.warps < 8, abs(log(in_flight / _8_BIT_ROWS_IN_FLIGHT)) + queue.unroll / 20
 
     queues = (
         _Queue(warps, unroll, late=True, prefetch=4)
@@ -116,29 +127,31 @@ def _fp8_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> l
 
 def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     problem, rows, siblings = arguments.problem, settings["rows"], arguments.siblings
-    first, is_fused = siblings[0], problem.fusion or problem.top_k
+    weights, is_fused = format_of(problem), problem.fusion or problem.top_k
     if reason := _objection(problem, gpu, settings):
         raise UnsupportedError(reason)
     decoder = {**arguments.decoder, "BLOCKWISE": False}  # it scales every step, so all modes share a binary
-    if is_fused and is_fp8(problem) and problem.m <= _MOST_CONVERTED_TOKENS:
+    if is_fused and weights.scales_sums and problem.m <= _MOST_CONVERTED_TOKENS:
         decoder["HALF"] = "fp16"  # to which FP8 decodes in a fifth of the instructions
+    stride_x, stride_codes, stride_scales = siblings[0].strides("a", "b", "scale_b")
     launch = skinny_kernel(
         problem,
         {**settings, "kernel": FILE},
         blocks_a_batch=row_blocks(problem, rows),
         outputs=rows * _tokens(problem),
         depth=STEP,
-        step_bytes=rows * step_bytes(problem),
-        pointers=7 + 4 * len(siblings),
-        constants=(
-            *(alpha for each in siblings for alpha in each.alpha_numbers),
-            problem.m,
-            *(each.problem.n for each in siblings),
-            *first.strides("a", *matrices_of(problem)),
-            *first.grid("scale_a"),
-            *(value for each in siblings for value in each.grid("scale_b")),
-            *norm_numbers(arguments.bindings),
-        ),
+        step_bytes=rows * weights.step_bytes,
+        constants={
+            "alpha": [alpha for each in siblings for alpha in each.alphas],
+            "m": problem.m,
+            "n": [each.problem.n for each in siblings],
+            "stride_x": stride_x,
+            "stride_codes": stride_codes,
+            "stride_scales": stride_scales,
+            "x_grid": siblings[0].grid("scale_a"),
+            "grid": [each.grid("scale_b") for each in siblings],
+            "norm_numbers": norm_numbers(arguments.bindings),
+        },
         shared_bytes=_shared_bytes(problem, settings),
         BLOCK_TOKENS=_tokens(problem),
         # In a model, the weights would push out of L2 what the kernels between ours write and read.
@@ -154,12 +167,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
 
 
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
-    enqueue = kernel(arguments, gpu, settings).launcher(device)
-    pointers = arguments.picker("a", "scale_a", "b", "scale_b", "bias", "alpha_b")
-
-    def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
-        enqueue(stream, out, *pointers((*operands, 0)))
-
+    launch = kernel(arguments, gpu, settings).launcher(device, None, "out", *arguments.fields(_FIELDS))
     return Plan.of_launch(launch, device, summary_of(settings))
 
 
@@ -168,16 +176,17 @@ def _tokens(problem: Problem) -> int:
 
 
 def _shared_bytes(problem: Problem, settings: Settings) -> int:
-    """The stages, whose memory the sums take over."""
+    """Returns the size of the stages, or of the sums that take over their memory."""
     rows, tokens = settings["rows"], _tokens(problem)
-    stages = settings["unroll"] * (rows * step_bytes(problem) + 2 * STEP * (tokens + fusion_of(problem).norm))
-    return int(settings["warps"] * max(stages, 4 * tokens * (rows + 4)))
+    stage = rows * format_of(problem).step_bytes + 2 * STEP * (tokens + fusion_of(problem).norm)
+    return int(settings["warps"] * max(settings["unroll"] * stage, 4 * tokens * (rows + 4)))
 
 
 def _objection(problem: Problem, gpu: Card, settings: Settings) -> str | None:
     rows, tokens, fusion = settings["rows"], _tokens(problem), fusion_of(problem)
     registers = ceil_div(tokens, 8) * (16 + rows // 4) + 56  # x, the sums and the rest
-    registers += (6 * ceil_div(tokens, 8) + 16) * is_fp8(problem)  # a step's own sums, scales and wider codes
+    if format_of(problem).bits == 8:
+        registers += 6 * ceil_div(tokens, 8) + 16  # a step's own sums, scales and wider codes
     registers += (tokens // 2 + 4) * fusion.norm
     if registers > min(240, _REGISTERS_A_LANE // round_up(settings["warps"], 4)):
         return "the sums do not fit in registers"

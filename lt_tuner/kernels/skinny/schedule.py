@@ -1,5 +1,8 @@
-"""The host's side of kernels/skinny.cuh and kernels/fusion.cuh."""
+"""The host's side of skinny.cuh and fusion.cuh."""
 
+from collections.abc import Mapping
+
+from lt_tuner.cuda.argument_layout import Constant
 from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
@@ -38,7 +41,7 @@ def schedule(
     late: bool = True,
     prefetch: int = 8,
 ) -> Settings:
-    """A guess for a K of so many steps. The next kernel starts `late` only if there is a turn to wait for."""
+    """Returns a config for a K of so many steps. It is `late` only if there is a turn to wait for."""
     unroll = power_of_two_below(2 * steps - 1, unroll)
     return {
         "kernel": kernel,
@@ -56,18 +59,17 @@ def splits(gpu: Card, *limits: float) -> int:
 
 
 def has_clusters(gpu: Card) -> bool:
-    """And overlapping launches, which came with them."""
+    """Whether the card has clusters, and with them programmatic dependent launch (PDL)."""
     return gpu.capability >= (9, 0)
 
 
 def row_blocks(problem: Problem, rows: int) -> int:
-    """In one batch, before any split of K. A gate's block has so many rows of both matrices."""
+    """Returns the blocks of one batch before split-K. A GLU's block has `rows` of both matrices."""
     return sum(ceil_div(width, rows) for width in fusion_of(problem).results)
 
 
-def norm_numbers(bindings: Bindings) -> tuple[float, float]:
-    """A `NormNumbers`."""
-    return bindings.numbers.get("eps", SEARCHED_EPS), bindings.numbers.get("offset", 0.0)
+def norm_numbers(bindings: Bindings) -> dict[str, float]:
+    return {"eps": bindings.numbers.get("eps", SEARCHED_EPS), "offset": bindings.numbers.get("offset", 0.0)}
 
 
 def skinny_kernel(
@@ -78,8 +80,7 @@ def skinny_kernel(
     outputs: int,
     depth: int,
     step_bytes: int,
-    pointers: int,
-    constants: tuple[int | float, ...],
+    constants: Mapping[str, Constant],
     shared_bytes: int = 0,
     **defines: int | str,
 ) -> Kernel:
@@ -91,7 +92,7 @@ def skinny_kernel(
     fusion = fusion_of(problem)
     sides = fusion.sides if fusion.gate else problem.top_k or 1
     if warps % sides:
-        raise UnsupportedError("a gate's two matrices need as many warps each")
+        raise UnsupportedError("a GLU's two matrices need as many warps each")
     if 4 * warps * outputs > (shared_bytes or _MOST_SUMS_BYTES):
         raise UnsupportedError("the warps' sums do not fit in shared memory")
     if warps // sides * unroll * split * depth >= 2 * max(problem.k, depth):
@@ -113,15 +114,16 @@ def skinny_kernel(
         ),
         blocks=blocks,
         threads=32 * warps,
-        pointers=pointers,
-        constants=(
-            *constants,
-            problem.k,
-            blocks_a_batch,
-            split.bit_length() - 1,
-            turns,
-            ceil_div(turns, blocks),
-        ),
+        constants={
+            **constants,
+            "schedule": {
+                "k": problem.k,
+                "blocks_a_batch": blocks_a_batch,
+                "split_bits": split.bit_length() - 1,
+                "prefetching_blocks": turns,
+                "prefetched_turns": ceil_div(turns, blocks),
+            },
+        },
         shared_bytes=shared_bytes,
         cluster=split,
     )

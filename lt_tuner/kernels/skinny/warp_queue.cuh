@@ -1,13 +1,14 @@
 // Brings a warp's weights and x through shared memory of its own, so that many loads are in flight at no cost
 // in registers. A stage is one step: TILES of 16 rows, and the x that goes with them, whose type is IN. Tiles
-// arrive in the order in which they were asked for, and x with the first. K is a multiple of half a step, or
-// for FP8 of 16.
+// arrive in the order in which they were asked for, and x with the first. A row's codes end with a whole
+// vector, and its Scales with a whole pair. x has 16 bits, or is FP8.
 #pragma once
 #include "cp_async.cuh"
 #include "decoders.cuh"
 
 constexpr int TILES = BLOCK_ROWS / 16, TILE_PAIRS = (TILES + 1) / 2, EIGHTS = (BLOCK_TOKENS + 7) / 8;
-constexpr u32 ROW_LANES = Decoder::ROW_VECTORS, X_BYTES = IS_FP8<IN> ? 1 : 2;
+constexpr bool X_IS_FP8 = SCALES_SUMS<IN>;
+constexpr u32 ROW_LANES = Decoder::ROW_VECTORS, X_BYTES = X_IS_FP8 ? 1 : 2;
 
 // Returns when all but the newest PENDING tiles have arrived.
 template <int PENDING> __device__ void await_tiles() {
@@ -48,7 +49,7 @@ struct StepScales {
     float of_rows[TILE_PAIRS], of_tokens[EIGHTS][2];
 
     __device__ float of_row(int tile, int half) const {
-        if (!IS_FP8<Decoder>) return 1;
+        if (!SCALES_SUMS<Decoder>) return 1;
         return __shfl_sync(WHOLE_WARP, of_rows[tile / 2], tile % 2 * 16 + 8 * half + threadIdx.x % 32 / 4);
     }
 };
@@ -57,7 +58,7 @@ struct StepScales {
 template <class Format, class X> struct StageOf {
     using Scales = typename Format::Scales;
     Vector codes[TILES][16 * ROW_LANES];
-    Scales scales[TILES][IS_FP8<Format> ? 32 : 64];
+    Scales scales[TILES][SCALES_SUMS<Format> ? 32 : 64];
     Vector x[BLOCK_TOKENS + NORM][16];  // FP8 fills half of a token's, and its scale lies in the other
 
     struct Request {
@@ -79,7 +80,7 @@ template <class Format, class X> struct StageOf {
 
         // For the sake of 4-byte copies, each lane takes the scales of two.
         __device__ Share share_of_scales(u32 row) const {
-            if constexpr (IS_FP8<Format>)
+            if constexpr (SCALES_SUMS<Format>)
                 return {block.matrix.scales, 0, false};
             else
                 return {Format::scales_at(block.matrix, row, at, lane % 2 * 2), int(block.matrix.rows - row),
@@ -90,7 +91,7 @@ template <class Format, class X> struct StageOf {
     // These two spread a word of the lanes that read together over all banks. Each 128 bytes stay together,
     // since a copy that scatters them asks L2 for each vector by itself, and takes several times as long.
     __device__ Vector& vector_of_x(u32 token, u32 index) {
-        return x[token][index ^ index / 8 ^ token % 2 * (IS_FP8<X> ? 4 : 2 / VECTORS)];
+        return x[token][index ^ index / 8 ^ token % 2 * (X_IS_FP8 ? 4 : 2 / VECTORS)];
     }
     __device__ Vector& vector_of_codes(int tile, u32 first, u32 index) {
         return codes[tile][first + (index ^ index / ROW_LANES % VECTORS * 4)];
@@ -110,7 +111,7 @@ template <class Format, class X> struct StageOf {
         if (NORM && tile == 0 && lane < 16)
             cp_async_zfill<16>(&vector_of_norm(lane), from.block.norm + 2 * u64(from.at) + 16 * lane,
                                from.x.count > 0);
-        if (IS_FP8<X> && tile == 0 && lane < BLOCK_TOKENS)
+        if (X_IS_FP8 && tile == 0 && lane < BLOCK_TOKENS)
             ask_for_scale(&scale_of_x(lane), from.block.x, lane, from.at);
 #pragma unroll
         for (int first = 0; first < 16 * ROW_LANES; first += 32) {
@@ -121,7 +122,7 @@ template <class Format, class X> struct StageOf {
             else
                 cp_async_zfill<16>(&vector_of_codes(tile, first, lane), source, before < from.codes.count);
         }
-        if constexpr (IS_FP8<Format>) {
+        if constexpr (SCALES_SUMS<Format>) {
 #pragma unroll
             for (int pair = 0; tile == 0 && pair < TILE_PAIRS; ++pair)
                 ask_for_scale(&scales[pair][lane], matrix, first_row + 32 * pair + lane, from.at);
@@ -136,14 +137,9 @@ template <class Format, class X> struct StageOf {
 
     __device__ Packed weights(int tile, int half) {
         const u32 lane = threadIdx.x % 32, first = 8 * half * ROW_LANES, row = lane / 4 * ROW_LANES;
-        typename Format::Packed packed;
-#pragma unroll
-        for (int vector = 0; vector < VECTORS; ++vector)
-            packed.codes[vector] = vector_of_codes(tile, first, row + 4 * vector + lane % 4);
-        if constexpr (SAME<Format, Q6K>)
-            packed.rest = reinterpret_cast<Pack<u32, 2>*>(&vector_of_codes(tile, first, row + 4))[lane % 4];
-        packed.scales = IS_FP8<Format> ? 0 : scales[tile][32 * half + lane];
-        return packed;
+        const auto vector = [&](u32 index) -> Vector& { return vector_of_codes(tile, first, row + index); };
+        const Scales* const own = SCALES_SUMS<Format> ? nullptr : &scales[tile][32 * half + lane];
+        return Format::from_stage(vector, own, lane % 4);
     }
 
     __device__ StepScales step_scales(const Inputs& block, u32 at) {
@@ -153,17 +149,17 @@ template <class Format, class X> struct StageOf {
         for (int pair = 0; pair < TILE_PAIRS; ++pair)
             found.of_rows[pair] =
                 scale_in(scales[pair][lane], block.matrix, block.first_row + 32 * pair + lane, at);
-        const float own = IS_FP8<X> ? scale_in(scale_of_x(token), block.x, token, at) : 1;
+        const float own = X_IS_FP8 ? scale_in(scale_of_x(token), block.x, token, at) : 1;
 #pragma unroll
         for (int index = 0; index < 2 * EIGHTS; ++index)
             found.of_tokens[index / 2][index % 2] =
-                IS_FP8<X> ? __shfl_sync(WHOLE_WARP, own, index / 2 * 8 + lane % 4 * 2 + index % 2) : 1;
+                X_IS_FP8 ? __shfl_sync(WHOLE_WARP, own, index / 2 * 8 + lane % 4 * 2 + index % 2) : 1;
         return found;
     }
 
     __device__ Vector tokens(int eight, int word) {
         const u32 token = 8 * eight + threadIdx.x / 4 % min(BLOCK_TOKENS, 8), member = threadIdx.x % 4;
-        if constexpr (IS_FP8<X>)
+        if constexpr (SCALES_SUMS<X>)
             return X::decode(Packed{{vector_of_x(token, member), vector_of_x(token, 4 + member)}}.word(word));
         else
             return Format::arranged(vector_of_x(token, eighth_of(member, word)));

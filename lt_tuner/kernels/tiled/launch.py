@@ -11,9 +11,11 @@ from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.formats.operands import is_fp8, matrices_of, weights_of
+from lt_tuner.formats.base import STEP
+from lt_tuner.formats.operands import matrices_of, weights_of
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
-from lt_tuner.kernels.arguments import STEP, Arguments, family, step_bytes
+from lt_tuner.formats.table import format_of
+from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE
 from lt_tuner.solvers.base import Plan
@@ -22,6 +24,16 @@ from lt_tuner.solvers.kernel import Choices, Settings, summary_of
 
 FILE = "quantised_tiled"
 STAGE = "quantised_stage"
+_X_FIELDS = {"a": "x", "scale_a": "scales"}
+_OTHER_FIELDS = {
+    "b": "codes[0]",
+    "scale_b": "scales[0]",
+    "alpha_b": "device_alphas[0]",
+    "b2": "codes[1]",
+    "scale_b2": "scales[1]",
+    "alpha_b2": "device_alphas[1]",
+    "bias": "bias",
+}
 _STAGE_THREADS = 256
 _TOKENS = (16, 32, 64, 96, 128, 192, 256)
 _GROUPS, _TILES, _UNROLLS, _STAGES = (1, 2, 3), (1, 2), (1, 2, 4), (3, 4, 6)
@@ -53,13 +65,12 @@ class Tiling(NamedTuple):
         return 64 * self.groups * self.tiles
 
     @property
-    def step_bytes(self) -> int:
-        """Of x."""
+    def x_step_bytes(self) -> int:
         return self.tokens * STEP * 2
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (self.step_bytes + 16)
+        return self.stages * (self.x_step_bytes + 16)
 
 
 class Grid(NamedTuple):
@@ -79,7 +90,7 @@ def choices(problem: Problem, gpu: Card) -> Choices:
     offered = [tokens for tokens in _TOKENS if tokens <= 128 or _has_wgmma(gpu)]
     enough = next((tokens for tokens in offered if tokens >= problem.m), offered[-1])
     return {
-        "kernel": (f"{family(problem)}_tiled",),
+        "kernel": (f"{format_of(problem).solver}_tiled",),
         "tokens": tuple(tokens for tokens in offered if min(enough // 2, 64) <= tokens <= enough),
         "groups": _GROUPS,
         "tiles": _TILES,
@@ -98,7 +109,7 @@ def objection(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> str | 
         return "K is too short for so many parts"
     if tiling.split > 1 and grid.tiles * tiling.split > _MOST_SPLIT_BLOCKS_AN_SM * gpu.sm_count:
         return "the card is full without splitting K so far"
-    if is_fp8(problem) and _parts_bytes(tiling, grid) > WORKSPACE_LIMIT:
+    if format_of(problem).scales_sums and _parts_bytes(tiling, grid) > WORKSPACE_LIMIT:
         return "the parts' sums do not fit in the workspace"
     return None
 
@@ -117,16 +128,15 @@ def guess(problem: Problem, gpu: Card) -> Settings:
 
 
 def _nanoseconds(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> float:
-    """On the busiest SM, whose blocks share its throughput and, if they fit at once, its waits."""
+    """Estimates the busiest SM's time. Its blocks share its throughput and, if they fit, its waits."""
+    weights = format_of(problem)
+    row_bytes = STEP if weights.bits == 8 else max(weights.step_bytes, 80)
     blocks = ceil_div(grid.tiles * tiling.split, gpu.sm_count)
     by_registers = _REGISTERS_A_GROUP_LANE // (tiling.groups * _registers(problem, tiling, gpu))
     at_once = min(by_registers, gpu.shared_bytes // tiling.shared_bytes)
     step = hypot(
         blocks * tiling.groups * tiling.tiles * (_TENSOR_A_TOKEN * tiling.tokens + _DECODE),
-        blocks
-        * (tiling.step_bytes + tiling.rows * (STEP if is_fp8(problem) else max(step_bytes(problem), 80)))
-        / 2**10
-        * _L2_A_KIB,
+        blocks * (tiling.x_step_bytes + tiling.rows * row_bytes) / 2**10 * _L2_A_KIB,
         ceil_div(blocks, at_once) * (tiling.tiles * _TILE_LATENCY + _LOAD_LATENCY / tiling.unroll),
     )
     total = blocks * _BLOCK_START + step * ceil_div(grid.steps, tiling.unroll * tiling.split) * tiling.unroll
@@ -139,7 +149,7 @@ def _nanoseconds(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> flo
 
 def _registers(problem: Problem, tiling: Tiling, gpu: Card) -> int:
     sums = tiling.tokens if problem.scale_mode in BLOCKWISE else tiling.tokens // 2
-    weights = 4 * ceil_div(step_bytes(problem), 16) * tiling.unroll
+    weights = 4 * ceil_div(format_of(problem).step_bytes, 16) * tiling.unroll
     return tiling.tiles * (sums + weights + 8) + (40 if _has_wgmma(gpu) else 80)
 
 
@@ -151,16 +161,23 @@ def stage_kernel(arguments: Arguments, settings: Settings) -> Kernel:
     problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
     # An fp32 row's largest value must be known first, so one block takes all of it.
     blocks_a_token = 1 if problem.dtype == "fp32" else ceil_div(grid.steps * STEP, 8 * _STAGE_THREADS)
+    stride_x, stride_scales = arguments.strides("a", "scale_a")
     return Kernel(
         Variant.of(STAGE, THREADS=_STAGE_THREADS, **arguments.decoder),
         blocks=problem.batch * problem.m * blocks_a_token,
         threads=_STAGE_THREADS,
-        pointers=5,
-        constants=(
-            *(problem.m, problem.k, *arguments.strides("a", "scale_a")),
-            *(tiling.tokens, grid.token_tiles, grid.steps, blocks_a_token, _arrivals(tiling, grid)),
-            *arguments.grid("scale_a"),
-        ),
+        constants={
+            "m": problem.m,
+            "k": problem.k,
+            "stride_x": stride_x,
+            "stride_scales": stride_scales,
+            "tile_tokens": tiling.tokens,
+            "token_tiles": grid.token_tiles,
+            "steps": grid.steps,
+            "blocks_a_token": blocks_a_token,
+            "arrival_count": _arrivals(tiling, grid),
+            "grid": arguments.grid("scale_a"),
+        },
     )
 
 
@@ -168,7 +185,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
     if reason := objection(problem, tiling, grid, gpu):
         raise UnsupportedError(reason)
-    matrices = len(weights_of(arguments.problem))
+    matrices, strides = len(weights_of(problem)), arguments.strides(*matrices_of(problem))
     return Kernel(
         Variant.of(
             FILE,
@@ -184,20 +201,27 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
         ),
         blocks=grid.tiles * tiling.split,
         threads=128 * tiling.groups,
-        pointers=6 + 3 * matrices,
-        constants=(
-            *arguments.alpha_numbers,
-            *arguments.strides(*matrices_of(problem)),
-            *(problem.m, problem.n, problem.k, grid.token_tiles, grid.column_tiles, grid.steps, tiling.split),
-            *arguments.grid("scale_b"),
-        ),
+        constants={
+            "alphas": arguments.alphas,
+            "strides_codes": strides[:matrices],
+            "strides_scales": strides[matrices:],
+            "m": problem.m,
+            "n": problem.n,
+            "k": problem.k,
+            "token_tiles": grid.token_tiles,
+            "column_tiles": grid.column_tiles,
+            "steps": grid.steps,
+            "split": tiling.split,
+            "grid": arguments.grid("scale_b"),
+        },
         shared_bytes=tiling.shared_bytes,
     )
 
 
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
     problem = arguments.problem
-    if not is_fp8(problem) or problem.dtype in FP8 or problem.m * problem.k <= WORKSPACE_LIMIT // 2:
+    could_quantize_x = format_of(problem).scales_sums and problem.dtype not in FP8
+    if not could_quantize_x or problem.m * problem.k <= WORKSPACE_LIMIT // 2:
         return _plan(arguments, gpu, settings, device)
     # In two halves, the staged x takes no more memory than a quantised one.
     head = min(round_up(ceil_div(problem.m, 2), settings["tokens"]), problem.m)
@@ -213,22 +237,23 @@ def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.devi
 
 
 def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
-    multiply = kernel(arguments, gpu, settings).launcher(device)
-    stage = stage_kernel(arguments, settings).launcher(device)
+    shared = "staged", "token_gains", "arrivals"
+    x = arguments.fields(dict.fromkeys(_OTHER_FIELDS) | _X_FIELDS)
+    others = arguments.fields(dict.fromkeys(_X_FIELDS) | _OTHER_FIELDS)
+    multiply = kernel(arguments, gpu, settings).launcher(device, "out", *shared, "parts", *others)
+    stage = stage_kernel(arguments, settings).launcher(device, *shared, *x)
     gains, arrivals, parts, workspace_bytes = _workspace_ends(arguments, settings)
-    x = arguments.picker("a", "scale_a")
-    others = arguments.picker("bias", *matrices_of(arguments.problem), *arguments.alphas)
 
     def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
-        addresses, staged = (*operands, 0), (workspace, workspace + gains, workspace + arrivals)
-        stage(stream, *staged, *x(addresses))
-        multiply(stream, out, *staged, workspace + parts, *others(addresses))
+        staged = workspace, workspace + gains, workspace + arrivals
+        stage(stream, *staged, *operands)
+        multiply(stream, out, *staged, workspace + parts, *operands)
 
     return Plan.of_launch(launch, device, summary_of(settings), workspace_bytes)
 
 
 def _workspace_ends(arguments: Arguments, settings: Settings) -> list[int]:
-    """Of the staged x, the gains of fp32 or FP8 tokens, a count for each split tile, and the parts' sums."""
+    """Returns the ends of the staged x, its tokens' gains, split-K's counters and its partial sums."""
     problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
     slots = problem.batch * grid.token_tiles * grid.steps
     gains = (
@@ -237,7 +262,7 @@ def _workspace_ends(arguments: Arguments, settings: Settings) -> list[int]:
         else problem.batch * problem.m * (problem.dtype == "fp32")
     )
     sizes = (
-        slots * tiling.step_bytes,
+        slots * tiling.x_step_bytes,
         4 * gains,
         4 * _arrivals(tiling, grid),
         _parts_bytes(tiling, grid),

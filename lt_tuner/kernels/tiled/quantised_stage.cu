@@ -30,21 +30,17 @@ __device__ inline int headroom(const char* row, u32 k) {
 template <class X> __device__ Vector pairs_at(const Matrix& x, u32 token, u32 at, float factor) {
     const u64 first = u64(token) * x.k + at;
     const int valid = min(x.k - at, 8);
-    if constexpr (IS_FP8<X>) {
-        const Vector codes = load<(ACCESS < 8 ? ACCESS : 8)>(x.codes + first, valid);
-        return X::decode({codes.at[0], codes.at[1]});
-    } else if constexpr (SAME<X, Nvfp4>) {
-        const unsigned char scale = *Nvfp4::scales_at(x, token, at, 0);
-        return Nvfp4::decode(*reinterpret_cast<const u32*>(x.codes + first / 2), 0, Nvfp4::prepared(scale));
-    } else if constexpr (SAME<X, fp32>) {
+    if constexpr (SAME<X, fp32>) {
         const auto wide = *reinterpret_cast<const Pack<float, 8>*>(x.codes + first * 4);
         Vector pairs;
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair)
             pairs.at[pair] = pair_of<HALF>(wide.at[2 * pair] * factor, wide.at[2 * pair + 1] * factor);
         return Decoder::arranged(pairs);
-    } else {
+    } else if constexpr (SAME<X, HALF>) {
         return Decoder::arranged(load<(ACCESS < 8 ? 2 * ACCESS : 16)>(x.codes + first * 2, 2 * valid));
+    } else {
+        return X::pairs_at(x, token, at);
     }
 }
 
@@ -77,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
          first += blocks_a_token * STEPS_A_TURN) {
         const u32 step = first + threadIdx.x / 16, at = step * STEP + 8 * eighth_of(member, word);
         const Vector pairs = at < x.k ? pairs_at<IN>(x, token, at, factor) : Vector{};
-        if (IS_FP8<IN> && threadIdx.x % 16 == 0 && step < given.steps)
+        if (SCALES_SUMS<IN> && threadIdx.x % 16 == 0 && step < given.steps)
             given.token_gains[(tile * given.steps + step) * tile_tokens + place] =
                 at < x.k ? x.grid.load(x.scales, token, step) : 0;
 #pragma unroll

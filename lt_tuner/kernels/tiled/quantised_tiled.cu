@@ -60,7 +60,7 @@ __device__ inline Turn load_turn(const Decoder (&rows)[LANE_ROWS], u32 at) {
 // An FP8 sum times the scales of its row and of its token. `tokens` has those of a tile, for one step.
 __device__ inline float scaled(const float (&acc)[TILES][ACC_COUNT], int tile, int own,
                                const float (&rows)[LANE_ROWS], const float* tokens) {
-    const float token = IS_FP8<IN> ? tokens[own / 4 * 8 + threadIdx.x % 4 * 2 + own % 2] : 1;
+    const float token = SCALES_SUMS<IN> ? tokens[own / 4 * 8 + threadIdx.x % 4 * 2 + own % 2] : 1;
     return acc[tile][own] * token * rows[2 * tile + own / 2 % 2];
 }
 
@@ -100,7 +100,7 @@ __device__ inline bool gather(float (&acc)[TILES][ACC_COUNT], const Arguments& g
 
 __device__ inline void store(const float (&acc)[TILES][ACC_COUNT], const Arguments& given, const Tile& tile,
                              u32 column) {
-    constexpr float GAIN = Decoder::GAIN * (SAME<IN, Nvfp4> ? Nvfp4::GAIN : 1);
+    constexpr float GAINS = GAIN<Decoder> * GAIN<IN>;
     if (column >= given.n) return;
     const int columns = WHOLE ? LANE_COLUMNS : min(given.n - column, i64(LANE_COLUMNS));
     float alphas[MATRICES], biases[LANE_COLUMNS];
@@ -118,7 +118,7 @@ __device__ inline void store(const float (&acc)[TILES][ACC_COUNT], const Argumen
     for (int own = 0; own < ACC_COUNT / 2; ++own) {
         const int token = own / 2 * 8 + own % 2;
         if (token >= tokens) break;
-        const float gain = SAME<IN, fp32> ? GAIN * given.token_gains[first_line + token] : GAIN;
+        const float gain = SAME<IN, fp32> ? GAINS * given.token_gains[first_line + token] : GAINS;
         const auto product = [&](int row) {
             return acc[row / 2][own / 2 * 4 + row % 2 * 2 + own % 2] * gain * alphas[row % MATRICES];
         };
@@ -162,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     Turn next = load_turn(rows, first_k);
     float acc[TILES][ACC_COUNT] = {}, row_scales[LANE_ROWS];
 #pragma unroll
-    for (int row = 0; IS_FP8<Decoder> && !BLOCKWISE && row < LANE_ROWS; ++row)
+    for (int row = 0; SCALES_SUMS<Decoder> && !BLOCKWISE && row < LANE_ROWS; ++row)
         row_scales[row] = given.grid.load(given.scales[0], min(column + row, n - 1), 0);
 #pragma unroll 1
     for (u32 first = 0; first < tile.steps; first += UNROLL) {
@@ -202,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
     wait_for_products(acc);
 #pragma unroll
-    for (int own = 0; IS_FP8<Decoder> && !BLOCKWISE && own < TILES * ACC_COUNT; ++own)
+    for (int own = 0; SCALES_SUMS<Decoder> && !BLOCKWISE && own < TILES * ACC_COUNT; ++own)
         acc[own / ACC_COUNT][own % ACC_COUNT] =
             scaled(acc, own / ACC_COUNT, own % ACC_COUNT, row_scales,
                    given.token_gains + (first_slot - tile.first_step) * BLOCK_TOKENS);

@@ -12,15 +12,7 @@ from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems.problem import Problem, ceil_div, itemsize, round_up
 from lt_tuner.solvers.base import Plan
-from lt_tuner.solvers.kernel import (
-    C_TYPES,
-    Choices,
-    KernelSolver,
-    Settings,
-    plan_of,
-    power_of_two_below,
-    summary_of,
-)
+from lt_tuner.solvers.kernel import C_TYPES, Choices, KernelSolver, Settings, power_of_two_below, summary_of
 
 MOST_SCRATCH = 0.01  # of the input
 _LONGEST_WALK = 4096  # beyond which one running sum loses too much
@@ -74,12 +66,12 @@ class ScanSolver(KernelSolver):
         kernel = self.kernel(problem, card(device.index), settings)
         scratch_bytes = 0 if settings["kernel"] == "scan_walk" else _tiling(problem, settings).scratch_bytes
         if not scratch_bytes:
-            return plan_of(kernel, device, settings)
+            return Plan.of_launch(kernel.launcher(device, None, "out", "in"), device, summary_of(settings))
         words = scratch_bytes // 8
         clearing = Kernel(
-            Variant.of("clear"), ceil_div(words, _CLEARING_THREADS), _CLEARING_THREADS, 1, (words,)
+            Variant.of("clear"), ceil_div(words, _CLEARING_THREADS), _CLEARING_THREADS, {"count": words}
         )
-        clear, scan = clearing.launcher(device), kernel.launcher(device)
+        clear, scan = clearing.launcher(device, "words"), kernel.launcher(device, "out", "in", "entries")
 
         def launch(stream: int, workspace: int, out: int, x: int) -> None:
             clear(stream, workspace)
@@ -89,7 +81,7 @@ class ScanSolver(KernelSolver):
 
 
 def _flat_guesses(problem: Problem, gpu: Card) -> Iterator[Settings]:
-    """Best first. A single tile needs no look-back, and small ones spread a small input over more SMs."""
+    """Yields the best first. One tile needs no look-back; small ones spread an input over more SMs."""
     out_vectors = ceil_div(_input_bytes(problem) * _widening(problem), 16)
     slot = ceil_div(out_vectors, 256) if out_vectors <= 7 * 256 else 3 if out_vectors <= 2**18 else 10
     ahead = 8 if gpu.l2_bytes > 50 * 2**20 else 4  # megabytes; any further, and they are evicted before use
@@ -101,7 +93,7 @@ def _flat_guesses(problem: Problem, gpu: Card) -> Iterator[Settings]:
 
 
 def _wide_guesses(problem: Problem, gpu: Card) -> Iterator[Settings]:
-    """Best first. Walks need no look-back, but only many columns keep enough loads in flight."""
+    """Yields the best first. Walks need no look-back, but only many columns keep enough loads in flight."""
     size, all_columns = itemsize(problem.dtype), problem.m * problem.k
     if problem.n <= (
         32 if all_columns * size < 2**17 else 256 if all_columns * size < 2**20 else _LONGEST_WALK
@@ -124,7 +116,6 @@ def _tiled(problem: Problem, settings: Settings, types: dict[str, str]) -> Kerne
         shape, shared_bytes = {"STEPS": settings["steps"]}, 0
     if shared_bytes > _MOST_SHARED_BYTES:
         raise UnsupportedError("the tile does not fit in shared memory")
-    sizes = (problem.m * problem.n, problem.n, problem.k, tiling.tiles, tiling.levels)
     return Kernel(
         Variant.of(
             settings["kernel"],
@@ -138,8 +129,14 @@ def _tiled(problem: Problem, settings: Settings, types: dict[str, str]) -> Kerne
         ),
         blocks=tiling.tiles * ceil_div(problem.k, _strip_columns(problem)),
         threads=threads,
-        pointers=3,
-        constants=(*sizes, settings.get("ahead", 0) * 2**20),
+        constants={
+            "rows": problem.m * problem.n,
+            "length": problem.n,
+            "inner": problem.k,
+            "tiles": tiling.tiles,
+            "levels": tiling.levels,
+            "ahead": settings.get("ahead", 0) * 2**20,
+        },
         shared_bytes=shared_bytes,
     )
 
@@ -148,7 +145,8 @@ def _walk(problem: Problem, settings: Settings, types: dict[str, str]) -> Kernel
     threads, columns = 32 * settings["warps"], settings["columns"]
     defines = {"WARPS": settings["warps"], "COLUMNS": columns, "UNROLL": settings["unroll"], **types}
     blocks = ceil_div(problem.m * problem.k // columns, threads)
-    return Kernel(Variant.of("scan_walk", **defines), blocks, threads, 2, (problem.m, problem.n, problem.k))
+    sizes = {"outer": problem.m, "length": problem.n, "inner": problem.k}
+    return Kernel(Variant.of("scan_walk", **defines), blocks, threads, sizes)
 
 
 def _tiling(problem: Problem, settings: Settings) -> _Tiling:
@@ -168,7 +166,7 @@ def _tiling(problem: Problem, settings: Settings) -> _Tiling:
 
 
 def _vectors(problem: Problem, settings: Settings) -> int:
-    """As many more as it takes to hold whole rows."""
+    """Returns a thread's vectors, rounded up to hold whole rows."""
     vectors: int = settings["vectors"]
     return round_up(vectors, problem.k // gcd(problem.k, 16 // itemsize(problem.dtype)))
 

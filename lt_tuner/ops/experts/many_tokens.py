@@ -10,7 +10,7 @@ from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
 from lt_tuner.kernels.grouped import launch as tiled
 from lt_tuner.kernels.grouped.launch import GroupedProduct
-from lt_tuner.ops.experts.operands import routing_defines, scale_constants
+from lt_tuner.ops.experts.operands import expert_scales, routing_defines
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import experts_in_use, slots
 from lt_tuner.problems.problem import ceil_div, round_up
@@ -49,10 +49,11 @@ def kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings)
 
 
 def plan(problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
-    gate, down = (
-        tiled.launcher(each, device, *_tile(settings, prefix)) for prefix, each in _products(problem).items()
-    )
-    sort, add_up = (each(problem, bindings).launcher(device) for each in (_sort, _sum))
+    products, fields = _products(problem), ("scales", "offsets")
+    glu = tiled.launcher(products[""], device, *_tile(settings, ""), *fields, "rows_of_x")
+    down = tiled.launcher(products["down_"], device, *_tile(settings, "down_"), *fields)
+    sort = _sort(problem, bindings).launcher(device, "offsets", "tokens", "places", "ids")
+    add_up = _sum(problem, bindings).launcher(device, "out", "results", "places", "weights")
     count = slots(problem)
     sizes = 4 * problem.experts, 4 * count, 4 * count, count * problem.n, 2 * count * problem.k
     *starts, workspace_bytes = accumulate((round_up(size, WORKSPACE_ALIGNMENT) for size in sizes), initial=0)
@@ -71,8 +72,8 @@ def plan(problem: Problem, device: torch.device, settings: Settings, bindings: B
         offsets, tokens, places, hidden, results = [workspace + start for start in starts]
         first_scales, second_scales = scales or (0, 0)
         sort(stream, offsets, tokens, places, ids)
-        gate(stream, hidden, x, first, first_scales, 0, offsets, tokens)
-        down(stream, results, hidden, second, second_scales, 0, offsets)
+        glu(stream, workspace, hidden, x, first, first_scales, offsets, tokens)
+        down(stream, workspace, results, hidden, second, second_scales, offsets)
         add_up(stream, out, results, places, weights)
 
     return Plan.of_launch(launch, device, summary_of(settings), workspace_bytes)
@@ -83,9 +84,9 @@ def _tile(settings: Settings, prefix: str) -> tuple[int, int]:
 
 
 def _products(problem: Problem) -> dict[str, GroupedProduct]:
-    """By the prefix of their settings."""
+    """Returns the two grouped GEMMs, by the prefix of their settings."""
     m, inner, dtype, groups = slots(problem), problem.n // 2, problem.dtype, problem.experts
-    first, second = (scale_constants(problem, name) for name in ("gate_up", "down"))
+    first, second = (expert_scales(problem, name) for name in ("gate_up", "down"))
     return {
         "": GroupedProduct(
             m=m,
@@ -94,7 +95,7 @@ def _products(problem: Problem) -> dict[str, GroupedProduct]:
             dtype=dtype,
             groups=groups,
             scales=first,
-            gate=problem.fusion,
+            glu=problem.fusion,
             gathers=True,
         ),
         "down_": GroupedProduct(m=m, n=problem.k, k=inner, dtype=dtype, groups=groups, scales=second),
@@ -108,8 +109,7 @@ def _sort(problem: Problem, bindings: Bindings) -> Kernel:
         Variant.of("sort_slots", **routing_defines(problem, bindings)),
         blocks=blocks,
         threads=min(round_up(count, 128), _SORT_THREADS),
-        pointers=4,
-        constants=(count, ceil_div(count, blocks)),
+        constants={"slots": count, "share": ceil_div(count, blocks)},
     )
 
 
@@ -126,6 +126,5 @@ def _sum(problem: Problem, bindings: Bindings) -> Kernel:
         Variant.of("sum_slots", **defines),
         blocks=problem.m * blocks,
         threads=_SUM_THREADS,
-        pointers=4,
-        constants=(problem.k // width, blocks),
+        constants={"packs_a_token": problem.k // width, "blocks_a_token": blocks},
     )

@@ -5,6 +5,7 @@ from math import prod
 import torch
 
 from lt_tuner.formats.spec import DTYPE_NAMES, TORCH_DTYPES, Spec
+from lt_tuner.kernels.grouped.launch import GroupScales
 from lt_tuner.problems import Problem
 from lt_tuner.problems.scale_modes import grid_shapes
 from lt_tuner.solvers.base import Bindings
@@ -14,7 +15,7 @@ MATRICES = ("gate_up", "down")
 
 
 def matrix_shape(problem: Problem, name: str) -> tuple[int, int]:
-    """Of one expert."""
+    """Returns the shape of one expert's `gate_up` or `down`."""
     return (problem.n, problem.k) if name == "gate_up" else (problem.k, problem.n // 2)
 
 
@@ -40,17 +41,17 @@ def operand_specs(problem: Problem) -> dict[str, Spec]:
     return specs
 
 
-def scale_constants(problem: Problem, name: str) -> tuple[int, ...]:
-    """The bytes from one expert's scales to the next, and their `ScaleGrid`. Empty for 16-bit weights."""
+def expert_scales(problem: Problem, name: str) -> GroupScales | None:
     if problem.scale_mode == "none":
-        return ()
+        return None
     rows, steps = grid = grid_shape(problem.scale_mode, matrix_shape(problem, name))
     row_bits = 7 if problem.scale_mode == "128x128" else 0
-    return 4 * prod(grid), row_bits, 4 * steps * (rows > 1), 4 * (steps > 1), 0
+    strides = {"down": 4 * steps * (rows > 1), "along": 4 * (steps > 1)}
+    return GroupScales(4 * prod(grid), {"row_bits": row_bits, **strides, "type": 0})
 
 
 def routing_defines(problem: Problem, bindings: Bindings) -> dict[str, int | str]:
-    """The macros of routing.cuh."""
+    """Returns the macros of routing.cuh."""
     specs = {**operand_specs(problem), **bindings.specs}
     ids, weights = (C_TYPES[DTYPE_NAMES[specs[name].dtype]] for name in ("ids", "weights"))
     return {"TOP": problem.top_k, "EXPERTS": problem.experts, "ID": ids, "ROUTING_WEIGHT": weights}

@@ -1,11 +1,14 @@
-"""Our own kernels for the layer."""
+"""Runs a mixture of experts on the skinny kernels or on the grouped GEMM."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.kernels.decoding_solver import version_with_decoders
+from lt_tuner.kernels.grouped.launch import QUANTIZED_FORMAT
 from lt_tuner.ops.experts import few_tokens, many_tokens
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import expert_size, experts_in_use, slots
@@ -21,12 +24,16 @@ class ExpertsSolver(KernelSolver):
     name = "experts"
     files = (*few_tokens.FILES, *many_tokens.FILES)
 
+    @cached_property
+    def version(self) -> str:
+        return version_with_decoders(self, [QUANTIZED_FORMAT])
+
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         few = [few_tokens.choices(problem, gpu)] if few_tokens.takes(problem) else []
         return [*few, many_tokens.choices()]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        """The skinny kernels read an expert once for each of its tokens."""
+        # The skinny kernels read an expert once for each of its tokens.
         size = itemsize(problem.dtype_b)
         read_again = (slots(problem) - experts_in_use(problem)) * expert_size(problem) * size
         if few_tokens.takes(problem) and read_again <= _SORTING_BYTES[size]:

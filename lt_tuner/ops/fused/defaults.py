@@ -5,8 +5,8 @@ from itertools import product
 from typing import NamedTuple
 
 from lt_tuner.cuda.device import Card
-from lt_tuner.formats.operands import is_fp8
-from lt_tuner.kernels.arguments import STEP, step_bytes
+from lt_tuner.formats.base import STEP
+from lt_tuner.formats.table import format_of
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.gemv import step_depth
 from lt_tuner.kernels.skinny.schedule import row_blocks, schedule, splits
@@ -22,14 +22,14 @@ _SPLIT_COSTS = {1: 1.0, 2: 1.45, 4: 1.65}
 
 class _Block(NamedTuple):
     rows: int
-    warps: int  # for each side of a gate
+    warps: int  # for each side of a GLU
     unroll: int
     prefetch: int = 4
     waves: int = 1  # up to which K is split
 
 
 def for_one_row(problem: Problem, gpu: Card) -> Settings:
-    """With a norm or a gate, whose work for each warp pays off only over several steps."""
+    """Returns the config for a norm or a GLU, whose work in each warp pays only over several steps."""
     sides, steps = fusion_of(problem).sides, ceil_div(problem.k, step_depth("gemv_rows", problem))
     rows = power_of_two_below(row_blocks(problem, 1) / gpu.sm_count, 4 * sides)
     warps = power_of_two_below(steps / 2, 8 // sides)
@@ -38,14 +38,16 @@ def for_one_row(problem: Problem, gpu: Card) -> Settings:
 
 def for_tensor_cores(problem: Problem, gpu: Card) -> Settings:
     fusion, steps = fusion_of(problem), ceil_div(problem.k, step_depth("gemv_mma", problem))
-    block = (_gate if fusion.gate else _no_gate)(problem, row_blocks(problem, 16) / gpu.sm_count, steps)
+    block = (_glu_block if fusion.gate else _plain_block)(
+        problem, row_blocks(problem, 16) / gpu.sm_count, steps
+    )
     split = splits(gpu, block.waves * gpu.sm_count / row_blocks(problem, block.rows), steps / 24)
     warps = power_of_two_below(steps / split / block.unroll, block.warps)
     settings = schedule(gpu, "gemv_mma", block.rows, warps, block.unroll, steps, split, True, block.prefetch)
     return settings | {"warps": warps * fusion.sides}
 
 
-def _gate(problem: Problem, waves: float, steps: int) -> _Block:
+def _glu_block(problem: Problem, waves: float, steps: int) -> _Block:
     unroll = 4 if steps >= _LONG_K else 2
     if problem.m <= 8:
         return _Block(16, 4, unroll)
@@ -58,7 +60,7 @@ def _gate(problem: Problem, waves: float, steps: int) -> _Block:
     return _Block(32, 4, 1) if waves <= 4 else _Block(32, 2, unroll)
 
 
-def _no_gate(problem: Problem, waves: float, steps: int) -> _Block:
+def _plain_block(problem: Problem, waves: float, steps: int) -> _Block:
     is_deep = steps >= 2 * _LONG_K
     if problem.m <= MOST_TOKENS:
         if waves <= 1 and not fusion_of(problem).norm:
@@ -71,11 +73,12 @@ def _no_gate(problem: Problem, waves: float, steps: int) -> _Block:
 
 
 def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
-    """For quantised weights, the best first. Some may not fit the card."""
+    """Yields configs for quantised weights, the best first. Some may not fit the card."""
     fusion, offered, steps = fusion_of(problem), skinny.choices(problem, gpu), ceil_div(problem.k, STEP)
-    # What the launch before leaves time for. A deep product follows a gate, which is long.
-    most = 16 if problem.k > problem.n else 8 if fusion.gate and is_fp8(problem) else 4
-    prefetch = max(2, power_of_two_below(problem.n * steps * step_bytes(problem) / 3e6, most))
+    weights = format_of(problem)
+    # What the launch before leaves time for. A deep product follows a GLU, which is long.
+    most = 16 if problem.k > problem.n else 8 if fusion.gate and weights.bits == 8 else 4
+    prefetch = max(2, power_of_two_below(problem.n * steps * weights.step_bytes / 3e6, most))
     shapes = []
     for rows, split in product(map(int, offered["rows"]), map(int, offered["split"])):
         waves = ceil_div(row_blocks(problem, rows) * split, gpu.sm_count)
@@ -90,16 +93,17 @@ def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
         # An SM needs eight warps to hide the decoding, so a shorter block comes before fewer of them.
         for warps in (best, 8) if own >= 8 else (power_of_two_below(own, 4) * fusion.sides,):
             turn = warps // fusion.sides * unroll
-            late = is_fp8(problem) or own > 2 * turn
+            late = weights.bits == 8 or own > 2 * turn
             yield schedule(gpu, skinny.name(problem), rows, warps, unroll, steps, split, late, prefetch)
 
 
 def _decoding_queue(problem: Problem, rows: int, steps: int) -> tuple[int, int]:
-    """Warps, and the steps that each has in flight."""
-    if is_fp8(problem) and problem.m > 8:  # more warps would leave too few registers
+    """Returns a block's warps, and the steps that each has in flight."""
+    has_8_bits = format_of(problem).bits == 8
+    if has_8_bits and problem.m > 8:  # more warps would leave too few registers
         return 8, 1
     if rows > 32 or fusion_of(problem).norm or steps < 16:
         return 12 if steps >= 24 else 8, 1
-    if steps < 64 or (rows == 32 and is_fp8(problem)):
+    if steps < 64 or (rows == 32 and has_8_bits):
         return 16, 1
     return 16 if rows == 16 else 12, 2

@@ -1,4 +1,4 @@
-"""More than a few rows: siblings or a residual, with cuBLASLt's algorithms."""
+"""Runs sibling GEMMs, such as QKV, or a GEMM with a residual, on cuBLASLt when x has many rows."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -59,14 +59,14 @@ class ManyRowsSolver(Solver):
         return PartsSpace(spaces)
 
     def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
-        _, algorithms = _understood(problem, config, device)
+        _, algorithms = _parse_config(problem, config, device)
         return {
             **config,
             "parts": [from_fields(_product(each, device), old) for each, old in algorithms.items()],
         }
 
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
-        parts, algorithms = _understood(problem, config, device)
+        parts, algorithms = _parse_config(problem, config, device)
         if fusion_of(problem).residual:
             return _with_residual(parts[0], algorithms[parts[0]], device)
         plans = [(_pair if each.batch > 1 else _one_call)(each, algorithms[each], device) for each in parts]
@@ -86,7 +86,7 @@ def _ways(problem: Problem, device: torch.device) -> list[str]:
 
 
 def _parts(problem: Problem, way: object) -> list[Problem]:
-    """One for each call of the library. A batch has two weights, since three need not be evenly spaced."""
+    """Returns a problem for each cuBLASLt call. A batch is two, as three may be unevenly spaced."""
     parts: list[Problem] = []
     for single in singles_of(problem):
         if way == "batch" and parts[-1:] == [single]:
@@ -97,7 +97,7 @@ def _parts(problem: Problem, way: object) -> list[Problem]:
 
 
 def _sizes(parts: Sequence[Problem]) -> list[Problem]:
-    """The largest first, which is the one that a search explores."""
+    """Returns the distinct parts, the largest first, which is the one that a search explores."""
     return sorted(dict.fromkeys(parts), key=lambda each: -each.n * each.batch)
 
 
@@ -105,13 +105,13 @@ def _untuned_picks(parts: Sequence[Problem], device: torch.device) -> list[Confi
     return [first_safe(_product(each, device).heuristic(), each.k) for each in parts]
 
 
-def _understood(
+def _parse_config(
     problem: Problem, config: Config, device: torch.device
 ) -> tuple[list[Problem], dict[Problem, Config]]:
     if not suits_cublaslt(problem):  # as a range's search asks
         raise UnsupportedError(
             f"the many_rows solver takes more than {MOST_TOKENS} rows, aligned 16-bit weights, "
-            "and no norm or gate"
+            "and no norm or GLU"
         )
     parts = _parts(problem, config.get("way"))
     configs = parts_in(config, len(sizes := _sizes(parts)))

@@ -1,14 +1,14 @@
-"""The skinny kernels, compiled with the options of kernels/fusion.cuh."""
+"""The skinny kernels, compiled with the options of fusion.cuh."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
 
 import torch
 
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
-from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.kernels.arguments import Arguments, Fields
+from lt_tuner.kernels.decoding_solver import DecodingSolver
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.gemv import GemvSolver, gemv_kernel
 from lt_tuner.ops.base import Operation
@@ -21,9 +21,11 @@ from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
 
 
 def solver_for(single: Operation) -> KernelSolver:
-    """It has the name of the solver whose kernel it shares."""
-    (name,) = single.solvers.keys() & {"gemv", "fp8", "four_bit"}
-    return FusedGemvSolver(single) if name == "gemv" else FusedDecodingSolver(single, name)
+    """Returns the fused counterpart of the solver that has the single product's skinny kernel."""
+    for solver in single.solvers.values():
+        if isinstance(solver, DecodingSolver):
+            return FusedDecodingSolver(single, solver.name)
+    return FusedGemvSolver(single)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,20 +40,14 @@ class FusedArguments(Arguments):
             for index, problem in enumerate(singles_of(self.problem))
         ]
 
-    def picker(self, *names: str) -> Callable[[Sequence[int]], tuple[int, ...]]:
-        """A matrix's operand stands for that of each matrix. The norm and the residual follow."""
-        given = [
-            name for name in operand_specs(self.single, self.problem) if name not in self.bindings.numbers
+    def fields(self, by_operand: Fields) -> list[str | None]:
+        """Sends each matrix's operand to its element of an array, as `b1` to `codes[1]`."""
+        names = {"a": by_operand["a"], "norm": "norm", "residual": "residual"}
+        return [
+            names.get(name) or f"{by_operand[name[:-1]]}[{name[-1]}]"
+            for name in operand_specs(self.single, self.problem)
+            if name not in self.bindings.numbers
         ]
-        indices = range(len(fusion_of(self.problem).widths))
-        wanted = [
-            each
-            for name in names
-            for each in ([name] if name in ("a", "scale_a") else [f"{name}{index}" for index in indices])
-        ]
-        return itemgetter(
-            *(given.index(name) if name in given else -1 for name in (*wanted, "norm", "residual"))
-        )
 
 
 class FusedGemvSolver(GemvSolver):
@@ -72,22 +68,20 @@ class FusedGemvSolver(GemvSolver):
 
     def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
         def bind(bindings: Bindings) -> Plan:
-            enqueue = gemv_kernel(problem, settings, bindings).launcher(device)
-            pointers = FusedArguments(problem, bindings, single=self._single).picker("a", "b", "bias")
-
-            def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
-                enqueue(stream, out, *pointers((*operands, 0)))
-
+            arguments = FusedArguments(problem, bindings, single=self._single)
+            fields = arguments.fields({"a": "x", "b": "weights", "bias": "bias"})
+            launch = gemv_kernel(problem, settings, bindings).launcher(device, None, "out", *fields)
             return Plan.of_launch(launch, device, summary_of(settings))
 
         return replace(bind(Bindings()), bind=bind)
 
 
-class FusedDecodingSolver(KernelSolver):
+class FusedDecodingSolver(DecodingSolver):
     files = (skinny.FILE,)
 
     def __init__(self, single: Operation, name: str) -> None:
-        self._single, self.name = single, name
+        super().__init__(name)
+        self._single = single
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         return [skinny.choices(problem, gpu)]

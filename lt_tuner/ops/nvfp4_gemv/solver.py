@@ -13,8 +13,9 @@ from lt_tuner.formats.nvfp4 import codec as nvfp4
 from lt_tuner.kernels.skinny.schedule import schedule, schedule_choices, skinny_kernel
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Bindings, Plan
-from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, plan_of, power_of_two_below
+from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, power_of_two_below, summary_of
 
+_OPERANDS = ("a", "x", "scale_a", "scale_x")  # as the kernel names them
 _DEPTH = 1024
 # Warps that an SM holds, with 4 rows each and with 8.
 _WAVE, _ROWS_OF_8_WAVE = 32, 20
@@ -29,7 +30,7 @@ class Nvfp4GemvSolver(KernelSolver):
         return [{"kernel": self.files, "rows": (4, 8), **schedule_choices(problem, gpu)}]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        """About one wave of warps, each with as long a stretch of K as that allows."""
+        """Aims at one wave of warps, each with as long a stretch of K as that allows."""
         steps, lines = ceil_div(problem.k, _DEPTH), problem.batch * problem.m
         rows = 8 if lines >= 8 * _ROWS_OF_8_WAVE * gpu.sm_count else 4
         warps = power_of_two_below(min(steps, _WAVE * gpu.sm_count * rows / lines), 8)
@@ -55,15 +56,21 @@ class Nvfp4GemvSolver(KernelSolver):
             outputs=rows,
             depth=_DEPTH,
             step_bytes=rows * _DEPTH // 2,
-            pointers=6,
-            constants=(bindings.numbers.get("alpha", 1.0), problem.m, *strides),
+            constants={
+                "alpha": bindings.numbers.get("alpha", 1.0),
+                "m": problem.m,
+                **{f"stride_{name}": stride for name, stride in zip(_OPERANDS, strides, strict=True)},
+            },
             TILED=tiled,
             ACCESS=access,
         )
 
     def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
         def bind(bindings: Bindings) -> Plan:
-            return plan_of(self.kernel(problem, card(device.index), settings, bindings), device, settings)
+            kernel = self.kernel(problem, card(device.index), settings, bindings)
+            alpha = [] if "alpha" in bindings.numbers else ["device_alpha"]
+            launch = kernel.launcher(device, None, "out", *_OPERANDS, *alpha)
+            return Plan.of_launch(launch, device, summary_of(settings))
 
         return replace(bind(Bindings()), bind=bind)
 

@@ -27,7 +27,7 @@ _SAMPLES = 3
 
 
 class DeviceProbe:
-    """For a device whose speed never changes, and whose limits are unknown."""
+    """The probe of a device whose speed never changes, and whose limits are unknown."""
 
     compute_capability: str | None = None
 
@@ -38,10 +38,10 @@ class DeviceProbe:
         """Waits until the clock has recovered from earlier work."""
 
     def pause(self, seconds: float) -> None:
-        """Leaves the device idle."""
+        """Leaves the device idle for so many seconds."""
 
     def read_gb_s(self) -> float | None:
-        """Measured once, in memory of its own, as is `tflop_s`."""
+        """The device's read bandwidth. Like `tflop_s`, it is measured once, in memory of its own."""
         return None
 
     def tflop_s(self, dtype: str | None) -> float | None:
@@ -95,7 +95,7 @@ class GpuProbe(DeviceProbe):
 
     def _read(self) -> float:
         nbytes = _CACHES_READ * card(self._device.index).l2_bytes
-        enqueue = streaming_kernel(nbytes).launcher(self._device)
+        enqueue = streaming_kernel(nbytes).launcher(self._device, "out", "in")
         data = torch.randint(256, (nbytes,), dtype=torch.uint8, device=self._device)
 
         def launch() -> None:
@@ -123,4 +123,4 @@ def streaming_kernel(
     """Takes a destination and a source. With no count of blocks, it has as many as the data needs."""
     vectors = nbytes // 16
     variant = Variant.of("limits", COPY=copies, THREADS=threads, UNROLL=unroll)
-    return Kernel(variant, blocks or ceil_div(vectors, threads * unroll), threads, 2, (vectors,))
+    return Kernel(variant, blocks or ceil_div(vectors, threads * unroll), threads, {"vectors": vectors})

@@ -14,7 +14,7 @@ from lt_tuner.problems.problem import Problem, bias_dtype, ceil_div, itemsize, r
 # Positions among a launch's addresses.
 WORKSPACE, OUT, A, B, BIAS = range(5)
 
-JOBS = 3
+_JOBS = 3
 _WARPS, _UNROLL = 8, 2
 _ELEMENTS = {1: "char", 2: "short", 4: "int"}
 
@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """What `to` has beyond `source` is zeroed."""
+    """A copy between row pitches, which zeroes whatever `to` has beyond `source`."""
 
     to: Rows
     source: Rows
@@ -36,23 +36,30 @@ class Copy(NamedTuple):
 
 
 def copy_kernel(copies: Sequence[Copy], element_bytes: int) -> Kernel:
-    """Takes JOBS destinations and then JOBS sources, each aligned to an element."""
+    """Each copy's addresses go to its element of `to` and of `from`, and must be aligned to an element."""
     jobs = [_job(copy) for copy in copies]
-    jobs += [(0,) * len(jobs[0])] * (JOBS - len(jobs))
     return Kernel(
         Variant.of("copy_rows", ELEMENT=_ELEMENTS[element_bytes], WARPS=_WARPS, UNROLL=_UNROLL),
-        blocks=sum(job[0] for job in jobs),
+        blocks=sum(job["blocks"] for job in jobs),
         threads=32 * _WARPS,
-        pointers=2 * JOBS,
-        constants=tuple(field for job in jobs for field in job),
+        constants={"jobs": [*jobs, *[None] * (_JOBS - len(jobs))]},
     )
 
 
-def _job(copy: Copy) -> tuple[int, ...]:
+def _job(copy: Copy) -> dict[str, int]:
     to, source = copy.to, copy.source
     vectors = ceil_div(to.nbytes + 15, 16)  # a row may start anywhere in its first
-    blocks = ceil_div(copy.matrices * to.height * vectors, 32 * _WARPS * _UNROLL)
-    return (blocks, vectors, copy.matrices, *to, source.height, min(source.nbytes, to.nbytes), source.pitch)
+    return {
+        "blocks": ceil_div(copy.matrices * to.height * vectors, 32 * _WARPS * _UNROLL),
+        "vectors": vectors,
+        "matrices": copy.matrices,
+        "to_rows": to.height,
+        "to_bytes": to.nbytes,
+        "to_pitch": to.pitch,
+        "from_rows": source.height,
+        "from_bytes": min(source.nbytes, to.nbytes),
+        "from_pitch": source.pitch,
+    }
 
 
 class Place(NamedTuple):

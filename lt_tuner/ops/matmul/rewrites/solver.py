@@ -10,7 +10,7 @@ from lt_tuner.cuda import nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.ops.matmul.rewrites import recipes
-from lt_tuner.ops.matmul.rewrites.recipes import JOBS, WORKSPACE, Move, Place, Recipe, copy_kernel
+from lt_tuner.ops.matmul.rewrites.recipes import Move, Place, Recipe, copy_kernel
 from lt_tuner.problems.alignment import FAST_ROW_BYTES, padded, unaligned_sizes
 from lt_tuner.problems.problem import Problem, itemsize
 from lt_tuner.solvers.base import Launch, Plan, Solver, Space
@@ -83,7 +83,7 @@ class RewriteSolver(Solver):
 
 
 def scratch_limit(problem: Problem) -> int:
-    """One padded copy of everything, and the few counters that even an unsplit plan may ask for."""
+    """Returns the bytes of one padded copy of everything, and of the counters that any plan may need."""
     return recipes.bytes_of_one_copy(padded(problem, max(_ROW_BYTES))) + _COUNTER_BYTES
 
 
@@ -100,9 +100,8 @@ def _copies(moves: Sequence[Move], problem: Problem, device: torch.device) -> li
     if not moves:
         return []
     kernel = copy_kernel([move.copy for move in moves], itemsize(problem.dtype))
-    unused = [Place(WORKSPACE)] * (JOBS - len(moves))
-    places = (*(move.to for move in moves), *unused, *(move.source for move in moves))
-    return [(kernel.launcher(device), places)]
+    fields = (f"{side}[{job}]" for job in range(len(moves)) for side in ("to", "from"))
+    return [(kernel.launcher(device, *fields), [place for move in moves for place in (move.to, move.source)])]
 
 
 def _in_turn(steps: Sequence[_Step]) -> Launch:
