@@ -18,7 +18,7 @@ Kernel = Callable[..., torch.Tensor]
 
 
 class Kernels(NamedTuple):
-    """Each takes `keys` first."""
+    """torch's own kernels, each of which takes the dispatch `keys` first."""
 
     keys: object
     mm: Kernel
@@ -29,7 +29,7 @@ replaced: dict[str, Kernels] = {}  # by device type
 
 
 def linear_in_torch(call: Call, tensors: Tensors, count: Cell) -> Kernel | None:
-    """What `F.linear` would run, for calls with these tensors' shapes, strides and dispatch keys."""
+    """Returns the kernels that `F.linear` would run for tensors like these, as one function."""
     if not replaced or call.through_torch is not F.linear or call.untunable or not call.ready:
         return None
     x, weight, *_ = tensors

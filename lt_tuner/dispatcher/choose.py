@@ -20,7 +20,7 @@ Dispatch = Callable[[Tensors], torch.Tensor]
 
 
 def choose_route(context: CallContext, plans: Plans | None, tensors: Tensors, dispatch: Dispatch) -> Route:
-    """`dispatch` makes the same call on other tensors."""
+    """Returns the route for a call. `dispatch` makes the same call on other tensors."""
     call, problem = context.call, context.call.problem
     if plans is None:
         return context.miss(Miss.NOT_GPU)
@@ -88,7 +88,7 @@ def _plan_route(context: CallContext, loaded: LoadedPlan, missed: Miss | None = 
 
 
 class _ProbingRoute(Route):
-    """For a K that torch may cut short. What a probe finds holds until torch's settings change."""
+    """Probes a K that torch may cut short, and keeps the verdict until torch's settings change."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class _ProbingRoute(Route):
         return super().fast_path(tensors, matches)
 
     def _probed(self, tensors: Tensors, out: torch.Tensor | None) -> Route | None:
-        """None if the probe cannot run, as for lack of memory. torch is not trusted until it has."""
+        """Returns the route that the probe allows, or None if it cannot run, as for lack of memory."""
         autocast = autocast_dtype(self._autocast_type) if out is None else None
         if (key := (autocast, precision_switches(autocast or tensors[0].dtype)())) not in self._routes:
             try:

@@ -1,4 +1,4 @@
-"""From a call to its route: by one guard if the call has a fast path, and else by its key."""
+"""Finds a call's route: by one guard if the call has a fast path, and else by its key."""
 
 import os
 import threading
@@ -77,7 +77,7 @@ class Dispatcher:
         out: torch.Tensor | None,
         keep: Callable[[FastPath], None] | None = None,
     ) -> torch.Tensor:
-        """`keep` is given the fast path that the call takes, if it takes one."""
+        """Runs a call. `keep` is given the fast path that it takes, if it takes one."""
         if is_dynamo_compiling():
             return self.trace(function, options, tensors, out)
         shapes: Key = ()
@@ -111,7 +111,7 @@ class Dispatcher:
             self._forget(list(self._known))
 
     def close_fast_paths(self) -> None:
-        """The routes stay, and make new ones."""
+        """Closes every fast path. The routes stay, and make new ones."""
         with self._lock:
             self._fast_paths = {}
             for known in self._known.values():
@@ -175,7 +175,7 @@ class Dispatcher:
         return self._plans[device]
 
     def _after_search(self, searched: Sequence[Problem]) -> None:
-        """Other layouts and types of a shape go too, since they heed its verdict on torch."""
+        """Forgets the routes of the searched shapes in all layouts and types, which share a verdict."""
         with self._lock:
             if locations.lookup_order(self.cache) != self._directories:  # any record may now be hidden
                 return self.configure()

@@ -26,7 +26,7 @@ class Cell(Protocol):
 
 
 class Count:
-    """`count.value += 1` is safe among threads, since CPython switches only at calls and jumps."""
+    """A counter. `count.value += 1` is safe among threads, since CPython switches only at calls and jumps."""
 
     __slots__ = ("value",)
 
@@ -41,7 +41,7 @@ class MissKind(NamedTuple):
     suits_a_plan: bool
 
     def untuned(self, on_cpu_too: bool = True) -> Problem | None:
-        """Its problem, if a search would mend it."""
+        """Returns the problem to tune for this miss, or None if tuning cannot help."""
         problem = self.problem
         if self.reason not in _MENDED_BY_A_SEARCH or (self.reason is Miss.NOT_GPU and not on_cpu_too):
             return None
@@ -50,7 +50,7 @@ class MissKind(NamedTuple):
 
 
 class Counts:
-    """The cells only rise, so that a reset hides nothing from `autotune` or `lt-tuner run`."""
+    """A process's counters. They only rise, so that a reset hides nothing from `autotune` or `run`."""
 
     def __init__(self) -> None:
         self.hits: Cell = Count()
@@ -69,11 +69,11 @@ class Counts:
         return self._misses[kind]
 
     def misses(self) -> Counter[MissKind]:
-        """Since the process began."""
+        """Returns the misses since the process began."""
         return Counter({kind: cell.value for kind, cell in self._misses.copy().items()})
 
     def untuned(self, since: Counter[MissKind] | None = None, on_cpu_too: bool = True) -> list[WorkloadEntry]:
-        """The misses that a search would mend, by default since the last reset."""
+        """Returns the misses that tuning would mend, by default since the last reset."""
         misses = self.misses() - (self._misses_at_reset if since is None else since)
         return merged(
             WorkloadEntry(problem, count)

@@ -52,14 +52,14 @@ def gradients_are_suspect(call: Call, device: torch.device) -> bool:
 
 
 def _library_problems(call: Call) -> list[Problem]:
-    """What torch may ask of cuBLASLt for this call, with or without autocast."""
+    """Lists the problems that torch may give cuBLASLt for this call, with or without autocast."""
     if not (call.asks_cublas and (problem := call.problem)):
         return []
     return [replace(problem, dtype=each) for each in {problem.dtype, *["fp16"] * call.follows_autocast}]
 
 
 class Probe:
-    """torch's algorithm depends on the entry point and the strides, so a probe has the call's own."""
+    """Repeats a call on test data, with its own entry point and strides, which decide torch's algorithm."""
 
     def __init__(self, call: Call, tensors: Tensors) -> None:
         self._call, self._device = call, tensors[0].device
@@ -89,7 +89,7 @@ class Probe:
         return bool(torch.stack(found).any())
 
     def _loses_gradients(self, tensors: Tensors, casting: AbstractContextManager[object]) -> bool:
-        """The last column of the result's gradient reaches all of a's, and its last row all of b's."""
+        """Whether the result's last column misses a's gradient anywhere, or its last row b's."""
         problem, (a, b) = self._call.problem, (each.requires_grad_() for each in tensors[:2])
         assert problem is not None
         with casting:

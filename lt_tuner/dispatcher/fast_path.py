@@ -15,7 +15,7 @@ Matches = Callable[..., bool]
 
 @dataclass(slots=True)
 class FastPath:
-    """If `matches(*tensors)`, return `run(*tensors)`."""
+    """A guard and what it guards: if `matches(*tensors)`, the result is `run(*tensors)`."""
 
     matches: Matches
     run: Callable[..., torch.Tensor]
@@ -25,7 +25,7 @@ class FastPath:
         return self.matches is not _never
 
     def close(self) -> None:
-        """It matches nothing from now on, whoever still holds it."""
+        """Makes the guard match nothing from now on, whoever still holds it."""
         self.matches = _never
 
     def __deepcopy__(self, memo: object) -> "FastPath":
@@ -40,7 +40,7 @@ NO_FAST_PATH = FastPath(_never, _never)
 
 
 def guard_for(tensors: Tensors) -> Matches | None:
-    """Matches calls that are like this one in all but their data, under the same modes of torch's."""
+    """Returns a guard for calls that differ from this one only in their data, under the same modes."""
     if pytorch.is_observed() or not all(map(pytorch.is_plain, tensors)):
         return None
     matches = _allowing_repeats(tensors)
@@ -55,7 +55,7 @@ def guard_for(tensors: Tensors) -> Matches | None:
 
 
 def _allowing_repeats(tensors: Tensors) -> Matches | None:
-    """torch's guard refuses a tensor that comes twice, as one scale for both operands does."""
+    """Returns a guard that, unlike torch's, takes one tensor twice, as a shared scale comes."""
     if len(set(map(id, tensors))) == len(tensors):
         return pytorch.guard(tensors)
     rest, last = _allowing_repeats(tensors[:-1]), pytorch.guard(tensors[-1:])

@@ -71,7 +71,7 @@ def _gradients(
     tensors: Tensors,
     *options: Any,
 ) -> list[torch.Tensor]:
-    """The gradients of the tensors at the `wanted` places."""
+    """Returns the gradients of the tensors at the `wanted` places."""
     with pytorch.autograd_on():
         inputs = [each.detach().requires_grad_(place in wanted) for place, each in enumerate(tensors)]
         result = compute(inputs, *options)
@@ -115,7 +115,7 @@ def _backward(
 
 
 def _define(schema: str, run: Callable[..., object], empty: Callable[..., object]) -> Any:
-    """Not `custom_op`, whose checks cost each call more than a launch does."""
+    """Defines an operator without `custom_op`, whose checks cost each call more than a launch does."""
     name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
     _library.impl(name, pytorch.never_compiled(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"lt_tuner::{name}", empty, lib=_library)

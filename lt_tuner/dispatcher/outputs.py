@@ -51,7 +51,7 @@ def check_no_grad(out: torch.Tensor, tensors: Tensors) -> None:
 
 
 def check_like(out: torch.Tensor, result: torch.Tensor) -> None:
-    """An empty `out` is resized, as torch does."""
+    """Checks that `out` can take the result. An empty `out` is resized, as in torch."""
     if (out.dtype, out.device) != (result.dtype, result.device):
         raise InputError(
             f"out is {out.dtype} on {out.device}, but the result is {result.dtype} on {result.device}"
@@ -63,7 +63,7 @@ def check_like(out: torch.Tensor, result: torch.Tensor) -> None:
 
 
 def _extent(tensor: torch.Tensor) -> int:
-    """Bytes from the first element to the end of the last."""
+    """Counts the bytes from the first element to the end of the last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -28,7 +28,7 @@ _warned: set[str] = set()
 
 
 def warn_once(message: str, detail: str = "") -> None:
-    """Once for each `message`, whatever its detail."""
+    """Warns once for each `message`, whatever its detail."""
     if message not in _warned:
         _warned.add(message)
         warnings.warn(f"lt-tuner: {message}{detail}", LtTunerWarning, stacklevel=2)
@@ -55,7 +55,7 @@ class LoadedPlan:
     matches_torch: bool = False  # by request, and on dense operands
 
     def padded(self, row_strides: Mapping[str, int], device: torch.device) -> Plan | None:
-        """None if it cannot read such rows in place, or might then give other bits than it has promised."""
+        """Returns the plan for padded rows, or None if it cannot read them or would lose promised bits."""
         if self.source is None or self.batch_invariant or self.matches_torch:
             return None
         solver, config = self.source
@@ -88,7 +88,7 @@ class Plans:
         self.catalog = Catalog(directories, target, lambda error: warn_once(str(error)), any_library=True)
 
     def on_record(self, problem: Problem) -> LoadedPlan | Miss:
-        """The plan on record for `problem`, or the reason for a miss."""
+        """Returns the plan on record for `problem`, or the reason for a miss."""
         if problem.layout[:1] == "t":
             # Copying a is the price of a row's bits not depending on its layout either.
             row_major = replace(problem, layout=f"n{problem.layout[1]}")
@@ -100,7 +100,7 @@ class Plans:
         return next((loaded for loaded in found if isinstance(loaded, LoadedPlan)), None)
 
     def default(self, problem: Problem, reason: Miss) -> LoadedPlan | None:
-        """The first plan that a solver offers untuned."""
+        """Returns the first plan that a solver offers untuned."""
         if problem in self._torchs_bits:
             return None
         operation = self._operations[problem.op]
@@ -139,7 +139,7 @@ class Plans:
         return loaded or (Miss.STALE if outdated else Miss.REFUSED)
 
     def _load(self, problem: Problem, listed: StoredRecord) -> LoadedPlan | None:
-        """None if the record is for another revision of its solver, or does not hold under this library."""
+        """Builds a record's plan, or returns None if its solver or the library has changed too much."""
         operation, record = self._operations[problem.op], listed.record
         solver, config = operation.solver_of(record), record.config
         if solver is None or not listed.holds_under(self._target.cublaslt):
@@ -170,7 +170,7 @@ class Plans:
         )
 
     def _advise(self, listed: StoredRecord) -> None:
-        """The same words for all of a file's records."""
+        """Warns of stale records, once for each file, with the command that mends them."""
         theirs, ours = (version_text(each.cublaslt) for each in (listed.target, self._target))
         cause = "another version of lt-tuner" if theirs == ours else f"cuBLASLt {theirs}, and this is {ours}"
         command = ["lt-tuner", "search", "--upgrade", str(listed.path)]
@@ -183,7 +183,7 @@ class Plans:
 
 
 def loses_on_the_host(record: Record) -> bool:
-    """Outside a graph, a call takes the longer of its host time and its GPU time."""
+    """Whether torch is faster outside a graph, where a call takes its host time if that is longer."""
     rival = record.torch
     if rival.verdict != "right" or rival.time_us is None or rival.host_us is None:
         return False

@@ -39,12 +39,12 @@ class Route(ABC):
     def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor: ...
 
     def fast_path(self, tensors: Tensors, matches: Matches) -> FastPath:
-        """For later calls without `out` that `matches` finds to be like this one."""
+        """Returns a fast path for later calls without `out` that `matches` finds to be like this one."""
         return FastPath(matches, lambda *others: self.run(others, None))
 
 
 class TorchRoute(Route):
-    """torch looks after autograd, autocast and the rest itself, so nothing needs checking."""
+    """Gives the call to torch, which looks after autograd, autocast and the rest itself."""
 
     def __init__(
         self,
@@ -99,13 +99,13 @@ class CallContext:
 
     @property
     def suits_a_plan(self) -> bool:
-        """Whether one would read its operands in place, or be worth copies of them."""
+        """Whether a plan would read the operands in place, or be worth copies of them."""
         return bool(
             self.call.ready or self.call.row_strides or self.call.worth_copying or self.torch_is_wrong
         )
 
     def miss(self, reason: Miss) -> Route:
-        """The route for when it cannot run a plan."""
+        """Returns the route for when the call cannot run a plan."""
         if reason not in self._routes:
             self._routes[reason] = self._new_route(reason)
         return self._routes[reason]
@@ -242,7 +242,7 @@ class PlanRoute(Route):
         return FastPath(matches, hit)
 
     def _launch(self, plan: Plan, out: torch.Tensor, operands: Tensors, addresses: list[int]) -> bool:
-        """False if the device refuses, as a green context does with clusters that it cannot place."""
+        """Launches the plan. Returns False if the device refuses, as a green context may with clusters."""
         index = self._index
         stream = 0 if index is None else current_stream(index)
         if self._refusing and self._place(stream) in self._refusing:

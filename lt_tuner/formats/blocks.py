@@ -15,7 +15,7 @@ def slices(length: int, step: int) -> list[slice]:
 
 
 def blocks(batch: int, rows: int, columns: int) -> Iterator[Ranges]:
-    """Blocks of a (batch, rows, columns) tensor, as wide as will fit."""
+    """Cuts a (batch, rows, columns) tensor into blocks that are as wide as will fit."""
     across = min(columns, BLOCK_ELEMENTS)
     down = min(rows, BLOCK_ELEMENTS // across)
     return product(

@@ -6,7 +6,7 @@ LARGEST = 6.0
 
 
 def unpack(packed: torch.Tensor) -> torch.Tensor:
-    """Bytes (..., K/2) as fp32 values (..., K)."""
+    """Decodes bytes (..., K/2) to fp32 values (..., K)."""
     raw = packed.view(torch.uint8)
     codes = torch.stack((raw & 15, raw >> 4), dim=-1).flatten(-2).to(torch.int16)
     # With its sign at bit 15 and its magnitude at bits 11..9, a code is the fp16 value times 2^-14.
@@ -14,7 +14,7 @@ def unpack(packed: torch.Tensor) -> torch.Tensor:
 
 
 def pack(values: torch.Tensor) -> torch.Tensor:
-    """Values (..., K) as bytes (..., K/2): rounded to nearest, ties to even, and saturated."""
+    """Encodes values (..., K) as bytes (..., K/2): rounded to nearest, ties to even, and saturated."""
     size = values.float().abs().clamp(max=LARGEST)
     # The magnitudes step by 0.5 up to 2, by 1 up to 4, and then by 2.
     steps = torch.where(size < 2, size * 2, torch.where(size < 4, size + 2, size / 2 + 4))

@@ -10,7 +10,7 @@ TILE_COLUMNS = 4
 
 
 def places(rows: torch.Tensor, columns: torch.Tensor, width: int) -> torch.Tensor:
-    """Where the scales at these indices lie, among the tiles of a matrix with `width` columns of them."""
+    """Returns where the scales at these indices lie, in the tiles of a matrix with `width` columns."""
     tile_bytes = TILE_ROWS * TILE_COLUMNS
     down = (
         rows // TILE_ROWS * ceil_div(width, TILE_COLUMNS) * tile_bytes + rows % 32 * 16 + rows // 32 % 4 * 4
@@ -19,7 +19,7 @@ def places(rows: torch.Tensor, columns: torch.Tensor, width: int) -> torch.Tenso
 
 
 def tile(scales: torch.Tensor) -> torch.Tensor:
-    """One-byte scales (..., rows, columns) as (..., tiled_size), padded with zero bytes."""
+    """Lays one-byte scales (..., rows, columns) out as (..., tiled_size), padded with zero bytes."""
     *batch, rows, columns = scales.shape
     padded = torch.nn.functional.pad(
         scales.view(torch.uint8), (0, -columns % TILE_COLUMNS, 0, -rows % TILE_ROWS)
@@ -31,7 +31,7 @@ def tile(scales: torch.Tensor) -> torch.Tensor:
 
 
 def untile(tiled: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """The inverse of `tile`."""
+    """Undoes `tile`."""
     batch = tiled.shape[:-1]
     down, across = ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
     grid = tiled.view(torch.uint8).reshape(*batch, down, across, 32, 4, TILE_COLUMNS).transpose(-4, -2)

@@ -43,13 +43,13 @@ class Spec(NamedTuple):
 
     @classmethod
     def matrices(cls, batch: int, rows: int, columns: int, letter: str, dtype: torch.dtype) -> "Spec":
-        """A dense batch of row-major (`n`) or column-major (`t`) matrices."""
+        """Returns a dense batch of row-major (`n`) or column-major (`t`) matrices."""
         inner = (columns, 1) if letter == "n" else (1, rows)
         return cls((batch, rows, columns), (rows * columns, *inner), dtype)
 
     @property
     def span(self) -> int:
-        """Elements from the first to the end of the last row's padding."""
+        """Counts the elements from the first to the end of the last row's padding."""
         return max((size * stride for size, stride in zip(self.shape, self.strides, strict=True)), default=1)
 
     @property
@@ -66,7 +66,7 @@ class Spec(NamedTuple):
         return tensor.dtype == self.dtype and all(size == 1 or want == have for size, want, have in steps)
 
     def conform(self, tensor: torch.Tensor, alignment: int = ALIGNMENT) -> torch.Tensor:
-        """`tensor`, of this shape, or a copy of it where its type, strides or address would not do."""
+        """Returns `tensor`, or a copy of it where its type, strides or address would not do."""
         if self.describes(tensor) and tensor.data_ptr() % alignment == 0 and not tensor.is_neg():
             return tensor
         if self.span != prod(self.shape):
@@ -79,7 +79,7 @@ class Spec(NamedTuple):
 def zeros_in_order(
     specs: Mapping[str, Spec], count: int, device: torch.device
 ) -> list[dict[str, torch.Tensor]]:
-    """So many sets of tensors, which follow each other in one allocation."""
+    """Allocates so many sets of tensors, which follow each other in one block of memory."""
     *starts, nbytes = accumulate(
         (round_up(each.nbytes, _TORCH_ALIGNMENT) for each in specs.values()), initial=0
     )

@@ -25,6 +25,6 @@ ATEN_PRODUCTS = tuple(dict.fromkeys((*ATEN_EQUIVALENTS, *WITH_AN_ADDEND)))
 
 
 def from_aten(name: str, *arguments: Any, **keywords: Any) -> Request | None:
-    """A call to one of `ATEN_PRODUCTS` as a call to the dispatcher, which guards it even without a plan."""
+    """Translates a call to one of `ATEN_PRODUCTS` for the dispatcher, which guards it even with no plan."""
     request = ATEN_EQUIVALENTS[name](*arguments, **keywords) if name in ATEN_EQUIVALENTS else None
     return request or (unrouted(name, *arguments, **keywords) if name in WITH_AN_ADDEND else None)

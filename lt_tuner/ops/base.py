@@ -51,7 +51,7 @@ class Operation(ABC):
         return {name: solver for name, solver in self.solvers.items() if solver.takes(problem)}
 
     def solver_of(self, record: Record) -> Solver | None:
-        """None if the record is stale."""
+        """Returns the solver that made the record, or None if the record is stale."""
         solver = self.solvers.get(record.solver)
         return solver if solver and record.fits_version(solver.version) else None
 
@@ -63,14 +63,14 @@ class Operation(ABC):
 
     @abstractmethod
     def rotated(self, problem: Problem) -> Sequence[str]:
-        """The operands that real use finds cold in L2, and that timing therefore rotates."""
+        """Names the operands that real use finds cold in L2, and that timing therefore rotates."""
 
     @abstractmethod
     def flop(self, problem: Problem) -> int: ...
 
     @abstractmethod
     def gates(self, problem: Problem) -> list[Gate]:
-        """First the exact gate, which every candidate takes; last the random data, which is also timed."""
+        """Lists the exact gate, which every candidate takes, first, and the timed random data last."""
 
     @abstractmethod
     def reference(self, problem: Problem, operands: Operands, out: torch.Tensor) -> None:
@@ -78,29 +78,29 @@ class Operation(ABC):
 
     @abstractmethod
     def example(self, problem: Problem, operands: Operands) -> Request:
-        """The call that a user would make, on views of `operands`. fp32 follows torch's TF32 switch."""
+        """Returns a user's call on views of `operands`. fp32 follows torch's TF32 switch."""
 
     def first_rows(self, problem: Problem, out: torch.Tensor, m: int) -> torch.Tensor:
-        """From the problem's output, that of the same problem at a smaller M."""
+        """Cuts the problem's output down to that of the same problem at a smaller M."""
         return out[:, :m]
 
     def untuned_form(self, problem: Problem) -> Problem:
-        """The problem whose default plan serves this one, on copies where their layouts differ."""
+        """Returns the problem whose default plan serves this one, on copies if the layouts differ."""
         return problem
 
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
-        """torch's own operation. Raises UnsupportedError where it has none."""
+        """Runs torch's own operation, or raises UnsupportedError if it has none."""
         raise UnsupportedError(f"torch has no {self.name}")
 
     def zeros(self, problem: Problem, device: torch.device) -> Operands:
         return {name: spec.zeros(device) for name, spec in self.operand_specs(problem).items()}
 
     def script_lines(self, problem: Problem) -> list[str]:
-        """`through_torch` on exact data, as source for `scripts.script`."""
+        """Returns `through_torch` on exact data, as source for `scripts.script`."""
         raise UnsupportedError(f"torch has no {self.name}")
 
     def arithmetic(self, problem: Problem) -> str | None:
-        """The type of the matrix product whose peak rate bounds this one, if any does."""
+        """Returns the type of the GEMM whose peak rate bounds this problem, if any does."""
         return None
 
     def bytes_moved(self, problem: Problem) -> int:
@@ -112,6 +112,6 @@ class Operation(ABC):
         return sum(specs[name].nbytes for name in self.rotated(problem))
 
     def rotated_bytes_read(self, problem: Problem) -> int:
-        """By one call, which on average takes only some of a stack of experts."""
+        """Counts the rotated bytes that one call reads on average, given its share of the experts."""
         share = experts_in_use(problem) / problem.experts if problem.experts else 1
         return round(share * self.rotated_bytes(problem))

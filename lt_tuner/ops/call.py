@@ -1,4 +1,4 @@
-"""A public function's arguments, understood."""
+"""How the dispatcher describes a call to a public function."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -119,7 +119,7 @@ Dispatch = Callable[..., torch.Tensor]
 
 
 def fallback(compute: Callable[..., torch.Tensor]) -> dict[str, Any]:
-    """The fields of a `Call` whose way through torch is `compute(matmul, *tensors)`."""
+    """Returns the fields of a `Call` whose way through torch is `compute(matmul, *tensors)`."""
     return {"through_torch": partial(compute, torch.matmul), "from_matmuls": compute}
 
 

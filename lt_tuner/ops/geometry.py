@@ -24,14 +24,14 @@ class Geometry(NamedTuple):
     shape: tuple[int, ...]  # of the result
 
     def arrange(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """As (batch, M, K) and (batch, K, N): views if dense, and perhaps copies if not."""
+        """Reshapes a to (batch, M, K) and b to (batch, K, N), which copies only if they are not dense."""
         if self.batch_shape:
             a, b = a.expand(*self.batch_shape, self.m, self.k), b.expand(*self.batch_shape, self.k, self.n)
         return a.reshape(self.batch, self.m, self.k), b.reshape(self.batch, self.k, self.n)
 
 
 def geometry_of(a: torch.Tensor, b: torch.Tensor, transposes: bool = False) -> Geometry | None:
-    """Of a and b, or of a and b.mT. None if the two cannot be multiplied.
+    """Returns the geometry of `a @ b` or `a @ b.mT`, or None if they cannot be multiplied.
 
     It runs none of torch's operators, since a quantised weight may know only `F.linear`.
     """
@@ -80,7 +80,7 @@ def has_far_rows(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _storage(shape: Sequence[int], strides: Sequence[int]) -> tuple[str, bool]:
-    """The layout letter that is nearest to the strides, and whether it is exact."""
+    """Returns the layout letter that is nearest to the strides, and whether it is exact."""
     if _is_contiguous(shape, strides):
         return "n", True
     if len(shape) > 1 and strides[-2] == 1:
@@ -89,7 +89,7 @@ def _storage(shape: Sequence[int], strides: Sequence[int]) -> tuple[str, bool]:
 
 
 def _row_stride(shape: Sequence[int], strides: Sequence[int], letter: str, itemsize: int) -> int:
-    """Of several rows as stored, which are dense, aligned and evenly spaced. Otherwise 0."""
+    """Returns the stride of stored rows that are dense, aligned and evenly spaced, or else 0."""
     if letter == "t":
         shape, strides = _swapped(shape), _swapped(strides)
     rows = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size > 1]

@@ -9,12 +9,12 @@ from lt_tuner.ops.call import Matmul
 
 
 def group_ends(offsets: torch.Tensor, m: int) -> torch.Tensor:
-    """As the kernel reads them: an offset that falls leaves its group empty, and none passes M."""
+    """Reads offsets as the kernel does: one that falls leaves its group empty, and none passes M."""
     return offsets.clamp(0, m).cummax(0).values.int()
 
 
 def stays_on_device(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether torch has one kernel for it. For any other it reads the offsets on the host, as we do."""
+    """Whether torch has one kernel for the product. Otherwise it reads the offsets on the host."""
     return (
         a.is_cuda
         and torch.cuda.get_device_capability(a.device) in ((9, 0), (10, 0))
@@ -29,7 +29,7 @@ def stays_on_device(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def grouped_product(matmul: Matmul, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Rows past the last group are zero."""
+    """Multiplies each group of a's rows by its own matrix. Rows past the last group give zeros."""
     if not stays_on_device(a, b):
         return group_by_group(matmul, a, b.unbind().__getitem__, ends, b.shape[2])
     # torch leaves those rows unwritten, in a's gradient too.
@@ -40,7 +40,7 @@ def grouped_product(matmul: Matmul, a: torch.Tensor, b: torch.Tensor, ends: torc
 def group_by_group(
     matmul: Matmul, a: torch.Tensor, weights_of: Callable[[int], torch.Tensor], ends: torch.Tensor, n: int
 ) -> torch.Tensor:
-    """`weights_of` is asked for the (K, N) matrix of each group that has rows."""
+    """Multiplies one group at a time, by the (K, N) matrix that `weights_of` gives for it."""
     *groups, rest = a.tensor_split(ends.tolist())
     products = [matmul(rows, weights_of(index)) for index, rows in enumerate(groups) if len(rows)]
     # An empty product gives zeros that autograd still traces to a.

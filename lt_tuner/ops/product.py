@@ -20,7 +20,7 @@ from lt_tuner.solvers.base import Operands
 
 
 def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
-    """May overwrite `values`."""
+    """Applies the activation, in place unless `values` needs gradients."""
     if activation is None:
         return values
     if activation == "relu":
@@ -50,7 +50,7 @@ def fill_bias(data: Data, operands: Operands, generator: torch.Generator) -> Non
 
 
 def matrices(problem: Problem, operands: Operands) -> list[torch.Tensor]:
-    """a and b, with a batch only if there are several."""
+    """Returns a and b, with a batch dimension only if there are several of each."""
     return [operands[name][0] if problem.batch == 1 else operands[name] for name in "ab"]
 
 
@@ -119,11 +119,11 @@ class ProductOperation(Operation):
         fill_bias(data, operands, generator)
 
     def factors_of_b(self, operands: Operands) -> torch.Tensor:
-        """A view of floating-point values to which all of b is proportional."""
+        """Views the floating-point values to which all of b is proportional."""
         return operands["b"]
 
     def factor(self, problem: Problem, operands: Operands, side: str, at: Ranges) -> torch.Tensor:
-        """A (batch, rows, K) block of a or of b.T, in float64."""
+        """Returns a (batch, rows, K) block of a or of b.T, in float64."""
         batches, rows, ks = at
         matrix = _along_k(operands, side)
         if problem.dtype == FP4:
@@ -142,14 +142,14 @@ class ProductOperation(Operation):
             del total  # before the next is made
 
     def result(self, problem: Problem, operands: Operands, at: Ranges, depth: int) -> torch.Tensor:
-        """A (batch, M, N) block of the output, in float64."""
+        """Returns a (batch, M, N) block of the output, in float64."""
         total = self.sums(problem, operands, "b", at, depth)
         if (bias := operands.get("bias")) is not None:
             total += bias[at[2]]
         return activate(total, problem.activation)
 
     def sums(self, problem: Problem, operands: Operands, side: str, at: Ranges, depth: int) -> torch.Tensor:
-        """That block of a's product with the operand `side`, from `depth` of K at a time."""
+        """Returns that block of a's product with the operand `side`, from `depth` of K at a time."""
         batches, rows, columns = at
         total = operands["a"].new_zeros([part.stop - part.start for part in at], dtype=torch.float64)
         for ks in slices(problem.k, depth):

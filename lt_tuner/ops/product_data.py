@@ -21,7 +21,7 @@ _END_OF_K = 512  # positions, which is few enough for exact sums
 
 
 class Block(NamedTuple):
-    """Part of a or of b.T, both of which are (batch, rows, K)."""
+    """A block of a or of b.T to draw, where both are (batch, rows, K)."""
 
     batches: slice
     rows: slice
@@ -76,14 +76,14 @@ def _end_of_k(draw: Draw, k: int, block: Block) -> torch.Tensor:
 
 
 def exact_density(problem: Problem, mean_square: float) -> float:
-    """The share of terms that keeps sums among the integers that the output type holds exactly."""
+    """Returns the share of terms that keeps sums among the integers that the output type holds exactly."""
     largest = 256 if problem.activation == "gelu_tanh" or problem.out_dtype == "bf16" else 2048
     of_scales = 2.5**2 if problem.scale_mode not in ("none", "tensor", "row") else 1
     return (largest / _SIGMAS) ** 2 / (mean_square * of_scales) / problem.k
 
 
 def _signed(problem: Problem) -> Data:
-    """Sums stay small, so that one lost term shows."""
+    """Returns the exact gate's data, whose sums stay so small that one lost term shows."""
     density = exact_density(problem, 2.5)
 
     def dense(block: Block) -> torch.Tensor:
@@ -101,7 +101,7 @@ def _signed(problem: Problem) -> Data:
 
 
 def _large(problem: Problem, cancel: bool) -> Data:
-    """Partial sums that are exact in fp32, and far beyond what 16 bits hold."""
+    """Returns data whose partial sums are exact in fp32, and far beyond what 16 bits hold."""
     total = 2 ** (FP8_ACCUMULATOR_BITS - 2) if problem.fast_accum else 2**20
     top = max(1, min(127 if problem.scale_mode == "none" else 3, int(2 * sqrt(total / problem.k))))
     density = total / (problem.k * (top / 2) ** 2)
@@ -121,7 +121,7 @@ def _large(problem: Problem, cancel: bool) -> Data:
 
 
 def _random(problem: Problem) -> Data:
-    """Gaussian operands, scaled so that outputs are about 1."""
+    """Returns Gaussian data, scaled so that outputs are about 1."""
     if problem.dtype == "int8":
         draw = partial(Block.integers, low=-128, high=127)
         return Data("random", draw, draw, draw, 1.0)
@@ -132,7 +132,7 @@ def _random(problem: Problem) -> Data:
 
 
 def _summation_error(problem: Problem) -> float:
-    """The most that a sound accumulator loses on the random data."""
+    """Returns the most that a sound accumulator loses on the random data."""
     k = problem.k
     if problem.dtype == "fp32":
         return 2.0**-24 * (12 * sqrt(k) + 32)
@@ -146,7 +146,7 @@ def _summation_error(problem: Problem) -> float:
 
 
 def _gelu_slack(problem: Problem) -> float:
-    """The hardware's tanh is good to 11 bits, which suits every type but true fp32."""
+    """Returns the error to allow in tanh. The hardware's has 11 bits, too few only for true fp32."""
     if problem.activation != "gelu_tanh":
         return 0.0
     return 2.0**-19 if problem.dtype == "fp32" else 2.0**-10

@@ -30,12 +30,12 @@ _MEAN_SQUARE = 4.0  # of a product of two draws
 
 
 def script(title: str, lines: Sequence[str]) -> str:
-    """`lines` set `result` and `expected`."""
+    """Returns a whole script around `lines`, which must set `result` and `expected`."""
     return _SCRIPT.format(title=" ".join(title.split()), body=indent("\n".join(lines), "    "))
 
 
 def factors(problem: Problem, batch: int) -> list[str]:
-    """Lines that set `a` and `b` in float64, each stored as the layout says."""
+    """Returns lines that set `a` and `b` in float64, each stored as the layout says."""
 
     def matrix(rows: int, columns: int, letter: str, options: str = "") -> str:
         sizes = [*[batch] * (batch > 1), *((rows, columns) if letter == "n" else (columns, rows))]

@@ -26,12 +26,12 @@ class Guarded:
         return self.inside[: spec.nbytes].view(spec.dtype).view(spec.shape)
 
     def bands(self, nbytes: int) -> torch.Tensor:
-        """The bands on both sides of the first `nbytes` inside."""
+        """Returns the bands on both sides of the first `nbytes` inside."""
         return self.raw.as_strided((2, GUARD_BYTES), (GUARD_BYTES + nbytes, 1))
 
 
 class Verifier:
-    """Holds the data of one gate at a time, so check many plans at one gate before going to the next."""
+    """Checks plans against gates. It holds one gate's data at a time, so loop over plans inside gates."""
 
     def __init__(self, problem: Problem, operation: Operation, device: torch.device) -> None:
         self.problem, self.operation, self.device = problem, operation, device
@@ -58,7 +58,7 @@ class Verifier:
         return self._workspace
 
     def look_at(self, rows: int | None) -> None:
-        """From now on, plans are to write only so many of the output's first rows, or with None all."""
+        """Expects later plans to write only so many of the output's first rows, or with None all."""
         if rows != self._rows:
             self._rows, self._out = rows, self.out[:, :rows]
 
@@ -73,7 +73,7 @@ class Verifier:
         return self._expected
 
     def draw(self, gate: Gate) -> None:
-        """Fresh operands, with no reference."""
+        """Fills the operands with the gate's data, and computes no reference."""
         self.make_room()
         gate.fill(self.operands, self.generator)
 
@@ -109,7 +109,7 @@ class Verifier:
         return torch.equal(self.run(plan, operands).view(torch.uint8), expected.view(torch.uint8))
 
     def among_other_rows(self, operands: Operands, plan: Plan, plans_m: int) -> torch.Tensor:
-        """The output, from a plan for at least as many rows, in which each row is at another place."""
+        """Returns the output of a plan for at least as many rows, with each row moved to another place."""
         operation, problem, device = self.operation, self.problem, self.device
         m = problem.m
         order = (torch.arange(plans_m, device=device) + (m // 2 | 1)) % m
@@ -143,13 +143,13 @@ class Verifier:
 
 
 def exact_gate(operation: Operation, problem: Problem, plan: Plan, device: torch.device) -> Rejection | None:
-    """For one plan, in memory of its own."""
+    """Checks one plan against the exact gate, in memory of its own."""
     verifier = Verifier(problem, operation, device)
     return verifier.check(plan, verifier.gates[0])
 
 
 def _count_misses(out: torch.Tensor, expected: torch.Tensor, gate: Gate) -> int:
-    """NaN is never near anything."""
+    """Counts the outputs that are outside the gate's tolerance, as NaN always is."""
     near = torch.zeros((), dtype=torch.int64, device=out.device)
     for got, wanted in zip(
         out.view(-1).split(BLOCK_ELEMENTS), expected.view(-1).split(BLOCK_ELEMENTS), strict=True

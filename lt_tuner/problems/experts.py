@@ -12,7 +12,7 @@ BLOCK_ROWS = 128  # of FP8's blocks of scales
 def experts_problem(
     m: int, n: int, k: int, dtype: str, experts: int, top_k: int, gate: str, scale_mode: str
 ) -> Problem:
-    """N and K are those of one expert's gate_up."""
+    """Returns the problem of a layer of experts, whose N and K are those of one expert's gate_up."""
     dtype_b = dtype if scale_mode == "none" else "fp8_e4m3"
     whole = replace(grouped_problem(m, n, k, dtype, experts, "nt"), op="experts", layout="nt")
     return replace(whole, dtype_b=dtype_b, scale_mode=scale_mode, top_k=top_k, fusion=gate)
@@ -33,23 +33,23 @@ def grouped_problem(m: int, n: int, k: int, dtype: str, groups: int, layout: str
 
 
 def slots(problem: Problem) -> int:
-    """Pairs of a token and one of its experts."""
+    """Counts the pairs of a token and one of its experts."""
     return problem.m * (problem.top_k or 1)
 
 
 def experts_in_use(problem: Problem) -> float:
-    """On average, under even routing."""
+    """Returns how many experts have a token on average, under even routing."""
     share = min(1, (problem.top_k or 1) / problem.experts)
     return problem.experts * (1 - (1 - share) ** problem.m)
 
 
 def expert_size(problem: Problem) -> int:
-    """In weights. A layer's down is half as large as its gate_up."""
+    """Counts one expert's weights. A layer's down is half as large as its gate_up."""
     return problem.n * problem.k * (3 if problem.top_k else 2) // 2
 
 
 def objection(problem: Problem) -> str | None:
-    """Why no plan computes it."""
+    """Returns why no plan computes the problem, if none does."""
     if problem.experts > MAX_EXPERTS or problem.top_k > MAX_TOP_K:
         return f"the limits are {MAX_EXPERTS:,} experts, and {MAX_TOP_K} for a token"
     if max(slots(problem), problem.n, problem.k) > MAX_GROUPED_SIZE:

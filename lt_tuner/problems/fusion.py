@@ -19,7 +19,7 @@ _WORDS = {"norm": "rmsnorm", "residual": "", "silu": "swiglu", "gelu": "geluerf"
 
 
 class Fusion(NamedTuple):
-    """`widths` are the rows of each weight matrix, which a problem's N adds up."""
+    """What is fused with a product. `widths` are the rows of each weight matrix, which N adds up."""
 
     widths: tuple[int, ...]
     norm: bool = False
@@ -28,12 +28,12 @@ class Fusion(NamedTuple):
 
     @property
     def results(self) -> tuple[int, ...]:
-        """Their widths. A gate makes one of two."""
+        """The widths of the results. A GLU makes one result of two products."""
         return self.widths[:1] if self.gate else self.widths
 
     @property
     def sides(self) -> int:
-        """The products in each result."""
+        """The number of products in each result."""
         return 2 if self.gate else 1
 
     def __str__(self) -> str:
@@ -42,13 +42,13 @@ class Fusion(NamedTuple):
 
 
 def fusion_of(problem: Problem) -> Fusion:
-    """An ordinary product has one matrix, and nothing else."""
+    """Returns a problem's fusion. An ordinary product's has one matrix, and nothing else."""
     fusion = parse_fusion(problem.fusion) if problem.fusion else Fusion(())
     return fusion._replace(widths=fusion.widths or (problem.n // fusion.sides,) * fusion.sides)
 
 
 def parse_fusion(value: object) -> Fusion:
-    """Such as `norm,4096+1024+1024`. It has widths only where they are written."""
+    """Parses a fusion such as `norm,4096+1024+1024`, with widths only where they are written."""
     parts = re.findall(r"[^\s,]+", re.sub(r"\s*\+\s*", "+", " ".join(str(value).split())))
     sums = [part for part in parts if part[0].isdigit()]
     words = [spelling.choose("fusion", part, _WORDS) for part in parts if not part[0].isdigit()]
@@ -64,7 +64,7 @@ def most_fused_tokens(is_dense: bool) -> int:
 
 
 def is_skinny(problem: Problem) -> bool:
-    """Whether one of our kernels takes its rows."""
+    """Whether the problem has few enough rows for our fused kernels."""
     return problem.m <= most_fused_tokens(is_dense=problem.dtype_b == problem.dtype)
 
 
@@ -76,7 +76,7 @@ def suits_cublaslt(problem: Problem) -> bool:
 
 
 def objection(problem: Problem) -> str | None:
-    """Why no plan computes it as a whole."""
+    """Returns why no plan computes the fused problem as a whole, if none does."""
     fusion = fusion_of(problem)
     if not problem.fusion:
         return "it needs a fusion, such as norm, 4096+1024+1024, silu or residual"

@@ -79,7 +79,7 @@ class Problem:
         return replace(self, m=last, first_m=first)
 
     def shared_rows(self, other: "Problem") -> range:
-        """The values of M that both have, whatever else they differ in."""
+        """Returns the values of M that both problems have, whatever else they differ in."""
         return range(max(self.rows.start, other.rows.start), min(self.m, other.m) + 1)
 
     @property
@@ -118,24 +118,24 @@ class Problem:
 
 
 def storage_dtype(dtype: str) -> str:
-    """tf32 is a way to multiply fp32 tensors, not a way to store them."""
+    """Returns the type that tensors are stored in, since tf32 is only a way to multiply fp32."""
     return "fp32" if dtype == "tf32" else dtype
 
 
 def bias_dtype(problem: Problem) -> str:
-    """cuBLASLt reads a bias in the output's type, but as bf16 where scaled operands give fp32."""
+    """Returns the type that plans read a bias in: the output's, but bf16 if FP8 or FP4 gives fp32."""
     return "bf16" if problem.dtype in (*FP8, FP4) and problem.out_dtype == "fp32" else problem.out_dtype
 
 
 def canonical_layout(layout: str, m: int, n: int, k: int) -> str:
-    """A single row or column is the same memory in either layout, so it gets one name."""
+    """Returns one name for the layouts that are the same memory, as a single row's or column's are."""
     a = "n" if m == 1 or k == 1 else layout[0]
     b = "n" if k == 1 else "t" if n == 1 else layout[1]
     return a + b
 
 
 def itemsize(dtype: str) -> int:
-    """In bytes, for a type of at least one."""
+    """Returns the bytes of a value, for a type of at least one."""
     return BITS[dtype] // 8
 
 

@@ -98,7 +98,7 @@ def parse_op(value: object) -> str:
 
 
 def unknown_part(stored: object) -> str | None:
-    """What a stored problem has that this release has no name for, if anything."""
+    """Names any part of a stored problem that this release does not know."""
     if not isinstance(stored, dict):
         return None
     known = {
@@ -115,7 +115,7 @@ def unknown_part(stored: object) -> str | None:
 
 
 def over_range(problem: Problem, first: int, batch_invariant: bool = False) -> Problem:
-    """`problem` at every M from `first` to its own."""
+    """Returns `problem` at every M from `first` to its own."""
     check_order(first, problem.m)
     if first == problem.m and not batch_invariant:
         return problem
@@ -127,7 +127,7 @@ def over_range(problem: Problem, first: int, batch_invariant: bool = False) -> P
 
 
 def _objection(problem: Problem, batch_invariant: bool) -> str | None:
-    """Every M is verified on the first rows of one set of operands."""
+    """Returns why a range's every M cannot be verified on the first rows of one set of operands."""
     if not RULES[problem.op].has_tokens:
         return "its M is not a number of tokens"
     if problem.experts and not problem.top_k and batch_invariant:
@@ -262,7 +262,7 @@ def _required(op: str, name: str, value: object) -> int:
 
 
 def _count(name: str, value: object) -> int:
-    """Other operations' problems have 0."""
+    """Parses a number of experts, which is 0 in other operations' problems."""
     return 0 if value is None or str(value).strip() in ("0", "0.0") else spelling.parse_size(name, value)
 
 

@@ -12,7 +12,7 @@ _SIDES = ("scale_a", "scale_b")
 
 
 def grid_specs(problem: Problem) -> dict[str, Spec]:
-    """As checkpoints store them where x has 16 bits, and else as cuBLASLt reads them."""
+    """Returns the scales' layouts: as in checkpoints where x has 16 bits, and else as cuBLASLt's."""
     mode = problem.scale_mode
     a, b = grid_shapes(mode, (problem.m, problem.n, problem.k))
     pitch = round_up(b[1], 4) if problem.dtype in FP8 else b[1]
@@ -24,7 +24,7 @@ def grid_specs(problem: Problem) -> dict[str, Spec]:
 
 
 def other_grids(problem: Problem, **grids: torch.Tensor) -> dict[str, Spec]:
-    """Those that are not as their specs say. Our kernels read them as they are."""
+    """Returns the layouts of the grids that differ from their specs. Our kernels read those in place."""
     specs = grid_specs(problem)
     return {
         name: Spec(tuple(grid.shape), grid.stride(), grid.dtype)

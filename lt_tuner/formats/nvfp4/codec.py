@@ -16,12 +16,12 @@ _LARGEST_SCALE = 448.0
 
 
 def scale_count(rows: int, k: int, scale_layout: str) -> int:
-    """For one matrix."""
+    """Counts one matrix's scales, with the padding of any tiles."""
     return tiled_size(rows, k // BLOCK) if scale_layout == "tiled" else rows * (k // BLOCK)
 
 
 def check_values(name: str, values: object) -> torch.Tensor:
-    """Returns them as bytes."""
+    """Checks packed FP4 values, and returns them as bytes."""
     if not isinstance(values, torch.Tensor) or values.dtype not in (torch.uint8, torch.float4_e2m1fn_x2):
         raise InputError(f"{name} must be a uint8 or float4_e2m1fn_x2 tensor, not {_kind(values)}")
     if not values.dim() or 2 * values.shape[-1] % BLOCK:
@@ -32,20 +32,20 @@ def check_values(name: str, values: object) -> torch.Tensor:
 
 
 def check_scales(name: str, scales: object) -> torch.Tensor:
-    """Returns them as e4m3."""
+    """Checks block scales, and returns them as e4m3."""
     if not isinstance(scales, torch.Tensor) or scales.dtype not in (torch.uint8, SCALE_DTYPE):
         raise InputError(f"{name} must be a float8_e4m3fn or uint8 tensor, not {_kind(scales)}")
     return scales.view(SCALE_DTYPE)
 
 
 def alpha_for(largest: float) -> float:
-    """The fp32 global scale that gives a value of that size the largest code and scale."""
+    """Returns the fp32 global scale that gives a value of that size the largest code and scale."""
     size = float(torch.tensor(largest) / e2m1.LARGEST)
     return max(float(torch.tensor(size / _LARGEST_SCALE)), torch.finfo().tiny) if size else 1.0
 
 
 def quantize(values: torch.Tensor, *, alpha: float | None = None) -> tuple[torch.Tensor, torch.Tensor, float]:
-    """Values (..., K) as bytes (..., K/2), plain scales (..., K/16) and the global scale `alpha`.
+    """Quantises values (..., K) to bytes (..., K/2), plain scales (..., K/16) and a global `alpha`.
 
     A value is about its code times its scale times `alpha`, which by default suits the largest value.
     """
@@ -78,7 +78,7 @@ def dequantize(
     scale_layout: str = "plain",
     dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
-    """Bytes (..., K/2) and their scales as values (..., K). Tiled scales are for the last two dimensions."""
+    """Decodes bytes (..., K/2) to values (..., K). Tiled scales are for the last two dimensions."""
     values, scales = check_values("values", values), check_scales("scales", scales)
     if not isinstance(alpha, Real | torch.Tensor):
         raise InputError(f"alpha must be a number or a tensor, not {_kind(alpha)}")
@@ -92,13 +92,13 @@ def dequantize(
 
 
 def tile_scales(scales: torch.Tensor) -> torch.Tensor:
-    """Plain scales (..., rows, K/16) in 128x4 tiles, as (..., bytes). A vector's count as one row."""
+    """Lays plain scales (..., rows, K/16) out in 128x4 tiles, as (..., bytes). A vector is one row."""
     check_scales("scales", scales)
     return scale_tiles.tile(torch.atleast_2d(scales))
 
 
 def untile_scales(scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """Tiled scales (..., bytes) as plain ones (..., rows, columns), where `columns` is K/16."""
+    """Turns tiled scales (..., bytes) into plain ones (..., rows, columns); `columns` is K/16."""
     check_scales("scales", scales)
     if min(rows, columns) < 0 or scales.shape[-1:] != (tiled_size(rows, columns),):
         raise InputError(

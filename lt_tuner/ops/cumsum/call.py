@@ -1,4 +1,4 @@
-"""Understands calls to `cumsum`."""
+"""Describes calls to `cumsum`."""
 
 from functools import partial
 from math import prod
@@ -17,7 +17,7 @@ _NARROW = (torch.float16, torch.bfloat16)
 
 
 def implied_dtype(x: object, out: object) -> torch.dtype | None:
-    """torch sums in the type of `out`, or under autocast in fp32."""
+    """Returns the type that torch would sum in: that of `out`, or under autocast fp32."""
     if isinstance(out, torch.Tensor):
         return out.dtype
     widens = torch.is_autocast_enabled() and isinstance(x, torch.Tensor) and x.is_cuda and x.dtype in _NARROW

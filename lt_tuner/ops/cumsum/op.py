@@ -1,4 +1,4 @@
-"""The operation's operands, test data, reference and solvers."""
+"""The scan's operands, test data, reference and solvers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -90,7 +90,7 @@ class Cumsum(Operation):
 
 
 def _columns(x: torch.Tensor) -> Iterator[tuple[slice, list[slice], slice]]:
-    """Blocks of whole columns, each cut into runs along them."""
+    """Cuts x into blocks of whole columns, and each of those into runs along them."""
     outer, length, inner = x.shape
     across = min(inner, BLOCK_ELEMENTS)
     down = min(length, BLOCK_ELEMENTS // across)
@@ -104,7 +104,7 @@ def _fill(draw: Draw, operands: Operands, generator: torch.Generator) -> None:
 
 
 def _fill_differences(operands: Operands, generator: torch.Generator) -> None:
-    """The steps between small whole numbers, so that every run of terms has a small and exact sum."""
+    """Draws the steps between small whole numbers, so that every run of terms has an exact sum."""
     x = operands["x"]
     for outer, runs, inner in _columns(x):
         last = torch.zeros_like(x[outer, :1, inner], dtype=torch.float32)
@@ -115,5 +115,5 @@ def _fill_differences(operands: Operands, generator: torch.Generator) -> None:
 
 
 def _fill_bits(operands: Operands, generator: torch.Generator) -> None:
-    """Integers of the full range, whose sums wrap."""
+    """Draws integers of the full range, whose sums wrap."""
     operands["x"].view(-1).view(torch.uint8).random_(generator=generator)

@@ -1,1 +1,1 @@
-"""A mixture-of-experts layer: gate and up, down, and the weighted sum."""
+"""A mixture-of-experts layer: the gate and up projections, the down projection, and the weighted sum."""

@@ -1,4 +1,4 @@
-"""Understands calls to `experts`."""
+"""Describes calls to `experts`."""
 
 from functools import partial
 from math import prod

@@ -1,4 +1,4 @@
-"""The operation's test data, reference and solvers. docs/verification.md gives the reasoning."""
+"""The test data, reference and solvers of a layer of experts."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -62,7 +62,7 @@ class Experts(Operation):
         ]
 
     def reference(self, problem: Problem, operands: Operands, out: torch.Tensor) -> None:
-        """It rounds where every plan does: after the gate, and each expert's result."""
+        """Computes in float64, but rounds where every plan does: the GLU's result, and each expert's."""
         x, ids, inner = operands["a"][0], operands["ids"], problem.n // 2
         totals = torch.zeros_like(x, dtype=torch.float64)
 
@@ -99,7 +99,7 @@ class Experts(Operation):
 
 
 def _fill_exact(problem: Problem, routing: Routing, operands: Operands, generator: torch.Generator) -> None:
-    """Whole numbers, times powers of two that every type of weights holds."""
+    """Draws whole numbers, times powers of two that every type of weights holds."""
 
     def whole(like: torch.Tensor, low: int, high: int) -> torch.Tensor:
         return torch.empty_like(like, dtype=torch.float32).random_(low, high + 1, generator=generator)
@@ -136,7 +136,7 @@ def _poison_the_unused(problem: Problem, operands: Operands) -> None:
 
 
 def _fill_random(problem: Problem, operands: Operands, generator: torch.Generator) -> None:
-    """Gaussian operands, scaled so that every product's outputs are about 1."""
+    """Draws Gaussian operands, scaled so that every product's outputs are about 1."""
     operands["a"].normal_(generator=generator)
     operands["ids"].copy_(even(problem.m, problem.top_k, problem.experts, generator))
     operands["weights"].copy_(operands["weights"].normal_(generator=generator).softmax(1))

@@ -1,1 +1,1 @@
-"""Products that run together with their norm, siblings, gate or residual."""
+"""Products that run in one launch with their norm, siblings, GLU or residual."""

@@ -1,4 +1,4 @@
-"""Understands fused calls, each of which is made of ordinary calls that share x."""
+"""Describes fused calls, each of which is made of ordinary calls that share x."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -48,7 +48,7 @@ class RMSNorm(NamedTuple):
 def request(
     singles: Sequence[Request], norm: RMSNorm | None = None, gate: str | None = None, residual: Any = None
 ) -> Request:
-    """One call in place of `singles`, whose first tensors are the same."""
+    """Joins `singles`, whose first tensors are the same, into one fused call."""
     if not 1 <= len(singles) <= MOST_MATRICES:
         raise InputError(f"a fused product takes from 1 to {MOST_MATRICES} weights, not {len(singles)}")
     if norm is not None and not isinstance(norm, RMSNorm):
@@ -66,7 +66,7 @@ def request(
 
 @dataclass(frozen=True)
 class _Unfused:
-    """The options, understood; and the same result from ordinary calls."""
+    """A fused call's parsed options, and the same result from ordinary calls."""
 
     has_norm: bool
     eps: float
@@ -112,13 +112,13 @@ class _Unfused:
             return buffer
 
     def core_options(self, options: Sequence[Any]) -> tuple[Any, ...]:
-        """Those for what is fused above the skinny kernels' rows."""
+        """Returns the options for the part that is still fused above the skinny kernels' rows."""
         return (False, 0.0, 0.0, None, self.has_residual and not self.gate, *options[5:])
 
     def around_core(
         self, core: tuple[Any, ...], dispatch: Callable[..., torch.Tensor], *tensors: torch.Tensor
     ) -> torch.Tensor:
-        """The norm and the gate in torch, and one fused call between them."""
+        """Computes the norm and the GLU in torch, with one fused call between them."""
         x, weights = tensors[0], tensors[1 : self.singles[-1][2].stop]
         residual = tensors[-1] if self.has_residual else None
         with pytorch.autocast_off(x.device.type):
@@ -174,7 +174,7 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
 
 
 def _checked(unfused: _Unfused, tensors: Tensors) -> list[Call]:
-    """The single calls, once all arguments are known to go together."""
+    """Checks that all arguments go together, and describes the single calls."""
     x = tensors[0]
     check_tensors("x", tensors)
     calls = [function.describe((x, *tensors[place]), *own) for function, own, place in unfused.singles]
@@ -203,7 +203,7 @@ def _checked(unfused: _Unfused, tensors: Tensors) -> list[Call]:
 
 
 def _check_dense(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
-    """`linear` leaves these to torch, which broadcasts and converts more than a fused product does."""
+    """Refuses what `linear` would leave to torch, which broadcasts and converts more than we do."""
     if not (x.dim() and x.is_floating_point()):
         raise InputError(f"x must be floating-point (..., K), not {_said(x)}")
     if weight.shape[1:] != x.shape[-1:] or weight.dtype != x.dtype:
@@ -219,7 +219,7 @@ def _said(tensor: torch.Tensor) -> str:
 
 
 def _fused_problem(unfused: _Unfused, singles: Sequence[Problem]) -> Problem | None:
-    """None if no plan could compute them together."""
+    """Returns the problem of the products together, or None if no plan could compute it."""
     if singles[0].m > MOST_TOKENS and len({each.has_bias for each in singles}) > 1:
         return None  # only our kernels can skip a bias
     fusion = Fusion(tuple(each.n for each in singles), unfused.has_norm, unfused.gate, unfused.has_residual)

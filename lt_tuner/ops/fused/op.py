@@ -138,13 +138,13 @@ class FusedProduct(Operation):
 
 
 def _may_be_a_batch(problem: Problem) -> bool:
-    """Such a plan launches by where the weights lie, so the gates must choose that."""
+    """Whether a plan may join weights by their addresses, which the gates must then vary."""
     widths = fusion_of(problem).widths
     return suits_cublaslt(problem) and len(set(widths)) < len(widths)
 
 
 def _order_weights(widths: Sequence[int], operands: Operands, reverse: bool) -> None:
-    """Weights of one size trade their memory, so that their addresses rise or else fall."""
+    """Swaps the memory of weights of one size, so that their addresses rise or else fall."""
     for width in set(widths):
         alike = [of_single(operands, at)["b"] for at, each in enumerate(widths) if each == width]
         places = sorted((each.detach() for each in alike), key=torch.Tensor.data_ptr, reverse=reverse)

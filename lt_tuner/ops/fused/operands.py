@@ -23,13 +23,13 @@ Value = TypeVar("Value")
 
 
 def singles_of(problem: Problem) -> list[Problem]:
-    """The product of each weight matrix."""
+    """Returns the product of each weight matrix."""
     single = replace(problem, op=RULES[problem.op].fuses, fusion="")
     return [replace(single, n=width) for width in fusion_of(problem).widths]
 
 
 def joined(singles: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
-    """Their operands, or whatever else is kept by operand, under the fused product's names."""
+    """Merges the single products' operands, or anything else kept by operand, under the fused names."""
     return {
         name if name == "a" else f"{name}{index}": value
         for index, single in enumerate(singles)
@@ -38,7 +38,7 @@ def joined(singles: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
 
 
 def of_single(fused: Mapping[str, Value], index: int) -> dict[str, Value]:
-    """The reverse of `joined`."""
+    """Picks one single product's values out of what `joined` made."""
     digit = str(index)
     return {
         name.removesuffix(digit): value
@@ -58,7 +58,7 @@ def operand_specs(single: Operation, problem: Problem) -> dict[str, Spec]:
 
 
 def results_in(buffer: torch.Tensor, rows: Sequence[int], widths: Sequence[int]) -> list[torch.Tensor]:
-    """Views of (*rows, width)."""
+    """Views each result in the shared buffer, as (*rows, width)."""
     flat, count = buffer.view(-1), prod(rows)
     return [
         flat.narrow(0, count * before, count * width).view(*rows, width)
@@ -67,7 +67,7 @@ def results_in(buffer: torch.Tensor, rows: Sequence[int], widths: Sequence[int])
 
 
 def normalised(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -> torch.Tensor:
-    """In at least fp32, and rounded once to x's type."""
+    """Computes an RMSNorm in at least fp32, and rounds once to x's type."""
     if weight.dtype == x.dtype and not offset:
         return F.rms_norm(x, x.shape[-1:], weight, eps)
     return F.rms_norm(x.float(), x.shape[-1:], weight.float() + offset, eps).to(x.dtype)

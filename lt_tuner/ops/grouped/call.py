@@ -1,4 +1,4 @@
-"""Understands calls to `grouped_matmul`, and to torch's `grouped_mm`."""
+"""Describes calls to `grouped_matmul`, and to torch's `grouped_mm`."""
 
 import torch
 
@@ -79,7 +79,7 @@ def from_aten(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Request | None:
-    """torch pads the rows of its result to 16 bytes, so other widths stay with it."""
+    """Translates torch's `grouped_mm`, except at widths where torch would pad the result's rows."""
     takes = (
         (a.dim(), b.dim()) == (2, 3) and bias is None and a.dtype in HALVES and out_dtype in (None, a.dtype)
     )

@@ -1,4 +1,4 @@
-"""The operation's operands, test data, reference and solvers."""
+"""The grouped GEMM's operands, test data, reference and solvers."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -52,7 +52,7 @@ def _addmm_activation(
 def unrouted(
     name: str, addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *out_dtype: Any, **scalars: Any
 ) -> Request:
-    """For `addmm` and its like, with any alpha and beta."""
+    """Translates `addmm` and its like, with any alpha and beta, to a call that is guarded but never tuned."""
     return _UNROUTED, (name, out_dtype, tuple(scalars.items())), (a, b, addend)
 
 

@@ -1,4 +1,4 @@
-"""Understands calls to `matmul` and `linear`."""
+"""Describes calls to `matmul` and `linear`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +33,7 @@ def describe_linear(tensors: Tensors, activation: str | None, out_dtype: torch.d
 
 
 def describe_affine(tensors: Tensors) -> Call:
-    """`a @ b + bias`, as `addmm` and transformers' Conv1D compute it."""
+    """Describes `a @ b + bias`, as `addmm` and transformers' Conv1D compute it."""
     check_tensors("x weight bias", tensors)
     return _describe(TorchProduct(False, None, None), *tensors)
 
@@ -125,7 +125,7 @@ def _torch_into(product: TorchProduct, geometry: Geometry) -> Callable[..., obje
 def _widening(
     product: TorchProduct, geometry: Geometry, into: Callable[..., object]
 ) -> Callable[..., torch.Tensor]:
-    """16-bit operands to fp32. torch's direct way has no gradient, so autograd gets converted operands."""
+    """Returns the product of 16-bit operands in fp32. torch's has no gradient, so autograd gets copies."""
 
     def widen(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if pytorch.is_observed() or pytorch.needs_grad((a, b, bias)):

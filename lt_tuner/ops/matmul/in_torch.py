@@ -64,7 +64,7 @@ class TorchProduct:
         return self.in_type(widest, a, b, bias)
 
     def integers(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """Exact sums, which wrap only in the output's type."""
+        """Computes exact integer sums, which wrap only in the output's type."""
         right, out_dtype = self.right(b), self.out_dtype or default_output(a)
         if a.dtype.itemsize > 1 and _is_integer(out_dtype) and self.activation != "gelu_tanh":
             total = int64_product(a, right)
@@ -101,7 +101,7 @@ def _affine(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torch.Tenso
 
 
 def _rounded(result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """By way of int64, a sum that is too large for an integer type wraps as the hardware's does."""
+    """Converts by way of int64, so that a sum too large for an integer type wraps as the hardware's does."""
     return (result.long() if _is_integer(dtype) and dtype != torch.bool else result).to(dtype)
 
 
@@ -121,10 +121,10 @@ def int_mm_takes(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def int64_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`a @ b` modulo 2**64. A GPU has no such product, so it is built from 16-bit digits in float64."""
+    """Computes `a @ b` modulo 2**64 from 16-bit digits in float64, since a GPU has no such product."""
 
     def digits(values: torch.Tensor) -> list[torch.Tensor]:
-        """The lowest first. Only the highest has a sign."""
+        """Splits integers into digits, the lowest first. Only the highest has a sign."""
         *lower, highest = (values.long() >> shift for shift in range(0, 8 * values.element_size(), 16))
         return [each.double() for each in (*(digit & 0xFFFF for digit in lower), highest)]
 
@@ -140,7 +140,7 @@ def int64_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def float_product(
     a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str | None, out: torch.Tensor
 ) -> torch.Tensor:
-    """Two matrices, or two equal batches of them, into `out`, which is of their type or fp32."""
+    """Multiplies two matrices, or two equal batches, into `out`, which is of their type or fp32."""
     single = a.dim() == 2
     if out.dtype != a.dtype:
         if a.is_cuda:

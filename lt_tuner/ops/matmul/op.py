@@ -1,4 +1,4 @@
-"""The operation's operands, test data, reference and solvers."""
+"""The dense GEMM's operands, test data, reference and solvers."""
 
 from collections.abc import Sequence
 
@@ -59,7 +59,7 @@ class Matmul(ProductOperation):
             return float_product(a, b, bias, problem.activation, out)
 
     def script_lines(self, problem: Problem) -> list[str]:
-        """What torch does in a kernel of its own, such as an activation, is left out."""
+        """Returns the script of the product alone, without what torch does in another kernel."""
         lines, single = scripts.factors(problem, problem.batch), problem.batch == 1
         arguments = ", ".join(scripts.cast(name, problem.dtype) for name in "ab")
         call, expected = f"torch.matmul({arguments})", "a @ b"

@@ -1,4 +1,4 @@
-"""Understands calls to `nvfp4_gemv`."""
+"""Describes calls to `nvfp4_gemv`."""
 
 from functools import partial
 
@@ -25,7 +25,7 @@ def _fake(tensors: Tensors, *_: object) -> torch.Tensor:
 
 
 def _describe(operation: Operation, tensors: Tensors, scale_layout: object, alpha: object) -> Call:
-    """A fifth tensor is alpha."""
+    """Describes a call whose tensors are a, x, their scales, and any alpha that is not a number."""
     layout = parse_scale_layout(scale_layout)
     a, x = nvfp4.check_values("a", tensors[0]), nvfp4.check_values("x", tensors[1])
     scales = nvfp4.check_scales("scale_a", tensors[2]), nvfp4.check_scales("scale_x", tensors[3])

@@ -1,4 +1,4 @@
-"""The operation's operands, test data, reference and solvers."""
+"""The NVFP4 GEMV's operands, test data, reference and solvers."""
 
 from collections.abc import Sequence
 

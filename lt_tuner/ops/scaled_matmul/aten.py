@@ -43,7 +43,7 @@ def of_scaled_mm_v2(
     contraction_dim: Sequence[int] = (),
     use_fast_accum: bool = False,
 ) -> Request | None:
-    """What `F.scaled_mm` calls."""
+    """Translates the operator that `F.scaled_mm` calls."""
     mode = RECIPES.get((*recipe_a, *recipe_b))
     if mode is None or not len(scales_a) == len(scales_b) == 1 or tuple(contraction_dim) not in ((), (1, 0)):
         return None

@@ -1,4 +1,4 @@
-"""Understands calls to `scaled_matmul`."""
+"""Describes calls to `scaled_matmul`."""
 
 import warnings
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def function_of(operation: Operation) -> Function:
 
 
 def adds_bias_apart(bias: object, b: object, out_dtype: object) -> bool:
-    """Whether it is a sound bias on a GPU, in another type than the one that plans read."""
+    """Whether the bias is valid and on a GPU, but of another type than plans read."""
     if not (isinstance(bias, torch.Tensor) and isinstance(b, torch.Tensor) and out_dtype in OUTPUTS):
         return False
     native = torch.float16 if out_dtype == torch.float16 else torch.bfloat16
@@ -223,7 +223,7 @@ def _said(scales: Sequence[Scale]) -> str:
 
 
 def _shaped(scale: torch.Tensor, spec: Spec) -> torch.Tensor:
-    """A scale that fits `spec`, in its shape."""
+    """Gives a scale that fits `spec` the shape of `spec`."""
     if scale.numel() == 1:
         return scale.reshape(1, 1).expand(spec.shape)
     if scale.numel() != prod(spec.shape):
@@ -232,12 +232,12 @@ def _shaped(scale: torch.Tensor, spec: Spec) -> torch.Tensor:
 
 
 def _has_a_view(scale: torch.Tensor, spec: Spec) -> bool:
-    """In its spec's shape. Tiles must also be dense."""
+    """Whether the scale can take its spec's shape with no copy. Tiles must also be dense."""
     return scale.is_contiguous() or (scale.dim() == 2 and scale.shape[1:] == spec.shape[1:])
 
 
 def _refusal(problem: Problem) -> str | None:
-    """Why torch cannot be asked, where that is known beforehand."""
+    """Returns why torch cannot compute the problem, where that is known beforehand."""
     if problem.scale_mode == "128x128" and ceil_div(problem.k, 128) % 4:
         # torch insists on unpadded scales, and hands them to cuBLASLt, which reads them as padded.
         return "torch's 128x128 scales need ceil(K / 128) to be a multiple of 4"
@@ -257,7 +257,7 @@ def scaled_mm(
     bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`torch._scaled_mm` on one pair of matrices, with scales that are as their specs say."""
+    """Runs `torch._scaled_mm` on one pair of matrices, whose scales are as their specs say."""
     if not a.is_cuda:
         raise UnsupportedError("torch's scaled product needs a GPU")
     if refusal := _refusal(problem):

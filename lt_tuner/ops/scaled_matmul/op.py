@@ -1,4 +1,4 @@
-"""The operation's operands, test data, reference and solvers."""
+"""The scaled GEMM's operands, test data, reference and solvers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -44,7 +44,7 @@ class ScaledMatmul(ProductOperation):
         }
 
     def scale_specs(self, problem: Problem) -> dict[str, Spec]:
-        """As cuBLASLt reads them."""
+        """Returns the layouts in which cuBLASLt reads the scales."""
         mode = problem.scale_mode
         if mode in TILED:
             a, b = (scale.shape for scale in scales_of(mode, (problem.m, problem.n, problem.k)))
@@ -95,7 +95,7 @@ class ScaledMatmul(ProductOperation):
         return activate(out, problem.activation)
 
     def script_lines(self, problem: Problem) -> list[str]:
-        """For one matrix of a batch. Scales in tiles are all 1, so that the script needs no word of tiles."""
+        """Returns the script for one matrix of a batch. Tiled scales are all 1, so it needs no tiling."""
         lines, tiled = scripts.factors(problem, 1), problem.scale_mode in TILED
         for name, spec in self.scale_specs(problem).items():
             drawn = f"torch.empty_strided({spec.shape}, {spec.strides}).random_(1, 3)"
