@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 from lt_tuner.errors import InputError, LtTunerWarning, SearchError
@@ -15,7 +16,7 @@ from lt_tuner.problems.limits import DEFAULT_BUDGET_S, DEFAULT_MODEL_BUDGET_S
 from lt_tuner.problems.spelling import Shape
 from lt_tuner.store.locations import PathLike, user_cache
 from lt_tuner.store.record import Record
-from lt_tuner.tuning.agenda import agenda, parts_of, within
+from lt_tuner.tuning.agenda import agenda, parts_of, with_total_budget
 from lt_tuner.tuning.messages import SearchOptions
 from lt_tuner.tuning.progress import Search, search_with_progress
 from lt_tuner.tuning.session import Outcome, Session
@@ -63,22 +64,8 @@ def search(
     results. If some problems cannot be tuned, the others still are, and then `SearchError` is raised. An
     `LtTunerWarning` says where torch's own result is wrong, and what the total budget left untuned.
     """
-    options = ProblemOptions(
-        op=op,
-        dtype=dtype,
-        dtype_b=dtype_b,
-        layout=layout,
-        out_dtype=out_dtype,
-        scale_mode=scale_mode,
-        fast_accum=fast_accum,
-        epilogue=epilogue,
-        batch=batch,
-        scale_layout=scale_layout,
-        dim=dim,
-        fusion=fusion,
-        experts=experts,
-        top_k=top_k,
-    )
+    arguments = locals()
+    options = ProblemOptions(**{each.name: arguments[each.name] for each in fields(ProblemOptions)})
     files = [] if from_ is None else [from_] if isinstance(from_, str | os.PathLike) else from_
     workload = Workload(
         shapes=_shapes(shape),
@@ -106,7 +93,7 @@ def search(
 
 
 class SearchRun:
-    """Checks its input when it is made, before any worker starts."""
+    """One search of a workload. It checks its input when it is made, before any worker starts."""
 
     def __init__(
         self,
@@ -139,20 +126,20 @@ class SearchRun:
             yield self._session
 
     def search(self, quiet: bool, shared: Search | None = None, gpus: int = 1) -> None:
-        """`shared` is a search among so many GPUs."""
-        options = within(self._total_budget, self._options, self.problems, gpus)
+        """Runs the search in this session, or through `shared`, which divides it among `gpus`."""
+        options = with_total_budget(self._total_budget, self._options, self.problems, gpus)
         for outcome in search_with_progress(shared or self._session.search, self.problems, options, quiet):
             self._found[outcome.problem] = outcome
 
     @property
     def outcomes(self) -> list[Outcome]:
-        """So far, in the order that the problems were given in, which is not that of the search."""
+        """The outcomes so far, in the order that the problems were given in."""
         parts = dict.fromkeys(part for entry in self.entries for part in parts_of(entry.problem))
         return [self._found[part] for part in parts if part in self._found]
 
 
 def remarks(outcomes: Sequence[Outcome]) -> list[str]:
-    """What the user should be warned of."""
+    """The warnings that the outcomes call for."""
     messages = [
         f"torch's default is WRONG on {record.problem}: {record.torch.detail}. "
         "The stored plan is right, and the dispatcher will not fall back to torch on this shape."
@@ -169,10 +156,8 @@ def remarks(outcomes: Sequence[Outcome]) -> list[str]:
 
 def device_index(device: object) -> int:
     """A GPU's number from 1, "cuda:1" or a torch.device; by default, this process's current one."""
-    match = re.fullmatch(
-        r"cuda|(?:cuda:)?(\d{1,4})", "cuda" if device is None else str(device).strip().lower()
-    )
-    if match is None:
+    text = "cuda" if device is None else str(device).strip().lower()
+    if not (match := re.fullmatch(r"cuda|(?:cuda:)?(\d{1,4})", text)):
         raise InputError(f"the device must be a GPU, such as 0 or 'cuda:1', not {device!r}")
     if match[1]:
         return int(match[1])

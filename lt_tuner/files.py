@@ -14,12 +14,11 @@ _POLL_S = 0.02
 
 
 def followed(path: Path) -> Path:
-    """The file itself, where `path` is a link."""
     return Path(os.path.realpath(path)) if os.path.islink(path) else path
 
 
 def replace_file(path: Path, content: bytes, draft: Path | None = None) -> None:
-    """A reader sees the old content or the new. A link to the file, its mode and its group stay."""
+    """Replaces the content atomically. A link to the file, its mode and its group stay."""
     path = followed(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft or path.with_name(f".lt-tuner-{secrets.token_hex(4)}.tmp")
@@ -42,7 +41,7 @@ def replace_file(path: Path, content: bytes, draft: Path | None = None) -> None:
 
 @contextmanager
 def locked(path: Path, patience_s: float) -> Iterator[None]:
-    """Waits while others take their turns. Raises TimeoutError if `path` has not changed for so long."""
+    """Holds the file's lock. Raises TimeoutError if a holder leaves `path` unchanged for `patience_s`."""
     descriptor = _open_lock(path.with_suffix(".lock"))
     try:
         seen, deadline = _stamp(path), time.monotonic() + patience_s

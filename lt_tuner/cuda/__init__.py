@@ -1,1 +1,1 @@
-"""Thin bindings to NVIDIA's libraries and to torch's CUDA state. No policy lives here."""
+"""Thin bindings to NVIDIA's libraries. No policy lives here."""

@@ -81,14 +81,17 @@ def _source(path: Path) -> str:
 @cache
 def _members(path: Path, struct: str) -> list[tuple[str, str, str]]:
     """Returns the name, the type or "*", and any array's size of each field. Fields come before methods."""
-    body = re.search(
-        rf"^struct (?:alignas\(\d+\) )?{struct} {{(.*?)(?:__device__|}};)", _source(path), re.M | re.S
-    )
+    refusal = CudaError(f"{path.name} has a {struct} in its arguments that is not plain 8-byte words")
+    head = rf"^struct (?:alignas\(\d+\) )?{struct} {{"
+    if not (body := re.search(head + r"(.*?)(?:__device__|};)", _source(path), re.M | re.S)):
+        raise refusal
     members = []
-    for text in filter(None, (" ".join(each.split()) for each in body[1].split(";"))) if body else ():
-        if declaration := _DECLARATION.fullmatch(text):
-            kind, declarators = declaration.groups()
-            members += [(name, star or kind, count) for star, name, count in _DECLARATOR.findall(declarators)]
-    if not members:
-        raise CudaError(f"{path.name} has an argument of type {struct}, which is not made of 8-byte words")
+    for text in body[1].split(";")[:-1]:
+        if not (declaration := _DECLARATION.fullmatch(" ".join(text.split()))):
+            raise refusal
+        for each in declaration[2].split(","):
+            if not (declarator := _DECLARATOR.fullmatch(each)):
+                raise refusal
+            star, name, count = declarator.groups()
+            members.append((name, star or declaration[1], count))
     return members

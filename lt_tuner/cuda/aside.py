@@ -15,14 +15,14 @@ Result = TypeVar("Result")
 
 
 def aside(device: torch.device, test: Callable[[], Result]) -> Result:
-    """Outside any capture, and on another thread, which has none of the caller's tracers or autocast."""
+    """Runs `test` outside any capture, on another thread, which lacks the caller's tracers or autocast."""
     stream = None
     if device.type == "cuda":
         with driver.setting_up(device):
             stream = _spare_stream(device.index) if pytorch.is_capturing() else torch.cuda.current_stream()
 
     def run() -> Result:
-        driver.this_thread.is_routing = True
+        driver.this_thread.is_dispatching = True
         with driver.setting_up(device), torch.cuda.stream(stream) if stream is not None else nullcontext():
             return test()
 
@@ -31,6 +31,6 @@ def aside(device: torch.device, test: Callable[[], Result]) -> Result:
 
 @cache
 def _spare_stream(index: int) -> torch.cuda.Stream:
-    """Not one from torch's pool, any of which may be part of the capture."""
+    """A stream from outside torch's pool, any of whose streams may be part of the capture."""
     handle = driver.call("cuStreamCreate", driver.api().CUstream_flags.CU_STREAM_NON_BLOCKING)
     return torch.cuda.ExternalStream(int(handle), index)

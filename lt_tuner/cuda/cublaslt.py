@@ -12,7 +12,7 @@ from lt_tuner.errors import CudaError, NoGpuError
 
 class CublasLtError(CudaError):
     def __init__(self, function: str, status: int) -> None:
-        known = status in Status._value2member_map_
+        known = status in list(Status)
         super().__init__(f"{function}: CUBLAS_STATUS_{Status(status).name if known else status}")
         self.status = status
 
@@ -83,7 +83,7 @@ class Resource:
 
 
 def create_handle(library: CublasLt) -> Resource:
-    """A handle for the current device."""
+    """A cuBLASLt handle for the current device."""
     return Resource(library, "")
 
 

@@ -1,4 +1,4 @@
-"""Facts about a GPU."""
+"""Reads a GPU's properties."""
 
 import warnings
 from dataclasses import dataclass

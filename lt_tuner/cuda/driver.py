@@ -13,7 +13,7 @@ from lt_tuner.errors import CudaError, NoGpuError
 
 class _ThisThread(threading.local):
     has_context = False
-    is_routing = False  # so that a product which lt-tuner itself asks of torch reaches torch
+    is_dispatching = False  # so that a product which lt-tuner itself asks of torch reaches torch
 
     def __init__(self) -> None:
         self.blas_handles: set[int | None] = {None}  # the GPUs on which torch has one for this thread
@@ -56,14 +56,14 @@ def setting_up(device: torch.device) -> Iterator[None]:
 
 
 def bind_context(index: int) -> None:
-    """A new thread has no context until something makes one current, and a cuBLASLt launch does not."""
+    """Gives this thread a context if it has none, since a cuBLASLt launch does not."""
     if not current_context():
         call("cuCtxSetCurrent", _primary_context(index))
     this_thread.has_context = True
 
 
 def make_blas_handle(index: int) -> None:
-    """torch cannot make a thread's cuBLAS handle inside a capture by itself."""
+    """Makes this thread's cuBLAS handle, which torch cannot do by itself inside a capture."""
     with setting_up(torch.device("cuda", index)):
         torch.cuda.current_blas_handle()
     this_thread.blas_handles.add(index)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -42,10 +43,8 @@ def torchs_cublaslt() -> CublasLt:
     major = torch_cuda_major()
     if major is not None:
         # Importing torch maps every installed major version, so ask for its own by name.
-        try:
+        with suppress(OSError):
             return CublasLt(ctypes.CDLL(f"libcublasLt.so.{major}", mode=os.RTLD_NOLOAD))
-        except OSError:
-            pass
     for candidate in _WHEEL_FOLDERS:
         if major in (None, candidate) and (path := wheel_library(candidate)):
             return CublasLt(ctypes.CDLL(str(path)))

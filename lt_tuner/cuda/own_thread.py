@@ -18,7 +18,7 @@ _lock = threading.Lock()
 
 
 def on_own_thread(function: Callable[[], Result]) -> Result:
-    """Waits for the function, and returns its result or raises its error."""
+    """Runs the function on that thread, and returns its result or raises its error."""
     if sys.is_finalizing():  # no other thread runs any more, so the wait would never end
         raise LtTunerError("Python is shutting down: make this call in an atexit handler, not in __del__")
     with _lock:
@@ -31,7 +31,7 @@ def on_own_thread(function: Callable[[], Result]) -> Result:
 
 
 class _Thread:
-    """libc starts it, because Python 3.12 refuses to start a thread once it has begun to exit."""
+    """A thread that libc starts, because Python 3.12 refuses to start one once it has begun to exit."""
 
     def __init__(self) -> None:
         self.ident: int | None = None
@@ -54,5 +54,5 @@ class _Thread:
 
 @cache
 def _thread(pid: int) -> _Thread:
-    """Kept, since a thread's first call to torch and cuBLAS takes milliseconds."""
+    """The process's one such thread, since a thread's first call to torch and cuBLAS takes milliseconds."""
     return _Thread()

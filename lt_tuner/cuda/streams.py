@@ -10,7 +10,7 @@ from lt_tuner.cuda.driver import api, call, current_context, setting_up
 
 
 def side_by_side(launches: Sequence[Callable[..., None]], device: torch.device) -> Callable[..., None]:
-    """Each takes a stream, and then the same arguments. In a capture they become the branches of a graph."""
+    """Joins launches that take a stream and the same arguments. In a capture they become branches."""
     first, *others = launches
 
     def launch(stream: int, *arguments: int) -> None:
@@ -36,7 +36,7 @@ def _order(earlier: int, later: int, event: Any) -> None:
 
 @cache
 def _side(device: torch.device, context: int, stream: int, index: int) -> tuple[int, Any, Any]:
-    """A stream and two events. Each stream has its own, since a capture takes in all that it waits for."""
+    """A side stream and two events for `stream` alone, since a capture takes in all that it waits for."""
     with setting_up(device):
         side = call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING)
         untimed = api().CUevent_flags.CU_EVENT_DISABLE_TIMING

@@ -1,1 +1,1 @@
-"""Ways into the dispatcher for programs that do not call it: layers, torch's kernels and the compiler."""
+"""Hooks into torch and its compiler, which send an unchanged program's products to the dispatcher."""

@@ -25,7 +25,7 @@ def split_range(shape: spelling.Shape) -> tuple[int | None, spelling.Shape]:
 
 
 def parse_tokens(tokens: object) -> list[range]:
-    """From "1,8,32", "1-512", a number, a range, or a list of those."""
+    """Reads token counts from "1,8,32", "1-512", a number, a range, or a list of those."""
     if isinstance(tokens, list | tuple):
         return [rows for each in tokens for rows in parse_tokens(each)]
     if isinstance(tokens, range):
@@ -56,7 +56,7 @@ def check_order(first: int, last: int) -> None:
 
 
 def parse_grid(shape: str) -> list[range]:
-    """Each size of 16x256x1024-32768:8 is `N`, `FIRST-LAST` or `FIRST-LAST:STEP`, with both ends."""
+    """Reads a grid such as 16x256x1024-32768:8. Each size is `N`, `FIRST-LAST` or `FIRST-LAST:STEP`."""
     joined = re.sub(rf"(?<=\d)(?:{_TO}|{_STEP})(?=\d)", ":", shape.lower())
     try:
         return [_sizes(part) for part in spelling.split_sizes(joined)]

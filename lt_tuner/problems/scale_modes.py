@@ -66,7 +66,7 @@ def modes_for(dtype: str) -> list[str]:
 
 
 def fitting_modes(modes: Sequence[str], sizes: Sizes, scale_a: Scale, scale_b: Scale) -> list[str]:
-    """The simplest first."""
+    """The modes, among those given, that the scales fit, the simplest first."""
     wanted = {mode: scales_of(mode, sizes) for mode in modes}
     fitting = [mode for mode, (a, b) in wanted.items() if _fits(scale_a, a, None) and _fits(scale_b, b, mode)]
     if fitting or "row" not in wanted:

@@ -88,7 +88,7 @@ def parse_switch(what: str, value: object) -> bool:
 
 
 def parse_epilogue(value: object) -> str:
-    """`bias`, an activation, or both in either order, such as `bias+relu` or `gelu_bias`."""
+    """Reads `bias`, an activation, or both in either order, such as `bias+relu` or `gelu_bias`."""
     letters = re.sub(r"[+,]", "", squeeze(value))
     plain = [(name, each) for name, each in EPILOGUES.items() if not each.has_bias]
     activations = {squeeze(word): each.activation for name, each in plain for word in (name, each.cublaslt)}
@@ -99,7 +99,7 @@ def parse_epilogue(value: object) -> str:
 
 
 def parse_size(what: str, value: object) -> int:
-    """A positive whole number; spreadsheets write 4096 as `4096.0`, `4,096` or `4.096E+03`."""
+    """Reads a positive whole number, which spreadsheets may write as `4096.0`, `4,096` or `4.096E+03`."""
     text = _plain(value)
     if _THOUSANDS.fullmatch(text):
         text = re.sub(r"\D", "", text)
@@ -120,7 +120,7 @@ def parse_size(what: str, value: object) -> int:
 
 
 def parse_shape(shape: Shape) -> tuple[int, ...]:
-    """Sizes joined by `x`, `X`, `×`, `*`, commas or spaces, or given as a sequence or one number."""
+    """Reads sizes joined by `x`, `X`, `×`, `*`, commas or spaces, or given as a sequence or one number."""
     if isinstance(shape, int):
         parts = [str(shape)]
     elif isinstance(shape, str):

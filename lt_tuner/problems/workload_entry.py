@@ -60,10 +60,8 @@ def estimated_us(problem: Problem) -> float:
     a_bits = BITS[problem.dtype]
     read, multiplied = n * k, m * n * k
     if problem.experts:
-        read, multiplied = (
-            round(experts_in_use(problem) * expert_size(problem)),
-            slots(problem) * expert_size(problem),
-        )
+        read = round(experts_in_use(problem) * expert_size(problem))
+        multiplied = slots(problem) * expert_size(problem)
     nbytes = (m * k * a_bits + read * BITS.get(problem.dtype_b, 4) + m * n * BITS[problem.out_dtype]) / 8
     rate = _FP32_FLOP_A_US if problem.dtype == "fp32" else _16_BIT_FLOP_A_US * 16 / max(a_bits, 8)
     return _LAUNCH_US + problem.batch * max(nbytes / _BYTES_A_US, 2 * multiplied / rate)
@@ -87,7 +85,7 @@ def merged(entries: Iterable[WorkloadEntry]) -> list[WorkloadEntry]:
 
 
 def hull(first: Problem, second: Problem) -> Problem:
-    """The least range that holds both."""
+    """The smallest range of M that holds both problems."""
     return first.between(min(first.rows.start, second.rows.start), max(first.m, second.m))
 
 

@@ -1,4 +1,4 @@
-"""Routes and counts the products of one process of `lt-tuner run`."""
+"""Turns on `route_torch` in one process of `lt-tuner run`, and counts its hits and misses."""
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -11,9 +11,9 @@ from lt_tuner.ops.call import Miss
 from lt_tuner.programs.journal import Address, Journal
 
 
-def attach(address: Sequence[str], on_cpu: bool, complain: Callable[[str], None]) -> None:
-    _read_ahead()
-    journal = Journal(Address(*address), complain)
+def attach(address: Sequence[str], on_cpu: bool, warn: Callable[[str], None]) -> None:
+    _preload()
+    journal = Journal(Address(*address), warn)
 
     def new_cell(kind: MissKind) -> Cell:
         # Else a tuned run would still report misses with no record, and list nothing to tune.
@@ -26,8 +26,8 @@ def attach(address: Sequence[str], on_cpu: bool, complain: Callable[[str], None]
     route_torch.route_torch()
 
 
-def _read_ahead() -> None:
-    """Loads what a first product would. By then the program may have lost the right to, and would fail."""
-    import_module("torch._dynamo")
+def _preload() -> None:
+    """Loads the files that a first product needs, before the program can drop its right to read them."""
+    import_module("lt_tuner.adapters.pytorch.dynamo")
     for path in nvrtc.source_files().values():
         nvrtc.sources(path)

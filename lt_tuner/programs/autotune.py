@@ -1,6 +1,5 @@
-"""`lt_tuner.autotune`."""
+"""`lt_tuner.autotune`, which tunes the products that a block of code missed."""
 
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from lt_tuner.adapters.pytorch import cuda_graph_trees
 from lt_tuner.api import check_seconds, device_index
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.errors import CacheError, LtTunerWarning, NoGpuError
@@ -50,38 +50,35 @@ def autotune(
 def _tune(
     entries: Sequence[WorkloadEntry], budget: float | None, cache: Path | None, device: int, quiet: bool
 ) -> list[str]:
-    """Returns what the user must be told."""
+    """Searches the entries, and returns the warnings for the user."""
     run, messages = search_for(entries, None, budget), []
     torch.cuda.empty_cache()  # the search runs in another process, which cannot use what torch has kept
     try:
         with run.started(cache, device):
             run.search(quiet)
     except (NoGpuError, CacheError) as error:
-        messages.append(f"{error}{_free_memory(device)}")
+        messages.append(f"{error}{_note_on_free_memory(device)}")
     if any(each.status in ("tuned", "skipped") for each in run.outcomes):
-        _capture_again(device)
+        _drop_cuda_graphs(device)
     is_done = not messages and all(each.records for each in run.outcomes)
     messages += complaints(run.outcomes)
     if not is_done:
         file, troubles = MissesFile(None).save(entries)
         messages += troubles
         if file:
-            messages.append(
-                f"the misses are saved. To tune the rest on a free card: {search_command(file, cache)}"
-            )
+            command = search_command(file, cache)
+            messages.append(f"the misses are saved. To tune the rest on a free card: {command}")
     return messages
 
 
-def _free_memory(device: int) -> str:
+def _note_on_free_memory(device: int) -> str:
     if not torch.cuda.is_initialized():
         return ""
-    return (
-        f" (GPU {device} has {torch.cuda.mem_get_info(device)[0] / 2**30:.1f} GiB free beside this program)"
-    )
+    free, _ = torch.cuda.mem_get_info(device)
+    return f" (GPU {device} has {free / 2**30:.1f} GiB free beside this program)"
 
 
-def _capture_again(device: int) -> None:
-    """The CUDA graphs of `torch.compile` hold the old plans, and go only with the code that it compiled."""
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    if trees and trees.get_manager(device, create_if_none_exists=False):
+def _drop_cuda_graphs(device: int) -> None:
+    """Resets `torch.compile` if it has captured CUDA graphs, since those hold the old plans."""
+    if (trees := cuda_graph_trees()) and trees.get_manager(device, create_if_none_exists=False):
         torch.compiler.reset()

@@ -14,7 +14,7 @@ _WITNESS_S = 0.2
 
 
 def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Its exit status, or minus the signal that ended it."""
+    """Returns the command's exit status, or minus the signal that ended it."""
     relay = _Relay()
     # One that we ignore, as under nohup, stays ignored in the child.
     heeded = [each for each in _PASSED_ON if signal.getsignal(each) is not signal.SIG_IGN]
@@ -28,9 +28,10 @@ def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 class _Relay:
-    """The child is in our process group, so Ctrl-C reaches it anyway. A second would cut its clean-up short.
+    """Passes on the signals that the child has not had. A second Ctrl-C would cut its clean-up short.
 
-    A signal does not say whether the whole group got it. An idle process in the group does, by dying of it.
+    The child is in our process group, but a signal does not say whether the whole group got it. An idle
+    process in the group does, by dying of it.
     """
 
     def __init__(self) -> None:
@@ -62,7 +63,7 @@ class _Relay:
 
 
 def _idle_process() -> subprocess.Popen[bytes]:
-    """It ends with us, when its input closes."""
+    """Starts a process that does nothing, and ends with this one."""
     silent = subprocess.DEVNULL
     return subprocess.Popen(
         "ulimit -c 0; read _", shell=True, stdin=subprocess.PIPE, stdout=silent, stderr=silent
@@ -70,7 +71,7 @@ def _idle_process() -> subprocess.Popen[bytes]:
 
 
 def exit_like(status: int) -> NoReturn:
-    """A shell stops its script only if the command died of Ctrl-C, and not if it exited with 130."""
+    """Ends this process as the child ended. A shell stops its script on SIGINT, but not on status 130."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -status != signal.SIGKILL:

@@ -36,9 +36,7 @@ class Totals:
     is_full: bool = False  # so that some problems went unnamed
 
 
-class _Note(NamedTuple):
-    """What one cell counts."""
-
+class _CellLabel(NamedTuple):
     pid: int
     reason: str | None  # None for hits
     by_default: bool
@@ -46,14 +44,14 @@ class _Note(NamedTuple):
 
 
 class Collector(socketserver.ThreadingUnixStreamServer):
-    """Serves inside a `with` block. A process waits until `on_miss` has had its new problem."""
+    """A server for one `with` block. A process that reports a new problem waits until `on_miss` returns."""
 
     socket_type, request_queue_size, daemon_threads = socket.SOCK_SEQPACKET, socket.SOMAXCONN, True
 
     def __init__(self, on_miss: Callable[[Problem], None]) -> None:
         self.address = Address(f"lt-tuner-{secrets.token_hex(8)}", secrets.token_hex(), secrets.token_hex())
         self._on_miss, self._lock, self._is_open = on_miss, threading.Lock(), True
-        self._notes: list[_Note] = []
+        self._labels: list[_CellLabel] = []
         super().__init__(f"\0{self.address.name}", socketserver.BaseRequestHandler)
         self._memory = _shared_memory()
 
@@ -79,27 +77,27 @@ class Collector(socketserver.ThreadingUnixStreamServer):
             return
         request.send(self.address.answer.encode())
         pid, reason, by_default, untuned = json.loads(request.recv(2**16))
-        note = _Note(pid, reason, by_default, untuned and Problem(**untuned))
+        label = _CellLabel(pid, reason, by_default, untuned and Problem(**untuned))
         with self._lock:
             if not self._is_open:
                 return
-            offset = len(self._notes) * CELL_BYTES
-            self._notes.append(note)
-            if note.untuned:
-                self._on_miss(note.untuned)
+            offset = len(self._labels) * CELL_BYTES
+            self._labels.append(label)
+            if label.untuned:
+                self._on_miss(label.untuned)
             if offset + CELL_BYTES <= os.fstat(self._memory).st_size:
                 socket.send_fds(request, [b"%d" % offset], [self._memory])
 
     def handle_error(self, request: object, client_address: object) -> None:
-        """A process may die, or stall, in the middle of a report."""
+        """Ignores the error, since a process may die or stall in the middle of a report."""
 
     def totals(self) -> Totals:
         with self._lock:
-            notes = list(self._notes)
-        cells = os.pread(self._memory, len(notes) * CELL_BYTES, 0)
-        sizes = Counter(note.pid for note in notes)
+            labels = list(self._labels)
+        cells = os.pread(self._memory, len(labels) * CELL_BYTES, 0)
+        sizes = Counter(label.pid for label in labels)
         totals = Totals(len(sizes), is_full=max(sizes.values(), default=0) > MAX_NAMED_MISSES)
-        for number, (_, reason, by_default, untuned) in enumerate(notes):
+        for number, (_, reason, by_default, untuned) in enumerate(labels):
             cell = cells[number * CELL_BYTES : (number + 1) * CELL_BYTES]
             calls = int.from_bytes(cell[:8], sys.byteorder)
             if reason is None:
@@ -113,7 +111,7 @@ class Collector(socketserver.ThreadingUnixStreamServer):
 
 
 def _shared_memory() -> int:
-    """On no disk, and sealed, since a process that counted beyond its end would die of SIGBUS."""
+    """Returns a memfd that cannot shrink, since a process that counted beyond its end would get SIGBUS."""
     libc = ctypes.CDLL(None, use_errno=True)
     descriptor: int = libc.memfd_create(b"lt-tuner-counts", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:

@@ -22,7 +22,7 @@ _PAUSE_S = 120
 
 
 class Address(NamedTuple):
-    """Any user can connect to an abstract socket, or take its name later, so each end must know a secret."""
+    """The run's abstract socket, with a secret for each end, since any user can connect or take the name."""
 
     name: str
     greeting: str
@@ -30,13 +30,13 @@ class Address(NamedTuple):
 
 
 class Journal:
-    def __init__(self, address: Address, complain: Callable[[str], None]) -> None:
-        self._address, self._complain = address, complain
+    def __init__(self, address: Address, warn: Callable[[str], None]) -> None:
+        self._address, self._warn = address, warn
         self._cells: int | None = None
-        self._resumes_at, self._has_complained = 0.0, False
+        self._resumes_at, self._has_warned = 0.0, False
 
     def cell(self, reason: str | None, by_default: bool, untuned: Problem | None) -> ctypes.c_int64:
-        """A new one, for misses with that reason, or for hits. It never raises an error into the program."""
+        """A new counter for misses with that reason, or for hits. Never raises an error into the program."""
         if time.monotonic() >= self._resumes_at:
             try:
                 return self._ask([os.getpid(), reason, by_default, untuned and asdict(untuned)])
@@ -44,9 +44,9 @@ class Journal:
                 if isinstance(error, TimeoutError):
                     self._resumes_at = time.monotonic() + _PAUSE_S
                 has_outlived_the_run = self._cells and isinstance(error, ConnectionError)
-                if not (has_outlived_the_run or self._has_complained):
-                    self._has_complained = True
-                    self._complain(f"process {os.getpid()} cannot report some of its misses: {error}")
+                if not (has_outlived_the_run or self._has_warned):
+                    self._has_warned = True
+                    self._warn(f"process {os.getpid()} cannot report some of its misses: {error}")
         return ctypes.c_int64()
 
     def _ask(self, note: object) -> ctypes.c_int64:
@@ -61,14 +61,14 @@ class Journal:
         if not descriptors:
             return ctypes.c_int64()
         try:
-            self._cells = self._cells or _mapped(descriptors[0])
+            self._cells = self._cells or _map_shared(descriptors[0])
         finally:
             os.close(descriptors[0])
         return ctypes.c_int64.from_address(self._cells + int(offset))
 
 
-def _mapped(descriptor: int) -> int:
-    """For the life of the process. Python's own `mmap` would keep a descriptor open."""
+def _map_shared(descriptor: int) -> int:
+    """Maps the file for the life of the process. Python's own `mmap` would keep a descriptor open."""
     function = ctypes.CDLL(None, use_errno=True).mmap
     function.restype = ctypes.c_ssize_t
     size, access = ctypes.c_size_t(os.fstat(descriptor).st_size), mmap.PROT_READ | mmap.PROT_WRITE

@@ -20,7 +20,7 @@ _DOMINANT_SHARE = 0.25
 
 
 def in_ranges(entries: Iterable[WorkloadEntry]) -> list[WorkloadEntry]:
-    """Where a product ran at many values of M, those that lie close together become one range."""
+    """Joins values of M that lie close together into ranges, for each product that ran at many."""
     families = defaultdict[Problem, list[WorkloadEntry]](list)
     for entry in entries:
         families[entry.problem.at(1)].append(entry)
@@ -42,9 +42,8 @@ def _joined(family: list[WorkloadEntry]) -> Iterator[WorkloadEntry]:
             runs.append([entry])
     for run in runs:
         try:
-            yield WorkloadEntry(
-                over_range(run[-1].problem, run[0].problem.m), sum(each.count for each in run)
-            )
+            problem = over_range(run[-1].problem, run[0].problem.m)
+            yield WorkloadEntry(problem, sum(each.count for each in run))
         except InputError:  # such as a batch, which has no ranges
             yield from run
 

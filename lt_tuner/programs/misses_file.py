@@ -31,7 +31,7 @@ class MissesFile:
             write_text(self._named, "")
 
     def add(self, problem: Problem) -> None:
-        """In case the run itself is killed. A line that cannot be written is left to `save`."""
+        """Appends a miss, in case the run is killed. A line that cannot be written is left to `save`."""
         line = f"{json.dumps(WorkloadEntry(problem).as_json())}\n".encode()
         with suppress(OSError):
             if not self._stream:
@@ -43,26 +43,26 @@ class MissesFile:
                 self._stream.truncate(self._stream.seek(end))
 
     def save(self, entries: Sequence[WorkloadEntry]) -> tuple[Path | None, list[str]]:
-        """Where they now are, and what the user must be told of it."""
+        """Writes all the misses, and returns their file and any warnings for the user."""
         if self._stream:
             with suppress(OSError):
                 self._stream.close()
-        troubles = []
+        messages = []
         if self._named:
             try:
                 write_workload(_replaceable(self._named), entries)
                 return self._named, []
             except InputError as error:
-                troubles.append(str(error))
+                messages.append(str(error))
         if not entries:
-            return None, troubles
+            return None, messages
         self.remove_if_temporary()  # a new one is private, even if a cleaner has taken the old
         try:
             write_workload(self._temporary_file(), entries)
         except (InputError, OSError) as error:
             self.remove_if_temporary()
-            return None, [*troubles, f"the misses cannot be saved: {error}"]
-        return self._temporary, troubles
+            return None, [*messages, f"the misses cannot be saved: {error}"]
+        return self._temporary, messages
 
     def remove_if_temporary(self) -> None:
         if self._temporary:
@@ -97,14 +97,14 @@ def _replaceable(path: Path) -> Path:
 
 
 def _lists_misses(content: bytes) -> bool:
-    """Whole, or as the lines that a killed run leaves, or cut short."""
+    """Whether the content is a list of misses: whole, cut short, or the lines that a killed run leaves."""
     with suppress(ValueError, RecursionError):
         value = json.loads(content)
         return all(map(_is_a_miss, value if isinstance(value, list) else [value]))
-    return all(map(_is_a_line_of_ours, content.splitlines()))
+    return all(map(_is_a_line_of_misses, content.splitlines()))
 
 
-def _is_a_line_of_ours(line: bytes) -> bool:
+def _is_a_line_of_misses(line: bytes) -> bool:
     line = line.strip().removesuffix(b",")
     try:
         return line in (b"", b"[", b"]") or _is_a_miss(json.loads(line))
@@ -113,5 +113,5 @@ def _is_a_line_of_ours(line: bytes) -> bool:
 
 
 def _is_a_miss(value: object) -> bool:
-    """A shape that the user wrote has fewer keys, and one from a trace has a time."""
+    """Whether lt-tuner wrote the entry as a miss. A user's has fewer keys, and a trace's has a time."""
     return isinstance(value, dict) and value.keys() == _KEYS and value["gpu_us"] is None

@@ -1,4 +1,4 @@
-"""Runs a command with the products of all its Python processes routed and counted."""
+"""Runs a command with `route_torch` on in all of its Python processes, and counts their products."""
 
 import ctypes
 import json
@@ -15,7 +15,7 @@ _STARTUP = Path(__file__).absolute().with_name("startup")
 
 
 def run_routed(command: Sequence[str], misses: MissesFile, cache: Path | None) -> tuple[int, Totals]:
-    """Returns `run_child`'s status. Each new miss is added to `misses`."""
+    """Returns `run_child`'s status and the counts. Each new miss is added to `misses`."""
     if os.environ.get(CACHE_VARIABLE):
         cache = user_cache(cache)  # which is absolute, since the program may change its directory
     with Collector(misses.add) as collector:
@@ -29,7 +29,7 @@ def run_routed(command: Sequence[str], misses: MissesFile, cache: Path | None) -
 
 
 def has_driver() -> bool:
-    """Without NVIDIA's, a run can only be meant to collect shapes for another machine."""
+    """Whether NVIDIA's driver is installed. Without it, a run collects shapes for another machine."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:

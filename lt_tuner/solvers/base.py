@@ -36,7 +36,7 @@ class Bindings(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """`run(out, operands, workspace)` enqueues the work on the current stream.
+    """A runnable config. `run(out, operands, workspace)` enqueues its work on the current stream.
 
     The plan's device is current. Each tensor's memory is as the operation's specs say, though its shape may
     be folded differently. `workspace` is the address of `workspace_bytes` that hold anything, and that no
@@ -52,7 +52,7 @@ class Plan:
     spare_bytes: int = 0  # past the output's end, which it may overwrite
 
     def launch_on_parts(self) -> Launch:
-        """For addresses inside tensors, which have only the usual alignment."""
+        """The launch, for use on addresses inside tensors, which have only the usual alignment."""
         if self.launch is None or self.alignment > ALIGNMENT:
             raise UnsupportedError("the plan cannot run on a part of a tensor")
         return self.launch
@@ -67,12 +67,8 @@ class Plan:
         alignment: int = ALIGNMENT,
     ) -> "Plan":
         def run(out: torch.Tensor, operands: Operands, workspace: int) -> None:
-            launch(
-                current_stream(device.index),
-                workspace,
-                out.data_ptr(),
-                *map(torch.Tensor.data_ptr, operands.values()),
-            )
+            addresses = map(torch.Tensor.data_ptr, operands.values())
+            launch(current_stream(device.index), workspace, out.data_ptr(), *addresses)
 
         return cls(run, summary, workspace_bytes, alignment, launch)
 
@@ -81,7 +77,7 @@ class Space:
     """One solver's configs for one problem."""
 
     def first_picks(self) -> list[Config]:
-        """Tried whatever the budget."""
+        """The configs that are tried whatever the budget."""
         return []
 
     def families(self) -> list[Configs]:
@@ -89,16 +85,13 @@ class Space:
         return []
 
     def neighbours(self, config: Config) -> Configs:
-        """Small changes to a config that is doing well."""
+        """The configs that differ a little from one that is doing well."""
         return iter(())
 
 
 class ListedSpace(Space):
-    """A space that is small enough to write out."""
-
     def __init__(self, configs: Sequence[Config], always: int = 1) -> None:
-        self._configs = list(configs)
-        self._always = always
+        self._configs, self._always = list(configs), always
 
     def first_picks(self) -> list[Config]:
         return self._configs[: self._always]
@@ -115,11 +108,11 @@ class Solver(ABC):
 
     @property
     def version(self) -> str:
-        """A revision, raised when a config comes to mean another plan; then any hash of kernel source."""
+        """The revision, raised when a config comes to mean another plan, and any hash of kernel source."""
         return "1"
 
     def takes(self, problem: Problem) -> bool:
-        """If not, it is never asked about the problem, and a change to it calls for no new search."""
+        """Whether the solver applies to the problem. If not, a change to it calls for no new search."""
         return True
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
@@ -127,7 +120,7 @@ class Solver(ABC):
         return None
 
     def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
-        """A config from another library or card, for this one. Raises an LtTunerError if it has no such."""
+        """Adapts a config from another library or card to this one, or raises an LtTunerError."""
         return config
 
     def without_clusters(self, problem: Problem, config: Config, device: torch.device) -> Config | None:
@@ -142,11 +135,11 @@ class Solver(ABC):
 
     @abstractmethod
     def space(self, problem: Problem, device: torch.device) -> Space:
-        """Raises UnsupportedError, with the reason, if this solver has nothing for the problem."""
+        """The configs for the problem. Raises UnsupportedError, with the reason, if there are none."""
 
     @abstractmethod
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
-        """`config` may come from a file: one that this solver would not offer raises an LtTunerError."""
+        """Builds a plan. Raises an LtTunerError for a config, as from a file, that it would not offer."""
 
 
 class TorchSolver(Solver):

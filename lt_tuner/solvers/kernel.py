@@ -41,7 +41,7 @@ class KernelSolver(Solver):
 
     @abstractmethod
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
-        """Raises UnsupportedError if no kernel suits the problem."""
+        """The allowed settings of each kernel. Raises UnsupportedError if no kernel suits the problem."""
 
     @abstractmethod
     def guess(self, problem: Problem, gpu: Card) -> Settings:
@@ -49,10 +49,10 @@ class KernelSolver(Solver):
 
     @abstractmethod
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
-        """Raises UnsupportedError if the settings do not go together."""
+        """The launch for these settings. Raises UnsupportedError if they do not go together."""
 
     def kernels(self, problem: Problem, gpu: Card, settings: Settings) -> list[Kernel]:
-        """All that are worth compiling ahead, where a plan has several."""
+        """The kernels of a plan that are worth compiling ahead."""
         return [self.kernel(problem, gpu, settings)]
 
     def fits(self, problem: Problem, gpu: Card, settings: Settings) -> bool:
@@ -61,7 +61,7 @@ class KernelSolver(Solver):
         return False
 
     def beats_torch(self, problem: Problem) -> bool:
-        """Whether the guess is known to."""
+        """Whether the guess is known to be faster than torch."""
         return True
 
     def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
@@ -79,12 +79,11 @@ class KernelSolver(Solver):
         return self.plan(problem, device, self.checked(problem, _card_of(device), config))
 
     def without_clusters(self, problem: Problem, config: Config, device: torch.device) -> Config | None:
-        return (
-            {**config, "split": 1} if self.kernel(problem, card(device.index), config).cluster > 1 else None
-        )
+        has_clusters = self.kernel(problem, card(device.index), config).cluster > 1
+        return {**config, "split": 1} if has_clusters else None
 
     def checked(self, problem: Problem, gpu: Card, config: Config) -> Settings:
-        """Only what is in the lists may reach the compiler."""
+        """The config as settings, if every value is among the choices. Nothing else may reach NVRTC."""
         for choices in self.choices(problem, gpu):
             if config.keys() == choices.keys() and all(
                 type(value) in (int, str) and value in choices[name] for name, value in config.items()
@@ -94,7 +93,7 @@ class KernelSolver(Solver):
 
 
 def plan_of(kernel: Kernel, device: torch.device, settings: Settings) -> Plan:
-    """For a kernel that takes the output and then the operands, and no workspace."""
+    """The plan for a kernel that takes the output and then the operands, and no workspace."""
     enqueue = kernel.launcher(device)
 
     def launch(stream: int, workspace: int, *addresses: int) -> None:
@@ -110,7 +109,7 @@ def summary_of(settings: Settings) -> str:
 
 
 def power_of_two_below(value: float, most: int) -> int:
-    """The largest up to `value` and `most`, and at least 1."""
+    """The largest power of two up to `value` and `most`, and at least 1."""
     return 1 << max(0, min(int(value), most).bit_length() - 1)
 
 
@@ -143,7 +142,7 @@ class KernelSpace(Space):
         )
 
     def _every_config(self, choices: Choices) -> Iterable[Settings]:
-        """The nearest to the guess first."""
+        """Yields every combination of the choices, the nearest to the guess first."""
 
         def distance(settings: Settings) -> int:
             return sum(
@@ -152,14 +151,11 @@ class KernelSpace(Space):
                 if self._guess.get(name) in values
             )
 
-        yield from sorted(
-            (dict(zip(choices, values, strict=True)) for values in product(*choices.values())), key=distance
-        )
+        configs = (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
+        yield from sorted(configs, key=distance)
 
     def _offer(self, candidates: Iterable[Settings]) -> Configs:
-        fitting = [
-            settings for settings in candidates if self._solver.fits(self._problem, self._gpu, settings)
-        ]
+        fitting = [each for each in candidates if self._solver.fits(self._problem, self._gpu, each)]
         for at, settings in enumerate(fitting):
             self._compile_ahead(fitting[at : at + _COMPILED_AHEAD])
             yield settings

@@ -1,4 +1,4 @@
-"""What solvers share whose plans are made of another solver's. A config lists those as its `parts`."""
+"""Helpers for solvers whose plans are made of another solver's. A config lists those as its `parts`."""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -12,17 +12,17 @@ _INNER_PICKS = 3
 
 
 def parts_in(config: Config, count: int) -> list[Config] | None:
-    """None unless it lists so many configs."""
+    """The config's parts, or None unless it lists exactly `count`."""
     parts = config.get("parts")
     configs = [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
     return configs if configs == parts and len(configs) == count else None
 
 
 class PartsSpace(Space):
-    """The first part's space is searched, and the others, which are smaller, take the heuristic's picks."""
+    """Searches the first part's space. The other parts, which are smaller, take the heuristic's picks."""
 
     def __init__(self, spaces: Sequence[tuple[Config, Sequence[Space]]]) -> None:
-        """For each way to divide the problem, the rest of its config and the spaces of its parts."""
+        # For each way to divide the problem, the rest of its config and the spaces of its parts.
         self._spaces = spaces
 
     def first_picks(self) -> list[Config]:

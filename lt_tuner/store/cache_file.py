@@ -9,7 +9,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count
@@ -41,7 +41,7 @@ class UnknownRecordError(CacheError):
 
 @dataclass(frozen=True)
 class CacheFile:
-    """Entries stay plain JSON until asked for: a large file opens fast, and one bad entry spoils no other."""
+    """A parsed file. Entries stay JSON until read, so it opens fast and a bad one spoils no other."""
 
     path: Path
     target: Target
@@ -55,7 +55,7 @@ class CacheFile:
             record = Record.model_validate(entry)
             record.model_dump_json()  # which refuses lone surrogates, as every later output would
         except ValidationError as error:
-            raise CacheError(f"{name} is malformed: {_first_fault(error)}") from None
+            raise CacheError(f"{name} is malformed: {_first_error(error)}") from None
         except ValueError:
             raise CacheError(f"{name} is malformed: some of its text is not Unicode") from None
         if record.problem.key != key or record.checksum != record.checksum_for(self.target):
@@ -86,13 +86,9 @@ def save(directory: Path, target: Target, *records: Record) -> Path:
         try:
             old = read(path, target)
         except DamagedFileError as error:
-            old = None
-            warn(
-                f"{error}; it is kept as {real.rename(_spare_name(real, 'damaged')).name}",
-                LtTunerWarning,
-                stacklevel=2,
-            )
-        entries = _not_replaced_by(records, old.entries if old else {})
+            old, spare = None, real.rename(_spare_name(real, "damaged"))
+            warn(f"{error}; it is kept as {spare.name}", LtTunerWarning, stacklevel=2)
+        entries = _surviving_entries(records, old.entries if old else {})
         entries |= {record.problem.key: record.sealed(target).model_dump(mode="json") for record in records}
         if old is None or entries != old.entries:
             document = {"format": FORMAT, "target": target.model_dump(), "records": entries}
@@ -107,26 +103,24 @@ def check_writable(directory: Path, target: Target) -> None:
     path = directory / target.file_name
     with _locked(path) as real, tempfile.TemporaryFile(dir=real.parent):
         _check_replaceable(real)
-        try:
+        with suppress(DamagedFileError):
             read(path, target)
-        except DamagedFileError:
-            return
 
 
 def is_named_as_one(path: Path) -> bool:
-    """As a cache file of any target, or a spare copy of one."""
+    """Whether the path is named like a cache file of any target, or a spare copy of one."""
     return bool(re.search(r"_\d+sm_cublaslt-\d+\.", path.name))
 
 
 def keep_a_copy(path: Path) -> Path:
-    """Beside it, under a name that nothing reads unasked."""
+    """Copies the file to a name beside it that no lookup reads, and returns the copy."""
     with _locked(path):
         same = (each for each in path.parent.glob(f"{path.stem}.old-*") if filecmp.cmp(each, path, False))
         return next(same, None) or shutil.copyfile(path, _spare_name(path, "old"))
 
 
-def _not_replaced_by(records: Sequence[Record], entries: dict[str, Any]) -> dict[str, Any]:
-    """Intervals that are saved together make up one range, which an older search may have cut elsewhere."""
+def _surviving_entries(records: Sequence[Record], entries: dict[str, Any]) -> dict[str, Any]:
+    """The entries less the intervals that the records' range replaces, wherever those were cut."""
     parts = [record.problem for record in records if record.problem.first_m]
     if not (new := parts and interval_of(reduce(hull, parts).key)):
         return dict(entries)
@@ -154,11 +148,11 @@ def _parse(path: Path, content: bytes) -> CacheFile:
     try:
         return CacheFile(path, Target.model_validate(document.get("target")), document["records"])
     except ValidationError as error:
-        raise DamagedFileError(f"{path} has a malformed target: {_first_fault(error)}") from None
+        raise DamagedFileError(f"{path} has a malformed target: {_first_error(error)}") from None
 
 
 def _load(content: bytes) -> Any:
-    """The first dispatch waits for this. Collections would find nothing here, and treble its time."""
+    """Parses JSON with garbage collection off, which would treble a time that the first call waits for."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -197,6 +191,6 @@ def _spare_name(path: Path, kind: str) -> Path:
     return next(name for name in names if not name.exists())
 
 
-def _first_fault(error: ValidationError) -> str:
+def _first_error(error: ValidationError) -> str:
     fault = error.errors()[0]
     return printable(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": "))

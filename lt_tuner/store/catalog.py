@@ -12,7 +12,7 @@ from lt_tuner.store.cache_file import CacheFile
 from lt_tuner.store.intervals import Interval, family_of, interval_of
 from lt_tuner.store.record import Record, Target
 
-Complain = Callable[[CacheError], None]
+OnError = Callable[[CacheError], None]
 
 
 @dataclass(frozen=True)
@@ -30,24 +30,24 @@ class StoredRecord:
 
 
 def precedence(file_rank: int, interval: Interval | None) -> tuple[bool, int, int]:
-    """The least wins: a batch-invariant range, then the first file's, the exact M before the narrowest."""
+    """A sort key: a batch-invariant range first, then by file, then the exact M and the narrowest range."""
     return (not interval.batch_invariant, file_rank, len(interval.rows)) if interval else (True, file_rank, 0)
 
 
 class Catalog:
-    """One target's records. The first directory with a sound record for a problem wins.
+    """One target's records. The first directory with a valid record for a problem wins.
 
     With `any_library`, the same card's records from other versions of cuBLASLt follow, the nearest first.
     """
 
     def __init__(
-        self, directories: Sequence[Path], target: Target, complain: Complain, any_library: bool = False
+        self, directories: Sequence[Path], target: Target, on_error: OnError, any_library: bool = False
     ) -> None:
-        self._target, self._complain = target, complain
-        self._files = list(_read_all([path / target.file_name for path in directories], complain, target))
+        self._target, self._on_error = target, on_error
+        self._files = list(_read_all([path / target.file_name for path in directories], on_error, target))
         current = {key for file in self._files for key in file.entries}
         if any_library:
-            self._files += _of_other_libraries(directories, target, complain)
+            self._files += _of_other_libraries(directories, target, on_error)
         self._torch_wrong: dict[tuple[str, str], set[str]] = {}
         self._intervals: dict[str, list[tuple[CacheFile, Interval]]] = {}
         for file in self._files:
@@ -68,29 +68,28 @@ class Catalog:
         return bool(self._overlapping(problem, True))
 
     def serving(self, problem: Problem) -> Iterator[StoredRecord]:
-        """For one M, the best first."""
-        return _sound(self._places(problem), self._complain)
+        """The valid records that cover the problem's one M, the best first."""
+        return _valid_records(self._places(problem), self._on_error)
 
     def records(self, key: str) -> Iterator[Record]:
         places = [(file, key) for file in self._files if key in file.entries]
-        return (each.record for each in _sound(places, self._complain))
+        return (each.record for each in _valid_records(places, self._on_error))
 
     def intervals(self, problem: Problem, batch_invariant: bool = False) -> list[Record]:
-        """Those that share some M with `problem`, in the order of M."""
+        """The records of ranges that share some M with `problem`, in the order of M."""
         found = sorted(self._overlapping(problem, batch_invariant), key=lambda each: each[1].rows.start)
         places = [(file, interval.key) for file, interval in found]
-        return [each.record for each in _sound(places, self._complain)]
+        return [each.record for each in _valid_records(places, self._on_error)]
 
     def dtypes_torch_gets_wrong(self, problem: Problem) -> set[str]:
         """The types in which torch is on record as wrong at this M, N and K, whatever the other options."""
         return self._torch_wrong.get((problem.op, problem.shape), set())
 
     def _places(self, problem: Problem) -> list[tuple[CacheFile, str]]:
-        """A batch-invariant range allows no other plan, unless it is another library's and may not hold."""
+        """The files and keys that cover the problem. This library's batch-invariant range allows no other."""
         invariant = self._overlapping(problem, True)[:1]
-        found: list[tuple[CacheFile, str, Interval | None]] = [
-            (file, each.key, each) for file, each in invariant
-        ]
+        found: list[tuple[CacheFile, str, Interval | None]]
+        found = [(file, each.key, each) for file, each in invariant]
         if not (invariant and invariant[0][0].target == self._target):
             found += [(file, problem.key, None) for file in self._files if problem.key in file.entries]
             found += [(file, each.key, each) for file, each in self._overlapping(problem, False)]
@@ -110,29 +109,31 @@ class Catalog:
         ]
 
 
-def list_records(directory: Path, complain: Complain) -> Iterator[StoredRecord]:
-    """Every sound record in `directory`, for any target."""
-    return records_in(sorted(directory.glob("*.json")), complain)
+def list_records(directory: Path, on_error: OnError) -> Iterator[StoredRecord]:
+    """Every valid record in `directory`, for any target."""
+    return records_in(sorted(directory.glob("*.json")), on_error)
 
 
-def records_in(paths: Sequence[Path], complain: Complain) -> Iterator[StoredRecord]:
-    return _sound(((file, key) for file in _read_all(paths, complain) for key in file.entries), complain)
+def records_in(paths: Sequence[Path], on_error: OnError) -> Iterator[StoredRecord]:
+    return _valid_records(
+        ((file, key) for file in _read_all(paths, on_error) for key in file.entries), on_error
+    )
 
 
-def _sound(places: Iterable[tuple[CacheFile, str]], complain: Complain) -> Iterator[StoredRecord]:
+def _valid_records(places: Iterable[tuple[CacheFile, str]], on_error: OnError) -> Iterator[StoredRecord]:
     for file, key in places:
         try:
             yield StoredRecord(file.path, file.target, file.record(key))
         except CacheError as error:
-            complain(error)
+            on_error(error)
 
 
-def _of_other_libraries(directories: Sequence[Path], target: Target, complain: Complain) -> list[CacheFile]:
+def _of_other_libraries(directories: Sequence[Path], target: Target, on_error: OnError) -> list[CacheFile]:
     pattern = target.file_name_for("*")
     # Unlike `Path.glob`, this passes over a directory that the user may not reach.
     listed = (each / name for each in directories for name in glob(pattern, root_dir=each))
     paths = [path for path in listed if path.name != target.file_name]
-    found = [file for file in _read_all(paths, complain) if file.target.hardware == target.hardware]
+    found = [file for file in _read_all(paths, on_error) if file.target.hardware == target.hardware]
 
     def distance(file: CacheFile) -> tuple[bool, int]:
         return file.target.cublaslt // 100 != target.cublaslt // 100, -file.target.cublaslt
@@ -140,13 +141,13 @@ def _of_other_libraries(directories: Sequence[Path], target: Target, complain: C
     return sorted(found, key=distance)
 
 
-def _read_all(paths: Sequence[Path], complain: Complain, target: Target | None = None) -> Iterator[CacheFile]:
+def _read_all(paths: Sequence[Path], on_error: OnError, target: Target | None = None) -> Iterator[CacheFile]:
     for path in dict.fromkeys(paths):
         try:
             if file := cache_file.read(path, target):
                 yield file
         except CacheError as error:
-            complain(error)
+            on_error(error)
 
 
 def _says_torch_is_wrong(entry: object) -> bool:

@@ -16,7 +16,7 @@ class Interval(NamedTuple):
     batch_invariant: bool
 
     def gives_way_to(self, new: "Interval") -> bool:
-        """A family has one batch-invariant range, since the plans of two would not agree."""
+        """Whether `new` replaces this interval. A family has one batch-invariant range, as two may differ."""
         if (self.family, self.batch_invariant) != (new.family, new.batch_invariant):
             return False
         return self.batch_invariant or (self.rows[0] in new.rows and self.rows[-1] in new.rows)

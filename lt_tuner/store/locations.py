@@ -1,4 +1,4 @@
-"""Where caches are."""
+"""Finds the cache directories."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _listeners: set[Callable[[Sequence[Problem]], None]] = set()
 
 
 def user_cache(directory: PathLike | None = None) -> Path:
-    """`directory`, else `LT_TUNER_CACHE`, else the user's cache directory."""
+    """Returns `directory`, else `LT_TUNER_CACHE`, else the user's cache directory."""
     chosen = directory or os.environ.get(CACHE_VARIABLE)
     return Path(os.path.expanduser(chosen)).absolute() if chosen else user_cache_path("lt-tuner")
 
@@ -30,7 +30,7 @@ def shipped_cache() -> Path:
 
 
 def lookup_order(directory: PathLike | None = None) -> list[Path]:
-    """Where this process has searched, latest first; then the user's cache; then the shipped one."""
+    """The caches that this process has searched into, latest first; then the user's; then the shipped."""
     return list(dict.fromkeys([*_searched, user_cache(directory), shipped_cache()]))
 
 

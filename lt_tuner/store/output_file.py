@@ -19,7 +19,7 @@ _OPEN_STREAM = re.compile(r"-|/dev/std(?P<name>out|err)|(?:/dev|/proc/self)/fd/(
 
 
 def write_text(path: PathLike, text: str) -> None:
-    """In UTF-8. Missing directories are made, and "-" is standard output."""
+    """Writes UTF-8, and makes missing directories. "-" is standard output."""
     given, content = check_writable(path), text.encode(errors="replace")
     with _clear_errors(path):
         if stream := _OPEN_STREAM.fullmatch(str(given)):
@@ -34,7 +34,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def check_writable(path: PathLike) -> Path:
-    """Raises what `write_text` would, and changes nothing. The result outlasts a change of directory."""
+    """Raises what `write_text` would, and changes nothing. Returns a path that outlasts a `chdir`."""
     given = Path(os.path.expanduser(path))
     with _clear_errors(path):
         if file := replaced_file(given):
@@ -79,6 +79,6 @@ def _is_cache_file(path: Path) -> bool:
 
 
 def write_workload(path: PathLike, entries: Iterable[WorkloadEntry]) -> None:
-    """As the JSON that `--from` reads."""
+    """Writes the entries as the JSON that `--from` reads."""
     lines = ",\n".join(json.dumps(entry.as_json()) for entry in costliest_first(entries))
     write_text(path, f"[\n{lines}\n]\n")

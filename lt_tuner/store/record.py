@@ -18,7 +18,7 @@ TORCH = "torch"
 
 
 class Reason:
-    """Why a candidate was rejected."""
+    """The reasons for which a candidate is rejected."""
 
     WRONG = "wrong"
     OUT_OF_BOUNDS = "wrote out of bounds"
@@ -83,8 +83,6 @@ class Rival(_Model):
 
 
 class Effort(_Model):
-    """What the search did."""
-
     budget_s: float
     seconds: float
     exhausted: bool
@@ -98,7 +96,7 @@ class Effort(_Model):
 
 
 class IntervalEvidence(_Model):
-    """A range's plan has passed the gates at each of its M. The record's own times are for the last."""
+    """The evidence for a range, whose plan passed the gates at each M. The record's times are the last's."""
 
     searched_at: int  # the M that the plan was found at
     timed: int  # how many of its M were timed
@@ -143,16 +141,16 @@ class Record(_Model):
 
     @property
     def promises_bits(self) -> bool:
-        """Such a record holds only for the very code and library that it was verified with."""
+        """Whether the record promises exact bits, which hold only for the code and library that gave them."""
         return self.problem.batch_invariant or self.effort.match_torch
 
     @property
     def is_own_kernel(self) -> bool:
-        """Only their configs name a kernel's file."""
+        """Whether the plan is one of lt-tuner's kernels, whose configs alone name a kernel's file."""
         return "kernel" in self.config
 
     def fits_version(self, version: str) -> bool:
-        """Whether its config means the same to this version of its solver."""
+        """Whether the record's config means the same to this version of its solver."""
         if self.promises_bits:
             return version == self.solver_version
         return revision_of(version) == revision_of(self.solver_version)
@@ -161,7 +159,7 @@ class Record(_Model):
         return self.model_copy(update={"checksum": self.checksum_for(target)})
 
     def checksum_for(self, target: Target) -> str:
-        """Ties the plan to what it was verified for. It catches edits and damage, not forgery."""
+        """A hash that ties the plan to what it was verified for. It catches edits and damage, not forgery."""
         proven = [target.model_dump(), self.problem.key, self.solver, self.solver_version, self.config]
         text = json.dumps([*proven, self.torch.verdict], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]

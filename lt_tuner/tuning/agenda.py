@@ -14,7 +14,7 @@ _SEARCHING_SHARE = 0.9  # of a total budget; saving and overruns take the rest
 
 
 def parts_of(problem: Problem) -> list[Problem]:
-    """What is searched and saved at once. The plans of a batch-invariant range depend on each other."""
+    """The parts that are each searched and saved in one go. A batch-invariant range stays whole."""
     if problem.first_m is None or problem.batch_invariant:
         return [problem]
     return [part if len(part.rows) > 1 else part.at(part.m) for part in stretches(problem)]
@@ -24,10 +24,10 @@ def agenda(entries: Sequence[WorkloadEntry]) -> list[Problem]:
     return list(dict.fromkeys(part for each in costliest_first(entries) for part in parts_of(each.problem)))
 
 
-def within(
+def with_total_budget(
     total_s: float | None, options: SearchOptions, problems: Sequence[Problem], gpus: int = 1
 ) -> SearchOptions:
-    """Equal shares of `total_s` from now. They are the same on a rerun, which so skips what is done."""
+    """Gives each search an equal share of `total_s`. A rerun has the same shares, so skips what is done."""
     if total_s is None:
         return options
     searches = sum(len(list(stretches(each))) if each.batch_invariant else 1 for each in problems)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -51,7 +52,7 @@ class Anchor:
 
 @dataclass(frozen=True)
 class FreshnessQuery:
-    """Which of these records make a search needless?"""
+    """Asks which of these records make a search needless."""
 
     options: SearchOptions
     records: tuple[Record, ...]
@@ -59,7 +60,7 @@ class FreshnessQuery:
 
 @dataclass(frozen=True)
 class CheckRequest:
-    """Is this record still right, and within `threshold` of its time? A Finding answers."""
+    """Asks whether a record is still right, and within `threshold` of its time. A Finding answers."""
 
     record: Record
     threshold: float
@@ -68,8 +69,6 @@ class CheckRequest:
 
 
 class Verdict:
-    """What a check can say of a problem."""
-
     WRONG = "wrong"
     SLOWER = "slower"
     STALE = "stale"
@@ -97,7 +96,7 @@ def stale_kernel(record: Record) -> Finding:
 
 
 def with_advice(finding: Finding, record: Record, version: str) -> Finding:
-    """An edit that leaves a kernel's configs valid may still have moved its time."""
+    """Adds advice to time the record again, if its kernel has been edited since."""
     if record.solver_version == version or finding.verdict == Verdict.WRONG:
         return finding
     advice = "its kernel has been edited since it was timed: `search --force` times it again"
@@ -106,14 +105,14 @@ def with_advice(finding: Finding, record: Record, version: str) -> Finding:
 
 @dataclass(frozen=True)
 class Audit:
-    """Is torch right on this problem? A Rival answers."""
+    """Asks whether torch is right on a problem. A Rival answers."""
 
     problem: Problem
 
 
 @dataclass
 class Job:
-    """One problem. After a fault it goes to a new worker, with all that was learnt."""
+    """Asks for one problem's search. After a fault it goes to a new worker, with all its trials."""
 
     problem: Problem
     options: SearchOptions
@@ -127,7 +126,7 @@ class Job:
 
     @property
     def point(self) -> Problem:
-        """A range is searched at its last M."""
+        """The problem that is searched, which for a range is its last M."""
         return self.problem.at(self.problem.m)
 
 
@@ -138,7 +137,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class Running:
-    """Until the next message, a fault or a silence of `limit_s` is this candidate's, if there is one."""
+    """Blames any fault, or a silence of `limit_s`, on this candidate until the next message."""
 
     candidate: Candidate | None
     limit_s: float = 600.0
@@ -167,3 +166,4 @@ class Failed:
 Request = Job | FreshnessQuery | CheckRequest | Audit
 Answer = Done | Finding | Rival | Failed
 Message = Ready | Running | Trial | Faulted | Answer
+Send = Callable[[Message], None]

@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 
 def counted(items: Sequence[Item], doing: str) -> Iterable[Item]:
-    """With a live bar on a terminal."""
+    """Iterates over the items, with a progress bar on a terminal."""
     console = Console(stderr=True)
     return track(items, doing, console=console, transient=True) if console.is_terminal else items
 
@@ -28,13 +28,10 @@ def counted(items: Sequence[Item], doing: str) -> Iterable[Item]:
 def search_with_progress(
     search: Search, problems: Sequence[Problem], options: SearchOptions, quiet: bool
 ) -> Iterator[Outcome]:
-    """A live bar on a terminal, and anywhere one line for each finished problem."""
+    """Runs the search with a progress bar on a terminal, and prints a line for each finished problem."""
     console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(20),
-        TextColumn("{task.fields[state]}"),
-    )
+    name = TextColumn("{task.description}", markup=False)
+    columns = name, BarColumn(20), TextColumn("{task.fields[state]}")
     live = not quiet and (console.is_terminal or console.is_jupyter)
     # With no thread to refresh it, which Python 3.12 would not start in an atexit handler.
     bar = Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)

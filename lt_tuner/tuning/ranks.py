@@ -12,7 +12,6 @@ from datetime import timedelta
 
 from pydantic import TypeAdapter
 from torch import distributed
-from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from lt_tuner.errors import InputError, SearchError, first_line
@@ -34,13 +33,13 @@ class Ranks:
             store, self.rank, self.size = next(rendezvous("env://", timeout=_JOINING))
             # The store outlives a restart.
             prefix = f"lt-tuner/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-            self._store = PrefixStore(prefix, store)
+            self._store = distributed.PrefixStore(prefix, store)
         self._own = session.target.file_name
         self._received = 0
         self._done: set[tuple[str, Problem]] = set()
 
     def search(self, problems: Sequence[Problem], options: SearchOptions, watch: Watch) -> Iterator[Outcome]:
-        """Every outcome for this rank's card, whoever found it. Each kind of card tunes every problem."""
+        """Yields every outcome for this rank's card, from any rank. Each kind of card tunes every problem."""
         with _clear_errors():
             asked = repr(([problem.key for problem in problems], options.match_torch, options.force))
             if len(set(self._gather("asked", hashlib.sha256(asked.encode()).hexdigest()))) > 1:
@@ -58,7 +57,7 @@ class Ranks:
                 yield from self._receive()
 
     def leave(self) -> None:
-        """torchrun stops all ranks when one exits with an error, and rank 0 may hold the store."""
+        """Waits for all ranks, since torchrun stops all when one fails, and rank 0 may hold the store."""
         with _clear_errors():
             self._gather("finished", "")
             self._store.add("left", 1)
@@ -80,7 +79,7 @@ class Ranks:
         self._store.set(f"result/{index}", _RESULT.dump_json((self._session.target, outcome)).decode())
 
     def _receive(self) -> Iterator[Outcome]:
-        """All ranks read results in one order, and so keep the same one where several had a record."""
+        """Saves new results. All ranks read them in one order, and so keep the same record of several."""
         while self._store.check([key := f"result/{self._received}"]):
             target, outcome = _RESULT.validate_json(self._store.get(key))
             self._received += 1

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from types import TracebackType
 
 from lt_tuner.errors import LtTunerWarning
 from lt_tuner.problems import Problem
@@ -39,25 +38,25 @@ class Session:
         self._cache, self._supervisor = cache, Supervisor(device, kind=kind)
         self.target = self._supervisor.target
         self.path = cache / self.target.file_name
-        self._complaints: set[str] = set()
+        self._warned: set[str] = set()
         self._calls = CallCounts()
-        self._earlier = Catalog([], self.target, self._complain)
+        self._earlier = Catalog([], self.target, self._warn_once)
         self.older = OldCache((), self.target)
 
     def __enter__(self) -> "Session":
         return self
 
-    def __exit__(self, exception: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._supervisor.close()
 
     def expect(
         self, entries: Sequence[WorkloadEntry], older: Sequence[StoredRecord] = ()
     ) -> list[WorkloadEntry]:
-        """Notes how often each problem runs, and what an older cache says. Returns its problems too."""
+        """Notes how often each problem runs, and returns the entries together with an older cache's."""
         self.older = OldCache(older, self.target)
         if any(path.resolve() == self.path.resolve() for path in self.older.paths):
             copy = cache_file.keep_a_copy(self.path)
-            self._complain(f"{self.path} is upgraded in place; the old file is kept as {copy.name}")
+            self._warn_once(f"{self.path} is upgraded in place; the old file is kept as {copy.name}")
         given = {entry.problem for entry in entries}
         everything = merged([*entries, *(each for each in self.older.entries() if each.problem not in given)])
         self._calls = CallCounts(everything)
@@ -66,12 +65,12 @@ class Session:
     def search(
         self, problems: Iterable[Problem], options: SearchOptions, watch: Watch = lambda job: None
     ) -> Iterator[Outcome]:
-        """Each outcome is saved before it is yielded."""
+        """Tunes each problem in turn, and saves its outcome before yielding it."""
         own = self._own_records()
-        self._earlier = Catalog([self._cache, locations.shipped_cache()], self.target, self._complain, True)
+        self._earlier = Catalog([self._cache, locations.shipped_cache()], self.target, self._warn_once, True)
         for problem in problems:
             if not problem.batch_invariant and own.intervals(problem, batch_invariant=True):
-                self._complain(f"the dispatcher prefers this cache's batch-invariant range to {problem}")
+                self._warn_once(f"the dispatcher prefers this cache's batch-invariant range to {problem}")
             if settled := self._settled(problem, options, own):
                 outcome = settled
             elif time.monotonic() + options.budget_s > options.deadline:
@@ -86,7 +85,7 @@ class Session:
             yield outcome
 
     def settled(self, problems: Iterable[Problem], options: SearchOptions) -> list[Outcome]:
-        """Those that a search would skip."""
+        """The outcomes of the problems that a search would skip."""
         own = self._own_records()
         return [outcome for problem in problems if (outcome := self._settled(problem, options, own))]
 
@@ -97,7 +96,7 @@ class Session:
 
     def _own_records(self) -> Catalog:
         cache_file.check_writable(self._cache, self.target)
-        return Catalog([self._cache], self.target, self._complain)
+        return Catalog([self._cache], self.target, self._warn_once)
 
     def _settled(self, problem: Problem, options: SearchOptions, own: Catalog) -> Outcome | None:
         if problem.batch_invariant:
@@ -113,7 +112,7 @@ class Session:
         return Outcome(problem, "skipped", done.records)
 
     def _search_range(self, problem: Problem, options: SearchOptions, own: Catalog, watch: Watch) -> Outcome:
-        """From the last M down. Where no leader is right, that part of the range gets a search of its own."""
+        """Tunes a range from its last M down. A part in which no leader is right gets its own search."""
         whole, records = problem, list[Record]()
         if problem.batch_invariant:
             # It replaces the stored range, whose users must lose nothing.
@@ -129,9 +128,8 @@ class Session:
                 return Outcome(problem, "failed", failure=f"at M = {part.m}: {done.error}")
             gaps = _gaps(part, done.records)
             if gaps and gaps[-1].m == part.m:
-                return Outcome(
-                    problem, "failed", failure=f"at M = {part.m}: the winner failed a second check"
-                )
+                failure = f"at M = {part.m}: the winner failed a second check"
+                return Outcome(problem, "failed", failure=failure)
             records += reversed(done.records)
             anchor, pending = done.anchor, pending + gaps
         ordered = sorted(records, key=lambda record: record.problem.m)
@@ -141,7 +139,7 @@ class Session:
         return record in self.older.of(record.problem)
 
     def _options_for(self, problem: Problem, options: SearchOptions) -> SearchOptions:
-        """An upgrade keeps the promise that a record was tuned under."""
+        """The options, with `match_torch` if the record that is being upgraded was tuned under it."""
         older = self.older.of(problem)
         return replace(options, match_torch=True) if older and older[0].effort.match_torch else options
 
@@ -153,7 +151,7 @@ class Session:
         stored: Record | None = None,
         anchor: Anchor | None = None,
     ) -> Job:
-        """Every earlier winner is a first candidate, even one that is stale or from another library."""
+        """A job that tries every earlier winner first, even one that is stale or from another library."""
         older = [Candidate(each.solver, each.config) for each in self.older.of(problem)]
         job = Job(problem, self._options_for(problem, options), stored, list(seeds), older, anchor=anchor)
         for each in self._earlier.serving(job.point):
@@ -169,13 +167,12 @@ class Session:
             records = tuple(
                 each.model_copy(update={"calls": self._calls.of(each.problem) or 1.0}) for each in records
             )
-        return Outcome(
-            problem, done.status, tuple(each.sealed(self.target) for each in records), change=done.change
-        )
+        sealed = tuple(each.sealed(self.target) for each in records)
+        return Outcome(problem, done.status, sealed, change=done.change)
 
-    def _complain(self, error: object) -> None:
-        if str(error) not in self._complaints:
-            self._complaints.add(str(error))
+    def _warn_once(self, error: object) -> None:
+        if str(error) not in self._warned:
+            self._warned.add(str(error))
             warnings.warn(str(error), LtTunerWarning, stacklevel=2)
 
 

@@ -32,9 +32,7 @@ _MOST_LOSSES = 20
 
 Watch = Callable[[Job], None]
 
-
 GPU = "lt_tuner.tuning.worker.device:Gpu"
-_START_S = 300
 # The parent's path alone: a `random.py` in the working directory must not shadow anything.
 _BOOT = """
 import os, sys
@@ -51,21 +49,14 @@ class WorkerLostError(Exception):
 
 
 class Worker:
-    """A fresh interpreter: unlike multiprocessing's, it does not import the user's main module."""
+    """A worker process. Unlike multiprocessing's, it does not import the user's main module."""
 
     def __init__(self, kind: str, device: int) -> None:
         self._connection, far_end = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with far_end:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _BOOT,
-                    str(far_end.fileno()),
-                    kind,
-                    str(device),
-                ],
+                [sys.executable, "-c", _BOOT, str(far_end.fileno()), kind, str(device)],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -75,7 +66,7 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         try:
-            greeting = self.receive(_START_S)
+            greeting = self.receive(_SETUP_S)
             if isinstance(greeting, Failed):
                 raise greeting.error
         except BaseException as error:
@@ -90,7 +81,7 @@ class Worker:
         try:
             self._connection.send(request)
         except OSError:
-            raise WorkerLostError(self._death()) from None
+            raise WorkerLostError(self._cause_of_exit()) from None
 
     def receive(self, limit_s: float) -> Message:
         try:
@@ -98,7 +89,7 @@ class Worker:
                 raise WorkerLostError(Rejection(Reason.HUNG, f"no answer in {limit_s:.0f} s"))
             message: Message = self._connection.recv()
         except (EOFError, OSError):
-            raise WorkerLostError(self._death()) from None
+            raise WorkerLostError(self._cause_of_exit()) from None
         if isinstance(message, Faulted):
             raise WorkerLostError(Rejection(Reason.FAULTED, message.detail))
         return message
@@ -107,7 +98,7 @@ class Worker:
         with self._process, self._connection, self._log:
             self._process.kill()
 
-    def _death(self) -> Rejection:
+    def _cause_of_exit(self) -> Rejection:
         status = self._process.wait()
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
         last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
@@ -116,7 +107,7 @@ class Worker:
 
 
 class Fault(NamedTuple):
-    """A candidate has cost a worker."""
+    """A candidate that crashed or hung the worker."""
 
     candidate: Candidate
     rejection: Rejection
@@ -135,7 +126,7 @@ class Supervisor:
         self.close()
 
     def run(self, job: Job, watch: Watch) -> Done | Failed:
-        """`watch` sees the job after each trial."""
+        """Runs the job, in a new worker after each fault, and calls `watch` after each trial."""
 
         def note(trial: Trial) -> None:
             job.trials[trial.candidate.key], job.spent_s = trial, time.monotonic() - started

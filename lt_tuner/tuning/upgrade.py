@@ -14,23 +14,23 @@ from lt_tuner.store.record import Record, Target
 
 
 def read_older(source: PathLike) -> list[StoredRecord]:
-    """From one file or a directory of them, the latest library's first."""
+    """The records in a cache file or a directory of them, the latest library's first."""
     path = Path(os.path.expanduser(source)).absolute()
     if not path.exists():
         raise InputError(f"there is no cache to upgrade at {source}")
-    faults: list[Exception] = []
-    found = list_records(path, faults.append) if path.is_dir() else records_in([path], faults.append)
+    errors: list[Exception] = []
+    found = list_records(path, errors.append) if path.is_dir() else records_in([path], errors.append)
     listed = sorted(found, key=lambda each: -each.target.cublaslt)
     if not listed:
-        raise InputError(f"nothing to upgrade: {faults[0] if faults else f'{source} holds no records'}")
-    for fault in faults:
-        warn(f"{fault}; it is not upgraded", LtTunerWarning, stacklevel=2)
+        raise InputError(f"nothing to upgrade: {errors[0] if errors else f'{source} holds no records'}")
+    for error in errors:
+        warn(f"{error}; it is not upgraded", LtTunerWarning, stacklevel=2)
     return listed
 
 
 class OldCache:
     def __init__(self, listed: Sequence[StoredRecord], target: Target) -> None:
-        """This card's records from other libraries; else those from this library; else other cards'."""
+        # This card's records from other libraries; else those from this library; else other cards'.
         own = [each for each in listed if each.target.hardware == target.hardware]
         chosen = [each for each in own if each.target != target] or own or listed
         self.paths = list(dict.fromkeys(each.path for each in chosen))
@@ -42,14 +42,14 @@ class OldCache:
         return [entry for family in self._families.values() for entry in _entries_of(family)]
 
     def of(self, problem: Problem) -> list[Record]:
-        """Those that share some M with `problem`, the ones that end where it does first."""
+        """The records that share some M with `problem`, those that end where it does first."""
         family = self._families.get(problem.between(1, 1), ())
         shared = (record for record in family if record.problem.shared_rows(problem))
         return sorted(shared, key=lambda record: (record.problem != problem, record.problem.m != problem.m))
 
 
 def _entries_of(family: Sequence[Record]) -> Iterator[WorkloadEntry]:
-    """Intervals that touch become one range again, since new winners will cut it elsewhere."""
+    """The records' problems. Intervals that touch become one range, which new winners will cut anew."""
     calls: dict[Problem, float] = {}
     for record in family:
         calls.setdefault(record.problem, record.calls)

@@ -117,5 +117,5 @@ def _scaled(name: str, a: Matrix, b: Matrix, rest: list[_Input], options: Proble
 
 
 def _unpacked(matrix: Matrix) -> Matrix:
-    """An element of an FP4 tensor is two values of a row."""
+    """The matrix in FP4 values, of which each element of the tensor holds two."""
     return matrix._replace(columns=2 * matrix.columns, row_stride=2 * matrix.row_stride)

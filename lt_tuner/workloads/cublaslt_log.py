@@ -32,7 +32,7 @@ _TYPES = {
     "r_32i": "int32",
 }
 # Not the aux forms, which also keep values for a backward pass.
-_EPILOGUES = {each.cublaslt.lower(): name for name, each in EPILOGUES.items()}
+_EPILOGUES = {each.cublaslt.lower() for each in EPILOGUES.values()}
 # The library's modes for our a and our b -> ours.
 _SCALE_MODES = {
     ("scalar_32f", "scalar_32f"): None,
@@ -49,7 +49,7 @@ def is_in(text: bytes) -> bool:
 
 
 def read_log(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
-    """A log says everything about its calls, so `options` have nothing to fill in."""
+    # A log says everything about its calls, so `options` have nothing to fill in.
     calls: Counter[bytes] = Counter()
     for block in line_blocks(blocks):
         found = _CALL.findall(block)
@@ -58,12 +58,12 @@ def read_log(blocks: Iterable[bytes], options: ProblemOptions, findings: Finding
         findings.skip_damaged("line", len(re.findall(_START, block)) - len(found))
         findings.skip_other_output(count_lines(block) - len(re.findall(_START + rb".*", block)))
         if sum(map(len, calls)) > _MOST_WAITING_BYTES:
-            _hand_over(calls, findings)
-    _hand_over(calls, findings)
+            _add_calls(calls, findings)
+    _add_calls(calls, findings)
 
 
-def _hand_over(calls: Counter[bytes], findings: Findings) -> None:
-    """Equal calls are parsed once."""
+def _add_calls(calls: Counter[bytes], findings: Findings) -> None:
+    """Parses each distinct call once, adds it to the findings, and empties the counter."""
     for call, count in calls.items():
         try:
             problem = _problem(*(dict(_ATTRIBUTE.findall(part)) for part in call.decode().split("\n", 3)))
@@ -113,14 +113,8 @@ def _matrix(layout: dict[str, str]) -> Matrix:
     order = layout.get("order", "order_col")
     if order not in ("order_col", "order_row"):
         raise InputError(order.upper())
-    return Matrix(
-        known_dtype(layout["type"], _TYPES),
-        rows,
-        columns,
-        *((ld, 1) if order == "order_row" else (1, ld)),
-        batch=int(layout.get("batchcount", 1)),
-        # A batch of pointers has no stride.
-        batch_stride=None
-        if "pointer" in layout.get("batchmode", "")
-        else int(layout.get("stridedbatchoffset", 0)),
-    )
+    dtype, batch = known_dtype(layout["type"], _TYPES), int(layout.get("batchcount", 1))
+    strides = (ld, 1) if order == "order_row" else (1, ld)
+    # A batch of pointers has no stride.
+    offset = None if "pointer" in layout.get("batchmode", "") else int(layout.get("stridedbatchoffset", 0))
+    return Matrix(dtype, rows, columns, *strides, batch=batch, batch_stride=offset)

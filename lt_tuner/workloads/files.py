@@ -50,7 +50,7 @@ def read_file(path: Path, options: ProblemOptions) -> list[WorkloadEntry]:
 
 
 def _recognise(blocks: Iterator[bytes], findings: Findings) -> tuple[_Streamed | None, list[bytes]]:
-    """The kind, and the blocks that were read to find it, since a pipe gives them only once."""
+    """The file's kind, and the blocks that were read to find it, since a pipe gives them only once."""
     head: list[bytes] = []
     size, overlap = 0, b""
     for block in blocks:

@@ -30,7 +30,7 @@ class Findings:
         self._entries_of[problem] = entry
 
     def skip(self, unit: str, reason: str, count: int = 1, example: str = "") -> None:
-        """Reads as "3 lines of other output", for the unit "line" and the reason "of other output"."""
+        """Notes what was passed over. The unit "line" and the reason "of text" read as "3 lines of text"."""
         if count <= 0:
             return
         # A reason may quote the file, so their number needs a bound.
@@ -57,16 +57,12 @@ class Findings:
             self._notes.append(text)
 
     def finish(self, if_empty: str) -> list[WorkloadEntry]:
-        """Says in one warning what was passed over, or in an error if that was everything."""
+        """Returns the entries, with one warning of what was passed over. Raises InputError if all was."""
         skipped = ", ".join(self._describe(*cause) for cause in self._skipped)
-        ignored = ", ".join([*self._ignored][:_MOST_COLUMNS]) + " and more" * (
-            len(self._ignored) > _MOST_COLUMNS
-        )
-        remarks = [
-            *[f"skipped {skipped}"] * bool(skipped),
-            *[f"ignoring {ignored}"] * bool(ignored),
-            *self._notes,
-        ]
+        more = " and more" if len(self._ignored) > _MOST_COLUMNS else ""
+        ignored = ", ".join([*self._ignored][:_MOST_COLUMNS]) + more
+        passed_over = skipped and f"skipped {skipped}", ignored and f"ignoring {ignored}"
+        remarks = [*filter(None, passed_over), *self._notes]
         if not self._entries_of:
             raise InputError("; ".join([f"{self.name} holds no shapes: {if_empty}", *remarks]))
         if remarks:

@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
 
     @property
     def is_row_major(self) -> bool:
-        """With no gaps. The stride of a size of 1 is never used."""
+        """Whether the rows are contiguous, with no gaps. The stride of a size of 1 is never used."""
         return (self.rows == 1 or self.row_stride == self.columns) and (
             self.columns == 1 or self.column_stride == 1
         )
@@ -47,7 +47,7 @@ def known_dtype(name: str, names: Mapping[str, str]) -> str:
 
 
 def product_of(a: Matrix, b: Matrix, options: ProblemOptions) -> Problem:
-    """`a @ b`. Sizes, operand types and layout come from the matrices, and the rest from `options`."""
+    """The problem of `a @ b`. The matrices give sizes, types and layout, and `options` the rest."""
     if a.columns != b.rows:
         raise InputError("sizes that do not match")
     if 0 in (a.rows, a.columns, b.columns, a.batch):
@@ -55,31 +55,26 @@ def product_of(a: Matrix, b: Matrix, options: ProblemOptions) -> Problem:
     m, batch = a.rows, max(a.batch, b.batch)
     if batch == 1 and a.dtype == b.dtype and a.dtype in MATMUL_OUTPUTS:
         a, b = _without_gaps(a), _without_gaps(b)
-    layout = _letter(a) + _letter(b)
+    layout = _layout_letter(a) + _layout_letter(b)
     if (b.batch == 1 or b.batch_stride == 0) and layout[0] == "n" and a.is_stacked:
         m, batch = m * a.batch, 1  # one b for all, so the batch folds into M
     elif not (a.batch == b.batch and a.is_stacked and b.is_stacked):
         raise InputError("a batch that is broadcast or has gaps")
-    return make_problem(
-        (m, b.columns, a.columns),
-        replace(options, dtype=a.dtype, dtype_b=b.dtype, layout=layout, batch=batch),
-    )
+    options = replace(options, dtype=a.dtype, dtype_b=b.dtype, layout=layout, batch=batch)
+    return make_problem((m, b.columns, a.columns), options)
 
 
 def _without_gaps(matrix: Matrix) -> Matrix:
-    """The plan for dense rows also reads aligned ones that lie further apart."""
+    """The matrix as a dense one, if its rows are padded but aligned, since the same plan reads those."""
     for turned in (False, True):
         dtype, rows, columns, stride, step, *_ = stored = matrix.transposed(turned)
-        if (
-            step == 1 < min(rows, columns)
-            and stride > columns
-            and stride * itemsize(dtype) % FAST_ROW_BYTES == 0
-        ):
+        is_padded = step == 1 < min(rows, columns) and stride > columns
+        if is_padded and stride * itemsize(dtype) % FAST_ROW_BYTES == 0:
             return stored._replace(row_stride=columns).transposed(turned)
     return matrix
 
 
-def _letter(matrix: Matrix) -> str:
+def _layout_letter(matrix: Matrix) -> str:
     if matrix.is_row_major:
         return "n"
     if matrix.transposed().is_row_major:

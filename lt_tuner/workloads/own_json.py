@@ -32,7 +32,7 @@ def read_json(content: str, options: ProblemOptions, findings: Findings) -> None
 
 
 def _values(content: str, findings: Findings) -> Iterator[object]:
-    """There are several where files were joined, and a command's messages may lie around them."""
+    """Yields each JSON value. Joined files have several, and a command's messages may lie around them."""
     end = 0
     while start := START.search(content, end):
         findings.skip_other_output(count_lines(content[end : start.start()].encode()))

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -43,7 +44,7 @@ _LONGEST_US = 1e18
 
 
 def column_of(heading: str) -> str:
-    """Empty if it means nothing to us."""
+    """The column that a heading names, or "" if it names none."""
     return _COLUMNS.get(squeeze(heading), "")
 
 
@@ -63,7 +64,7 @@ def columns_of(headings: Sequence[str], findings: Findings) -> list[str]:
 
 
 def row_of(columns: Sequence[str], values: Iterable[object]) -> Row:
-    """Without what is blank or ignored."""
+    """The values by column, less those that are blank or ignored."""
     return {
         column: value
         for column, value in zip(columns, values, strict=False)
@@ -97,10 +98,8 @@ def _problem(row: Row, defaults: ProblemOptions) -> Problem:
 
 
 def _with_bias(row: Row, options: ProblemOptions) -> str:
-    has_bias, epilogue = (
-        parse_switch("bias", row["bias"]),
-        EPILOGUES[parse_epilogue(options.epilogue or "none")],
-    )
+    has_bias = parse_switch("bias", row["bias"])
+    epilogue = EPILOGUES[parse_epilogue(options.epilogue or "none")]
     if "epilogue" in row and epilogue.has_bias and not has_bias:
         raise InputError(f"the epilogue {quoted(row['epilogue'])} has a bias, but the column bias says no")
     return EPILOGUE_NAMES[has_bias, epilogue.activation]
@@ -119,9 +118,7 @@ def _shape(row: Row) -> Shape:
 def _microseconds(value: object) -> float | None:
     if value is None:
         return None
-    try:
+    with suppress(ValueError):
         if 0 <= (number := float(str(value))) < _LONGEST_US:
             return number
-    except ValueError:
-        pass
     raise InputError(f"gpu_us must be a number of microseconds, not {quoted(value)}")

@@ -39,9 +39,7 @@ class _Header(NamedTuple):
 def read_table(content: str, defaults: ProblemOptions, findings: Findings) -> None:
     lines = [_Line(number, text) for number, text in enumerate(content.split("\n"), 1) if text]
     if long := next((line for line in lines if len(line.text) > MAX_LINE), None):
-        raise InputError(
-            f"{findings.name}, line {long.number}: it is over the limit of {MAX_LINE:,} characters"
-        )
+        raise _error_at(long, findings, f"it is over the limit of {MAX_LINE:,} characters")
     worded = [line for line in lines if _WORD.search(line.text)]
     if len(worded) > MAX_ROWS:
         raise InputError(f"{findings.name} has more than the limit of {MAX_ROWS:,} rows")
@@ -54,7 +52,7 @@ def read_table(content: str, defaults: ProblemOptions, findings: Findings) -> No
 
 
 def _find_header(lines: Sequence[_Line]) -> _Header | None:
-    """numpy writes it as a comment, which counts if the rows need it."""
+    """The header, if there is one. numpy writes it as a comment, which counts if the rows need it."""
     for line in sorted(lines[:_MOST_TITLE_LINES], key=_is_comment):
         for delimiter in _DELIMITERS:
             if not rows.has_sizes(columns := list(map(rows.column_of, _split(line.text, delimiter)))):
@@ -75,7 +73,7 @@ class _Table:
         self._record: list[_Line] = []  # the lines of the row that is being read
 
     def read(self, lines: Sequence[_Line]) -> None:
-        """The csv module sees every line, since only it knows which lie inside a quoted cell."""
+        # The csv module sees every line, since only it knows which lie inside a quoted cell.
         try:
             for cells in self._reader(self._feed(lines[lines.index(self._header.line) :])):
                 if self._record[1:] or self._is_exhausted:
@@ -83,9 +81,7 @@ class _Table:
                 self._read_row([_bare(cell) for cell in cells], self._record[0])
                 self._record = []
         except (InputError, csv.Error) as error:
-            raise InputError(
-                f"{self._findings.name}, line {self._record[0].number}: {first_line(error)}"
-            ) from None
+            raise _error_at(self._record[0], self._findings, first_line(error)) from None
 
     def _feed(self, lines: Sequence[_Line]) -> Iterator[str]:
         for line in lines:
@@ -101,13 +97,10 @@ class _Table:
         return csv.reader(lines, delimiter=self._header.delimiter, skipinitialspace=True, strict=strict)
 
     def _check_quotes(self) -> None:
-        """A stray one would swallow the rows after it."""
+        """Refuses a quote that is not closed, which would swallow the rows after it."""
+        lines = (_spaced(each.text, self._header.delimiter).rstrip() for each in self._record)
         try:
-            next(
-                self._reader(
-                    (_spaced(each.text, self._header.delimiter).rstrip() for each in self._record), True
-                )
-            )
+            next(self._reader(lines, strict=True))
         except csv.Error:
             raise InputError("a quote in this row is not closed") from None
         for line in self._record[1:]:
@@ -136,13 +129,13 @@ class _Table:
 
 
 def _read_list(lines: Sequence[_Line], defaults: ProblemOptions, findings: Findings) -> None:
-    name, in_title = findings.name, True
+    in_title = True
     for line in lines:
         order = re.sub(r"[\Wx]", "", line.text.lower())
         if sorted(order) == ["k", "m", "n"] and order != "mnk":
-            raise InputError(
-                f"{name}, line {line.number}: shapes are read as MxNxK, not {'x'.join(order.upper())}; "
-                "for another order, use a CSV with columns m, n and k"
+            advice = "for another order, use a CSV with columns m, n and k"
+            raise _error_at(
+                line, findings, f"shapes are read as MxNxK, not {'x'.join(order.upper())}; {advice}"
             )
         if _is_comment(line) or not (text := _shape_text(line.text)):
             continue
@@ -151,7 +144,7 @@ def _read_list(lines: Sequence[_Line], defaults: ProblemOptions, findings: Findi
             in_title = False
         except InputError as error:
             if not in_title or _is_like_a_shape(text):
-                raise InputError(f"{name}, line {line.number}: {first_line(error)}") from None
+                raise _error_at(line, findings, first_line(error)) from None
             _skip(line, findings)
 
 
@@ -173,7 +166,7 @@ def _is_comment(line: _Line) -> bool:
 
 
 def _split(text: str, delimiter: str) -> list[str]:
-    """With no heed of quotes."""
+    """Splits a line into cells, even inside quotes."""
     return [_bare(cell).strip('"') for cell in _spaced(text.lstrip(" #"), delimiter).split(delimiter)]
 
 
@@ -182,9 +175,13 @@ def _spaced(text: str, delimiter: str) -> str:
 
 
 def _bare(cell: str) -> str:
-    """Without the marks by which spreadsheets keep a value as text."""
+    """The cell without the marks by which spreadsheets keep a value as text."""
     cell = cell.strip()
     return (cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell).strip("'").strip()
+
+
+def _error_at(line: _Line, findings: Findings, message: str) -> InputError:
+    return InputError(f"{findings.name}, line {line.number}: {message}")
 
 
 def _skip(line: _Line, findings: Findings) -> None:

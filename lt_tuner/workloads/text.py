@@ -79,5 +79,5 @@ def line_blocks(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def count_lines(block: bytes) -> int:
-    """Those that are not blank."""
+    """Counts the lines that are not blank."""
     return sum(map(bool, map(bytes.strip, block.splitlines())))

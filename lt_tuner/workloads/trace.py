@@ -32,7 +32,7 @@ class _Call(NamedTuple):
 
 
 def is_in(text: bytes) -> bool:
-    """The events are a member of an object, or a bare list."""
+    """Whether the text starts a trace, whose events are a member of an object or a bare list."""
     return bool(re.search(rb'"traceevents"\s*:\s*\[', text) or re.match(rb'\s*\[\s*\{[^]]*"ph"\s*:', text))
 
 
@@ -46,7 +46,7 @@ def read_trace(blocks: Iterable[bytes], options: ProblemOptions, findings: Findi
         options.dtype is not None and parse_dtype(options.dtype) == "tf32"
     )
     alike: defaultdict[tuple[str, str], list[float | None]] = defaultdict(list)
-    for call in _leaves(calls):
+    for call in _distinct_products(calls):
         alike[call.name, call.inputs].append(kernels.us_of_call.get(call.external_id))
     times: defaultdict[Problem, list[float | None]] = defaultdict(list)
     for (name, inputs), each in alike.items():
@@ -136,7 +136,7 @@ def _call(event: dict[str, Any]) -> _Call:
     )
 
 
-def _leaves(calls: list[_Call]) -> Iterator[_Call]:
+def _distinct_products(calls: list[_Call]) -> Iterator[_Call]:
     """Each product once, in the order given.
 
     Autocast and tensor subclasses call an operation again inside itself, and the inner call is the real one.
@@ -145,11 +145,7 @@ def _leaves(calls: list[_Call]) -> Iterator[_Call]:
     passed_over: set[int] = set()
     outer = None
     for call in sorted(calls, key=lambda call: (call.thread, call.start, -call.end)):
-        if (
-            outer is None
-            or call.thread != outer.thread
-            or not outer.start < call.start <= call.end <= outer.end
-        ):
+        if not (outer and call.thread == outer.thread and outer.start < call.start <= call.end <= outer.end):
             outer = call
         elif call.name == outer.name:
             passed_over.add(id(outer))

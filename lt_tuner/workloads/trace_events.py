@@ -61,7 +61,7 @@ class _Window:
         return found
 
     def next_letter(self) -> str:
-        """Moves past spaces and commas. Empty at the end of the stream."""
+        """Moves past spaces and commas, and returns the next character, or "" at the end of the stream."""
         while True:
             between = _BETWEEN.match(self.text, self.at)
             self.at = between.end() if between else self.at

@@ -13,7 +13,7 @@ from lt_tuner.problems.ranges import parse_tokens, stretches
 from lt_tuner.problems.rules import over_range
 from lt_tuner.problems.workload_entry import WorkloadEntry
 from lt_tuner.store import cache_file
-from lt_tuner.tuning.agenda import agenda, within
+from lt_tuner.tuning.agenda import agenda, with_total_budget
 from lt_tuner.tuning.messages import SearchOptions
 from lt_tuner.tuning.session import Session
 from lt_tuner.tuning.worker import ranges as range_search
@@ -89,7 +89,7 @@ def test_the_costliest_come_first_and_share_the_total_budget():
     assert [each.shape.split("x")[0] for each in problems] == ["2", "1", "2", "3-4", "1"]
     assert problems[0] == often
     budgets = [
-        within(total, SearchOptions(8), problems, gpus).budget_s
+        with_total_budget(total, SearchOptions(8), problems, gpus).budget_s
         for total, gpus in ((999, 1), (10, 1), (10, 2), (3, 1))
     ]
     assert budgets == pytest.approx([8, 1.8, 3.6, 1])

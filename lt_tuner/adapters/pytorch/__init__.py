@@ -1,76 +1,74 @@
-"""torch's private fast paths, in one place, each with a public fallback.
+"""The private names of torch that eager calls need. tests/unit/test_torch_adapter.py notices when one moves.
 
-A launch has about a microsecond for each of these, and the public forms take several.
+Most are fast paths: a launch has about a microsecond for each, and the public forms take several.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial, reduce
-from typing import Any
+from functools import partial
+from operator import attrgetter, methodcaller
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from lt_tuner.errors import NoGpuError
+
+_C: Any = torch._C
 
 
-def _private(path: str, fallback: Callable[..., Any]) -> Any:
-    try:
-        return reduce(getattr, path.split("."), torch._C)
-    except AttributeError:
-        return fallback
+def _no_cuda(*_: object) -> NoReturn:
+    raise NoGpuError(f"torch {torch.__version__} is built without CUDA")
 
 
-def _never() -> bool:
-    return False
+def _cuda(name: str) -> Any:
+    return getattr(_C, name) if torch.backends.cuda.is_built() else _no_cuda
 
 
-current_stream: Callable[[int], int] = _private(
-    "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)
-current_device: Callable[[], int] = _private("_cuda_getDevice", torch.cuda.current_device)
-is_capturing: Callable[[], bool] = _private(
-    "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
-)
+current_stream: Callable[[int], int] = _cuda("_cuda_getCurrentRawStream")
+current_device: Callable[[], int] = _cuda("_cuda_getDevice")
+is_capturing: Callable[[], bool] = _cuda("_cuda_isCurrentStreamCapturing")
+spin: Callable[[int], None] = torch.cuda._sleep  # holds the current stream for so many clock cycles
 
 # (bytes, stream) -> address on the current device. Inside a capture it comes from that graph's own pool.
-allocate: Callable[[int, int], int] = _private(
-    "_cuda_cudaCachingAllocator_raw_alloc",
-    lambda size, stream: torch.cuda.caching_allocator_alloc(size, stream=stream),
-)
-release: Callable[[int], None] = _private(
-    "_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete
-)
-
+allocate: Callable[[int, int], int] = _cuda("_cuda_cudaCachingAllocator_raw_alloc")
+release: Callable[[int], None] = _cuda("_cuda_cudaCachingAllocator_raw_delete")
 # (shape, strides, dtype) -> tensor on the current device.
-empty_cuda: Callable[..., torch.Tensor] = _private(
-    "_dynamo.guards._empty_strided_cuda",
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
-)
-
+empty_cuda: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
 # (tensor, shape, strides) -> the same memory, which autograd does not know for a view.
-reinterpret: Callable[..., torch.Tensor] = _private("_dynamo.guards._reinterpret_tensor", torch.as_strided)
+reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
 
-fp32_precision: Callable[[], str] = partial(
-    _private("_get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision),
-    "cuda",
-    "matmul",
-)
+stock_linear = _C._nn.linear  # `F.linear`, whatever a program has put in its place
+scaled_mm, int_mm, grouped_mm = torch._scaled_mm, torch._int_mm, torch._grouped_mm
 
-_tensor_guards = _private("_dynamo.guards.TensorGuards", _never)
-dispatch_modes: Callable[[], int] = _private("_len_torch_dispatch_stack", _never)
-has_function_modes: Callable[[], bool] = _private("_is_torch_function_mode_enabled", _never)
-_jit_tracing: Callable[[], bool] = _private("_is_tracing", _never)
-_func_transforms: Callable[[], bool] = _private("_are_functorch_transforms_active", _never)
+fp32_precision: Callable[[], str] = partial(_C._get_fp32_precision_getter, "cuda", "matmul")
+_fp16_reduction = _C._get_cublas_allow_fp16_reduced_precision_reduction
+_fp16_accumulation = _C._get_cublas_allow_fp16_accumulation
+_bf16_reduction = _C._get_cublas_allow_bf16_reduced_precision_reduction
+_blas_library = _C._get_blas_preferred_backend
 
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
+without_dispatch_mode = _python_dispatch._pop_mode_temporarily
+has_function_modes: Callable[[], bool] = _C._is_torch_function_mode_enabled
+_jit_tracing, _func_transforms = _C._is_tracing, _C._are_functorch_transforms_active
+_tensor_guards = _C._dynamo.guards.TensorGuards
+# Forward-mode autograd is on while `FORWARD_AD[LEVEL] >= 0`. A function would cost the hot path a call.
+FORWARD_AD, LEVEL = vars(forward_ad), "_current_level"
 
-_fp16_reduction = _private("_get_cublas_allow_fp16_reduced_precision_reduction", _never)
-_fp16_accumulation = _private("_get_cublas_allow_fp16_accumulation", _never)
-_bf16_reduction = _private("_get_cublas_allow_bf16_reduced_precision_reduction", _never)
-_blas_library = _private("_get_blas_preferred_backend", _never)
+# For tensor subclasses and operators.
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function = _C._disabled_torch_function_impl
+is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
+unregister: Callable[[torch.library.Library], None] = methodcaller("_destroy")
 
 # `torch.compiler.disable`, but it imports the compiler only when the function is first called.
-never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = getattr(
-    torch, "_disable_dynamo", torch.compiler.disable
-)
+never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
 
 
 def precision_switches(dtype: torch.dtype) -> Callable[[], object]:
@@ -82,16 +80,14 @@ def precision_switches(dtype: torch.dtype) -> Callable[[], object]:
 
 def is_observed() -> bool:
     """Whether a tracer, vmap or forward-mode autograd is watching, which a raw launch would escape."""
-    return bool(dispatch_modes() or _jit_tracing() or _func_transforms() or forward_ad._current_level >= 0)
+    return bool(dispatch_modes() or _jit_tracing() or _func_transforms() or FORWARD_AD[LEVEL] >= 0)
 
 
-def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
-    """Tests in one call that other tensors have these types, devices, shapes, strides and `requires_grad`.
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Returns a test that other tensors have these types, devices, shapes, strides and `requires_grad`.
 
     It compares dispatch keys too, and so notices autocast, tracers and transforms.
     """
-    if _tensor_guards is _never:
-        return None
     sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
     check: Callable[..., bool] = _tensor_guards(
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
@@ -100,7 +96,7 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
 
 
 def is_plain(tensor: object) -> bool:
-    """Whether it is a tensor whose class has no say in what torch's functions do with it."""
+    """Whether the value is a tensor whose class has no say in what torch's functions do with it."""
     kind = type(tensor)
     return kind in (torch.Tensor, torch.nn.Parameter) or (
         isinstance(tensor, torch.Tensor)
@@ -110,7 +106,7 @@ def is_plain(tensor: object) -> bool:
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether its class implements torch's operators itself, as torchao's weights and DTensor do."""
+    """Whether the tensor's class implements operators itself, as torchao's weights and DTensor do."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -128,7 +124,7 @@ def needs_only_a_kernel(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """What autocast is converting operands to, if it is on."""
+    """The type that autocast converts operands to, or None if autocast is off."""
     if device_type in ("cuda", "cpu") and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return None
@@ -140,8 +136,8 @@ def autocast_off(device_type: str) -> AbstractContextManager[object]:
 
 @contextmanager
 def autograd_on() -> Iterator[None]:
-    """Even inside an operator's kernel, where torch has switched it off."""
-    keys, readmit = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    """Enables autograd, even inside an operator's kernel, where torch has switched it off."""
+    keys, readmit = _C.DispatchKey, _C._SetExcludeDispatchKeyGuard
     with (
         readmit(keys.AutogradFunctionality, False),
         readmit(keys.ADInplaceOrView, False),
@@ -161,9 +157,9 @@ def python_native_operators() -> set[str]:
     return {each for dsl in native.all_dsls for each in native.get_dsl_operations(dsl)} if native else set()
 
 
-def spin(cycles: int) -> None:
-    """Holds the current stream for a number of clock cycles."""
-    torch.cuda._sleep(cycles)
+def cuda_graph_trees() -> Any:
+    """The module that holds the CUDA graphs of `torch.compile`, or None if nothing has needed it."""
+    return sys.modules.get("torch._inductor.cudagraph_trees")
 
 
 @contextmanager

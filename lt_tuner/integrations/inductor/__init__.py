@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 
+from lt_tuner.adapters.pytorch import cuda_graph_trees, inductor
+from lt_tuner.adapters.pytorch.dynamo import traced_value
+from lt_tuner.adapters.pytorch.inductor import compile_fx, config, select_decomp_table
 from lt_tuner.dispatcher import operators  # noqa: F401 (the pass calls the operators)
 from lt_tuner.dispatcher.plans import warn_once
 from lt_tuner.integrations.inductor import hub_kernels
@@ -41,7 +40,7 @@ class _Backend:
         options: dict[str, Any] | None = None,
     ) -> Any:
         experts_interface.route_under_backend()  # for later graphs, if transformers has come since
-        patches, table = torch._TorchCompileInductorWrapper(mode, options, None).config, None
+        patches, table = inductor.config_patches(mode, options), None
         values = [node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"]
         with config.patch(patches):
             patches = {**patches, _GUARD_HOOK: _Pass(guard_products, getattr(config, _GUARD_HOOK))}
@@ -59,23 +58,21 @@ class _Backend:
         return compile_fx(module, inputs, config_patches=patches, decompositions=table)
 
     def reset(self) -> None:
-        """What `torch.compiler.reset` asks of a backend that may have captured CUDA graphs."""
-        if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        """Drops the captured CUDA graphs when `torch.compiler.reset` asks."""
+        if trees := cuda_graph_trees():
             trees.reset_cudagraph_trees()
 
 
 def _without_mm() -> dict[Any, Any]:
-    """Under coordinate descent, a product of one row would become a sum before the pass sees it."""
+    """Inductor's decompositions less `mm`'s, which would turn a GEMV into a sum before the pass sees it."""
     return {op: rule for op, rule in select_decomp_table().items() if op != torch.ops.aten.mm.default}
 
 
 def _fix_epsilons(graph: Graph) -> None:
-    """With `dynamic=True` a norm's epsilon would become a tensor, and a fused product needs the number."""
+    """Keeps each norm's epsilon a number, which `dynamic=True` would turn into a tensor."""
     for node in graph.nodes:
-        if (
-            isinstance(value := node.meta.get("example_value"), torch.SymFloat)
-            and value.node.hint is not None
-        ):
+        value = node.meta.get("example_value")
+        if isinstance(value, torch.SymFloat) and traced_value(value) is not None:
             sources = (each for user in node.users for each in (user, *user.all_input_nodes))
             if any(word in str(each.target) for each in sources for word in ("mean", "rms_norm")):
                 float(value)  # which guards on it
@@ -91,9 +88,9 @@ def _fuse(shows: bool, graph: Graph) -> None:
     rewrite(graph, launches)
 
 
-class _Pass(CustomGraphPass):
+class _Pass(inductor.CustomGraphPass):
     def __init__(self, own: Callable[[Graph], None], earlier: Any, may_be_cached: bool = True) -> None:
-        """`earlier` is whatever the user has put on the same hook."""
+        # `earlier` is whatever the user has put on the same hook.
         others = list(earlier) if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
         self._steps, self._may_be_cached = [*others, own], may_be_cached and not others
 
@@ -102,10 +99,10 @@ class _Pass(CustomGraphPass):
             each(graph)
 
     def uuid(self) -> object:
-        """None keeps Inductor from its cache, where the pass would not run."""
+        """The pass's part of Inductor's cache key, or None to turn that cache off so that the pass runs."""
         if not self._may_be_cached:
             return None
-        return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py")))))
+        return inductor.get_hash_for_files(tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py")))))
 
 
 BACKEND = _Backend()

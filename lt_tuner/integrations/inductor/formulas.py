@@ -1,10 +1,10 @@
-"""Recognises a norm or a gate by the formula that its nodes compute, however a model spells it.
+"""Recognises an RMSNorm or a GLU, such as SwiGLU, by its formula, however a model spells it.
 
 Only smooth arithmetic is read, so a clamp, a mask or any other step ends the match.
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from math import isclose, isfinite
 from typing import Any, NamedTuple
@@ -13,18 +13,19 @@ import sympy
 import torch
 from torch.fx import Node
 
+from lt_tuner.adapters.pytorch.dynamo import equal
 from lt_tuner.integrations.inductor.nodes import (
     CONVERT,
     aten,
-    equal,
     is_tensor,
     keeps_rows,
+    packet_of,
     source_of,
     value_of,
 )
 
 _MOST_NODES = 32
-_X, _WEIGHT, _GATE, _UP = sympy.symbols("x weight gate up", real=True)
+_X, _WEIGHT, _GATE_PROJ, _UP_PROJ = sympy.symbols("x weight gate_proj up_proj", real=True)
 _MEAN_SQUARE = sympy.Symbol("mean_square", positive=True)
 
 _ARITHMETIC: dict[object, Callable[..., Any]] = {
@@ -44,17 +45,14 @@ _ARITHMETIC: dict[object, Callable[..., Any]] = {
 }
 _REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList)
 
-_GATES = {
-    "silu": _GATE / (1 + sympy.exp(-_GATE)),
-    "gelu": _GATE / 2 * (1 + sympy.erf(_GATE / sympy.sqrt(2))),
-    "gelu_tanh": _GATE / 2 * (1 + sympy.tanh(sympy.sqrt(2 / sympy.pi) * (_GATE + 0.044715 * _GATE**3))),
+_ACTIVATIONS = {
+    "silu": _X / (1 + sympy.exp(-_X)),
+    "gelu": _X / 2 * (1 + sympy.erf(_X / sympy.sqrt(2))),
+    "gelu_tanh": _X / 2 * (1 + sympy.tanh(sympy.sqrt(2 / sympy.pi) * (_X + 0.044715 * _X**3))),
 }
-# Models round a gate's constants, so its values are compared and not its formula.
-_SAMPLES = [
-    {_GATE: gate, _UP: up}
-    for gate, up in [(-2.3, 1.7), (-0.6, -31.0), (0.01, 0.4), (1.1, -2.9), (2.7, 900.0), (70.0, 0.02)]
-]
-_GATE_TOLERANCE = 1e-5  # the two GELUs are a thousand times further apart
+# Models round an activation's constants, so its values are compared at these (gate_proj, up_proj).
+_SAMPLES = [(-2.3, 1.7), (-0.6, -31.0), (0.01, 0.4), (1.1, -2.9), (2.7, 900.0), (70.0, 0.02)]
+_TOLERANCE = 1e-5  # the two GELUs are a thousand times further apart
 
 
 class Norm(NamedTuple):
@@ -65,19 +63,18 @@ class Norm(NamedTuple):
 
 
 def is_arithmetic(node: Node) -> bool:
-    """A conversion counts too, and so does a mere view."""
-    packet = getattr(node.target, "overloadpacket", None)
+    """Whether the node is elementwise arithmetic, a conversion or a view that keeps the rows."""
     return is_tensor(node) and (
-        keeps_rows(node) or node.target == CONVERT or (packet in _ARITHMETIC and not node.kwargs)
+        keeps_rows(node) or node.target == CONVERT or (packet_of(node) in _ARITHMETIC and not node.kwargs)
     )
 
 
-class _NotRead(Exception):
+class _NoMatchError(Exception):
     pass
 
 
 class _Reader:
-    """Turns nodes into sympy expressions. `other` answers for any that it knows better, and else is None."""
+    """Turns nodes into sympy expressions. `other` may give a node's expression first, or return None."""
 
     def __init__(self, dtype: torch.dtype, other: Callable[[Node], Any]) -> None:
         self._dtypes, self._other = (dtype, torch.float32, torch.float64), other
@@ -88,7 +85,7 @@ class _Reader:
         if type(node) in (int, float) and isfinite(node):
             return sympy.Rational(node)
         if not is_tensor(node) or value_of(node).dtype not in self._dtypes or self._visits > _MOST_NODES:
-            raise _NotRead
+            raise _NoMatchError
         if node not in self.read:
             self._visits += 1
             self.read[node] = self._formula(node)
@@ -98,18 +95,18 @@ class _Reader:
         if (known := self._other(node)) is not None:
             return known
         if not is_arithmetic(node):
-            raise _NotRead
+            raise _NoMatchError
         if node.target.overloadpacket not in _ARITHMETIC:
             return self(source_of(node))
         return _ARITHMETIC[node.target.overloadpacket](*map(self, node.args))
 
 
-def gate_at(root: Node, first: Node, second: Node) -> tuple[str, set[Node]] | None:
-    """The activation, if `root` is activation(first) * second, and the nodes that compute that."""
-    reader = _Reader(value_of(first).dtype, {first: _GATE, second: _UP}.get)
+def glu_at(root: Node, first: Node, second: Node) -> tuple[str, set[Node]] | None:
+    """The activation's name and the nodes involved, if `root` is activation(first) * second."""
+    reader = _Reader(value_of(first).dtype, {first: _GATE_PROJ, second: _UP_PROJ}.get)
     try:
-        name = _gate_named(reader(root))
-    except _NotRead:
+        name = _activation_of(reader(root))
+    except _NoMatchError:
         return None
     wanted = value_of(first)
     unbroadcast = all(
@@ -120,18 +117,17 @@ def gate_at(root: Node, first: Node, second: Node) -> tuple[str, set[Node]] | No
 
 
 @cache
-def _gate_named(formula: Any) -> str | None:
-    def agrees(gate: Any, sample: Mapping[Any, float]) -> bool:
-        found = formula.evalf(subs=sample)
-        return bool(found.is_real) and isclose(
-            found, (gate * _UP).evalf(subs=sample), rel_tol=_GATE_TOLERANCE
-        )
+def _activation_of(formula: Any) -> str | None:
+    def agrees(activation: Any, x: float, up: float) -> bool:
+        found = formula.evalf(subs={_GATE_PROJ: x, _UP_PROJ: up})
+        return bool(found.is_real) and isclose(found, activation.evalf(subs={_X: x}) * up, rel_tol=_TOLERANCE)
 
-    return next((name for name, gate in _GATES.items() if all(agrees(gate, each) for each in _SAMPLES)), None)
+    names = (name for name, each in _ACTIVATIONS.items() if all(agrees(each, *at) for at in _SAMPLES))
+    return next(names, None)
 
 
 def norm_at(root: Node) -> Norm | None:
-    """If `root` is an RMSNorm along its last dimension, with its input and weight in its own type."""
+    """The RMSNorm that `root` computes along its last dimension, if its input and weight have its type."""
     result, x, weights = value_of(root), _squared_input(root), list[Node]()
     if x is None or value_of(x).dtype != result.dtype or not equal(value_of(x).shape, result.shape):
         return None
@@ -141,14 +137,13 @@ def norm_at(root: Node) -> Norm | None:
         if node is x:
             return _X
         if node.target in _REDUCTIONS:
-            kept = equal(value.shape, (*result.shape[:-1], 1)) and equal(
-                value_of(source_of(node)).shape, result.shape
-            )
-            if not kept or reader(source_of(node)) != _X**2:
-                raise _NotRead
+            summed = source_of(node)
+            kept = equal(value.shape, (*result.shape[:-1], 1)) and equal(value_of(summed).shape, result.shape)
+            if not kept or reader(summed) != _X**2:
+                raise _NoMatchError
             return _MEAN_SQUARE * (1 if node.target == aten.mean.dim else reader(result.shape[-1]))
         if keeps_rows(node) and not equal(value.shape, value_of(source_of(node)).shape):
-            raise _NotRead  # its rows might then meet others' sums
+            raise _NoMatchError  # its rows might then meet others' sums
         if not is_arithmetic(node) and value.dtype == result.dtype and equal(value.shape, result.shape[-1:]):
             weights.append(node)
             return _WEIGHT
@@ -157,13 +152,13 @@ def norm_at(root: Node) -> Norm | None:
     reader = _Reader(result.dtype, other)
     try:
         numbers = _norm_numbers(reader(root))
-    except _NotRead:
+    except _NoMatchError:
         return None
     return Norm(x, weights[0], *numbers) if numbers and len(weights) == 1 else None
 
 
 def _squared_input(root: Node) -> Node | None:
-    """What the nearest reduction would sum the squares of, before any widening."""
+    """The input of the nearest sum of squares above `root`, before any widening."""
     nearest = [root]
     for node in nearest:
         if node.target in _REDUCTIONS:
@@ -176,7 +171,7 @@ def _squared_input(root: Node) -> Node | None:
 
 @cache
 def _norm_numbers(formula: Any) -> tuple[float, float] | None:
-    """Its epsilon and its offset."""
+    """The epsilon and the weight's offset, if the formula is an RMSNorm."""
     gain = formula.diff(_X, _WEIGHT)
     eps, offset = sympy.expand(gain**-2 - _MEAN_SQUARE), sympy.expand(formula / (_X * gain) - _WEIGHT)
     if not (eps.is_Rational and offset.is_Rational and eps >= 0 and gain.is_positive):

@@ -30,7 +30,7 @@ def guard_products(graph: Graph) -> None:
 
 
 def _is_suspect(node: Node) -> bool:
-    """Whether the bug may strike at any size that the graph can meet. Fewer outputs mean more splits."""
+    """Whether the split-K bug may strike this product at any size that the graph can meet."""
     operator: Any = node.target
     arguments: Any = map_arg(node.args, value_of)
     name = operator.overloadpacket.__name__
@@ -44,6 +44,7 @@ def _is_suspect(node: Node) -> bool:
         return True
     if dtype == "fp32" and pytorch.fp32_precision() == "tf32":
         dtype = "tf32"
+    # Fewer outputs mean more splits, so an unknown M or N counts as 1.
     m, n = (a.shape[-2], b.shape[-1]) if a.dim() == b.dim() > 1 else (1, 1)
     m, n, k = _known(m, 1), _known(n, 1), _known(a.shape[-1], _ANY_K)
     problem = Problem(op="matmul", m=m, n=n, k=k, dtype=dtype, dtype_b=dtype, out_dtype=dtype, layout="nn")

@@ -12,11 +12,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import TensorVariable, UserFunctionVariable
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lt_tuner.adapters.pytorch import TorchDispatchMode, dynamo, tree_leaves, tree_map_only
+from lt_tuner.adapters.pytorch.dynamo import InstructionTranslatorBase, TensorVariable, UserFunctionVariable
 from lt_tuner.integrations.inductor.nodes import aten
 
 _REDUCTIONS = (aten.mean, aten.sum, aten.linalg_vector_norm, aten._fused_rms_norm)
@@ -24,12 +22,12 @@ _COPIES = (aten._to_copy, aten._unsafe_view, aten.cat, aten.stack, aten.repeat)
 
 
 def bypass_under(backend: str) -> None:
-    """A backend is given neither the model nor the trace, so this hooks the place where Dynamo inlines."""
+    """Hooks the place where Dynamo inlines calls, since a backend sees neither the model nor the trace."""
     stock = InstructionTranslatorBase.inline_user_function_return
 
     @wraps(stock)
     def inline(tx: Any, fn: Any, args: Any, kwargs: Any, *rest: Any, **options: Any) -> Any:
-        if getattr(tx.output.compiler_fn, "compiler_name", None) == backend and args and _is_kernel(fn):
+        if args and _is_kernel(fn) and dynamo.current_backend() == backend:
             fn, args = _own_call(args, kwargs) or (fn, args)
         return stock(tx, fn, args, kwargs, *rest, **options)
 
@@ -37,7 +35,7 @@ def bypass_under(backend: str) -> None:
 
 
 def _is_kernel(called: Any) -> bool:
-    """Any other replacement of a `forward` may compute something else."""
+    """Whether the function is a Hub kernel. Any other replaced `forward` may compute something else."""
     if not isinstance(called, UserFunctionVariable) or not (kernels := sys.modules.get("kernels")):
         return False
     # A program may have a module of its own by that name.
@@ -65,7 +63,7 @@ def _own_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Sequ
 def _is_worth_tracing(
     own: Callable[..., Any], module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> bool:
-    """Whether it needs no gradients and only works along rows. A scan or an attention keeps its kernel."""
+    """Whether `own` needs no gradients and only works along rows. A scan or attention keeps its kernel."""
     try:
         given, named = [_example(each) for each in args], {key: _example(kwargs[key]) for key in kwargs}
         inputs = tree_leaves((given, named, list(module.parameters())))
@@ -81,19 +79,16 @@ def _example(variable: Any) -> Any:
     if not isinstance(variable := variable.realize(), TensorVariable):
         return variable.as_python_constant()
     value = variable.as_proxy().node.meta["example_value"]
-    shape = [size if isinstance(size, int) else size.node.hint for size in value.shape]
+    shape = list(map(dynamo.traced_value, value.shape))
     return torch.empty(shape, dtype=value.dtype, device="meta", requires_grad=value.requires_grad)
 
 
 class _RowwiseOnMeta(TorchDispatchMode):
-    """Touches no real memory, and raises at any step that a norm, a gate or a rotation would not take."""
+    """Runs operators on meta tensors, and raises at any that a norm, a GLU or RoPE would not use."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (
-            func.is_view
-            or torch.Tag.pointwise in func.tags
-            or func.overloadpacket in (*_REDUCTIONS, *_COPIES)
-        ):
+        is_listed = func.overloadpacket in (*_REDUCTIONS, *_COPIES)
+        if not (is_listed or func.is_view or torch.Tag.pointwise in func.tags):
             raise NotImplementedError(func)
         args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from lt_tuner.adapters.pytorch.dynamo import OpOverload, at_most, equal, statically_known_true
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import HALVES
-from lt_tuner.integrations.inductor.formulas import Norm, gate_at, is_arithmetic, norm_at
+from lt_tuner.integrations.inductor.formulas import Norm, glu_at, is_arithmetic, norm_at
 from lt_tuner.integrations.inductor.nodes import (
     SPLITS,
-    at_most,
     aten,
     columns_of,
-    equal,
     is_tensor,
     keeps_rows,
     origin_of,
@@ -63,7 +61,7 @@ class Launch:
     singles: Sequence[Single]
     results: Sequence[Node]
     norm: Norm | None = None
-    gate: str | None = None
+    glu: str | None = None
     residual: Node | None = None
 
     @property
@@ -71,21 +69,17 @@ class Launch:
         return bool(self.norm or self.residual or len(self.singles) > 1)
 
     def request(self, maker: Any) -> Request:
-        """On `maker.whole(node)`, `maker.matrix(node)` and `maker.rows(node, range)` of its tensors."""
+        """The request, on the tensors that `maker.whole`, `.matrix` and `.rows` make from nodes."""
         if not self.is_fused:
             _, function, options, tensors, _ = self.singles[0]
             return function, options, [maker.whole(each) for each in tensors]
         x = maker.matrix(self.norm.x if self.norm else self.singles[0].tensors[0])
-        singles = [
-            (
-                function,
-                options,
-                [x, *(maker.rows(each, rows) if rows else maker.whole(each) for each in tensors[1:])],
-            )
-            for _, function, options, tensors, rows in self.singles
-        ]
+        singles = []
+        for _, function, options, tensors, rows in self.singles:
+            weights = (maker.rows(each, rows) if rows else maker.whole(each) for each in tensors[1:])
+            singles.append((function, options, [x, *weights]))
         norm = self.norm and RMSNorm(maker.whole(self.norm.weight), self.norm.eps, self.norm.offset)
-        return request(singles, norm, self.gate, self.residual and maker.matrix(self.residual))
+        return request(singles, norm, self.glu, self.residual and maker.matrix(self.residual))
 
     @property
     def problem(self) -> Problem | None:
@@ -94,7 +88,7 @@ class Launch:
 
 
 class _StandIns:
-    """Raises InputError for a tensor that no plan could read in place."""
+    """Makes meta tensors for nodes, and raises InputError for one that no plan could read in place."""
 
     def whole(self, node: Node) -> torch.Tensor:
         if (tensor := stand_in(node)) is None:
@@ -111,7 +105,7 @@ class _StandIns:
 
 
 def _described(launch: Launch) -> Call | None:
-    """At the sizes that were traced. A launch is right at any others too."""
+    """The launch's call at the sizes that were traced. A launch is right at any others too."""
     with suppress(InputError):
         function, options, tensors = launch.request(_StandIns())
         return function.describe(tensors, *options)
@@ -119,7 +113,7 @@ def _described(launch: Launch) -> Call | None:
 
 
 def _is_dense(node: Node) -> bool:
-    """As a launch's result is, so that the views of it still hold."""
+    """Whether the node is contiguous, as a launch's result is, so that its views still hold."""
     tensor = stand_in(node)
     return tensor is not None and tensor.is_contiguous()
 
@@ -130,11 +124,11 @@ def _is_one_plan(launch: Launch) -> bool:
 
 
 def find_launches(graph: Graph) -> list[Launch]:
-    """Between them they have every product that the dispatcher is to run."""
+    """The launches that cover every product that the dispatcher is to run, in the graph's order."""
     order = {node: at for at, node in enumerate(graph.nodes)}
     singles = [single for node in order if (single := _single(node))]
     fusable = {each.node: each for each in singles if _may_fuse(each)}
-    launches = list(_gates(graph, fusable))
+    launches = list(_glus(graph, fusable))
     taken = {single.node for launch in launches for single in launch.singles}
     # Results that share a buffer have an offset, which `as_strided` would ignore.
     most = 1 if any("as_strided" in str(node.target) for node in order) else MOST_MATRICES
@@ -144,12 +138,12 @@ def find_launches(graph: Graph) -> list[Launch]:
     # Of more rows, Inductor joins the residual to the next norm, which takes a launch anyway.
     launches += _siblings(list(filter(_may_be_a_sibling, others)), most, order)
     launches += (Launch([each], [each.node]) for each in others if not _may_be_a_sibling(each))
-    return sorted(filter(_is_worth_routing, launches), key=lambda each: order[each.results[0]])
+    return sorted(filter(_is_worth_dispatching, launches), key=lambda each: order[each.results[0]])
 
 
 def _single(node: Node) -> Single | None:
     arguments: Sequence[Any] = node.args
-    if node.kwargs or not isinstance(node.target, torch._ops.OpOverload):
+    if node.kwargs or not isinstance(node.target, OpOverload):
         return None
     if function := _OURS.get(node.target.name()):
         return Single(node, function, tuple(arguments[1:]), arguments[0])
@@ -164,7 +158,7 @@ def _single(node: Node) -> Single | None:
 
 
 def _may_fuse(single: Single) -> bool:
-    """With a dynamic M this adds a guard, so that few rows and many get a graph each."""
+    """Whether the product has few enough rows to fuse. A dynamic M gets a guard, and so two graphs."""
     x = value_of(single.tensors[0])
     if single.function.name not in SINGLES or (single.function is LINEAR and any(single.options)):
         return False
@@ -173,14 +167,14 @@ def _may_fuse(single: Single) -> bool:
 
 
 def _may_be_a_sibling(single: Single) -> bool:
-    """With no guard, which would cost a dynamic M a third graph."""
+    """Whether the product may share a launch, as in QKV. Adds no guard, which would cost a third graph."""
     rows = prod(value_of(single.tensors[0]).shape[:-1])
     is_plain = single.function is LINEAR and not any(single.options)
     return is_plain and statically_known_true(rows <= MOST_SIBLING_ROWS)
 
 
-def _is_worth_routing(launch: Launch) -> bool:
-    """Inductor pads a large unaligned product, which beats torch until a search has found better."""
+def _is_worth_dispatching(launch: Launch) -> bool:
+    """False for a large unaligned GEMM, which Inductor pads. That beats torch until a search does better."""
     if launch.is_fused or str(launch.singles[0].node.target).startswith("lt_tuner."):
         return True
     call = _described(launch)
@@ -189,8 +183,8 @@ def _is_worth_routing(launch: Launch) -> bool:
     return call.problem.m <= MOST_TOKENS or not unaligned_sizes(call.problem)
 
 
-def _gates(graph: Graph, singles: dict[Node, Single]) -> Iterator[Launch]:
-    branches = dict(singles)  # the nodes that a gate may start from
+def _glus(graph: Graph, singles: dict[Node, Single]) -> Iterator[Launch]:
+    branches = dict(singles)  # the nodes that a GLU may start from
     sources: dict[Node, frozenset[Node]] = {}  # for arithmetic on nothing but those, which of them
     for node in graph.nodes:
         if part := _part_of_merged(node, singles):
@@ -201,14 +195,14 @@ def _gates(graph: Graph, singles: dict[Node, Single]) -> Iterator[Launch]:
             is_arithmetic(node) and (inputs := set(filter(is_tensor, node.all_input_nodes))) <= sources.keys()
         ):
             found = frozenset().union(*(sources[each] for each in inputs))
-            if len(found) == 2 and (launch := _gate(node, found, branches)):
+            if len(found) == 2 and (launch := _glu(node, found, branches)):
                 yield launch
             elif 1 <= len(found) <= 2:
                 sources[node] = found
 
 
 def _part_of_merged(node: Node, singles: dict[Node, Single]) -> Single | None:
-    """Some columns of a product are the product of those rows of its weight."""
+    """The product on some rows of a merged weight, if the node is those columns of its result."""
     if keeps_rows(node) or not (cut := columns_of(node)):
         return None
     whole, rows = singles.get(origin_of(cut[0])), cut[1]
@@ -219,25 +213,21 @@ def _part_of_merged(node: Node, singles: dict[Node, Single]) -> Single | None:
     return None if is_broadcast else whole._replace(rows=rows)
 
 
-def _gate(root: Node, two: frozenset[Node], branches: dict[Node, Single]) -> Launch | None:
+def _glu(root: Node, two: frozenset[Node], branches: dict[Node, Single]) -> Launch | None:
     for first, second in permutations(two):
         pair = branches[first], branches[second]
-        if origin_of(pair[0].tensors[0]) is origin_of(pair[1].tensors[0]) and (
-            found := gate_at(root, first, second)
-        ):
-            gate, inside = found
-            launch = Launch(pair, [root], gate=gate)
-            if (
-                all(_only_reaches(root, each.node, inside) for each in pair)
-                and _is_dense(root)
-                and _is_one_plan(launch)
-            ):
+        same_input = origin_of(pair[0].tensors[0]) is origin_of(pair[1].tensors[0])
+        if same_input and (found := glu_at(root, first, second)):
+            glu, inside = found
+            launch = Launch(pair, [root], glu=glu)
+            is_only_reader = all(_only_reaches(root, each.node, inside) for each in pair)
+            if is_only_reader and _is_dense(root) and _is_one_plan(launch):
                 return launch
     return None
 
 
 def _only_reaches(root: Node, node: Node, inside: set[Node]) -> bool:
-    """Whether nothing but `root` needs its value. Views and splits lie between a product and its halves."""
+    """Whether only `root` needs the node's value. Views and splits may lie in between."""
     return node is root or all(
         (user in inside or keeps_rows(user) or user.target in SPLITS) and _only_reaches(root, user, inside)
         for user in node.users
@@ -245,12 +235,13 @@ def _only_reaches(root: Node, node: Node, inside: set[Node]) -> bool:
 
 
 def _siblings(singles: Sequence[Single], most: int, order: dict[Node, int]) -> list[Launch]:
-    """A launch takes the place of its first product, so the others' weights must exist by then."""
+    """Joins up to `most` products of the same input, such as QKV, into each launch."""
     by_input = defaultdict[Node, list[Launch]](list)
     for single in singles:
         launches = by_input[origin_of(single.tensors[0])]
         for at, launch in enumerate(launches):
             wider = Launch([*launch.singles, single], [*launch.results, single.node])
+            # A launch takes the place of its first product, so the others' weights must exist by then.
             exist = all(order[each] < order[launch.results[0]] for each in single.tensors[1:])
             if len(wider.singles) <= most and exist and _is_one_plan(wider):
                 launches[at] = wider
@@ -261,7 +252,7 @@ def _siblings(singles: Sequence[Single], most: int, order: dict[Node, int]) -> l
 
 
 def _with_norms(launches: Sequence[Launch]) -> list[Launch]:
-    """A norm that anything else reads is computed anyway, and stays where it is."""
+    """Fuses each norm into the launches that read it, unless anything else reads it too."""
     by_input = defaultdict[Node, list[Launch]](list)
     for launch in launches:
         by_input[origin_of(launch.singles[0].tensors[0])].append(launch)

@@ -1,17 +1,13 @@
 """Questions about the nodes of an ATen graph, whose sizes may be symbolic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from operator import getitem
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import (
-    StrictMinMaxConstraint,
-    guard_or_false,
-    statically_known_true,
-    sym_eq,
-)
+
+from lt_tuner.adapters.pytorch.dynamo import equal, traced_value
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -22,7 +18,7 @@ _COPIES = (aten.clone.default, aten.alias.default, aten.slice.Tensor, aten.expan
 
 
 def value_of(node: Any) -> Any:
-    """The fake tensor, or whatever else it computes."""
+    """The fake tensor or the number that the node computes."""
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
@@ -34,23 +30,12 @@ def source_of(node: Node) -> Any:
     return node.args[0]
 
 
-def equal(first: Any, second: Any) -> bool:
-    """Of sizes or shapes, at every size that the graph may meet."""
-    return statically_known_true(sym_eq(first, second))
-
-
-def at_most(size: Any, limit: int) -> bool:
-    """By a guard if need be, unless that might narrow a range that `mark_dynamic` was given."""
-    inputs = None if isinstance(size, int) else size.node.shape_env.tracked_fakes
-    ranges = (
-        each for fake in inputs or () for each in getattr(fake.symbolic_context, "constraint_sizes", ())
-    )
-    is_promised = any(isinstance(each, StrictMinMaxConstraint) for each in ranges)
-    return (statically_known_true if is_promised else guard_or_false)(size <= limit)
+def packet_of(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
 
 
 def keeps_rows(node: Node) -> bool:
-    """Whether it is its input's rows, in the same order and type."""
+    """Whether the node has its input's rows, in the same order and type."""
     if node.target not in (*_RESHAPES, *_COPIES):
         return False
     before, after = value_of(source_of(node)), value_of(node)
@@ -59,20 +44,20 @@ def keeps_rows(node: Node) -> bool:
 
 
 def origin_of(node: Node) -> Node:
-    """The first node that has the same rows."""
+    """The earliest node that has the same rows as this one."""
     while keeps_rows(node):
         node = source_of(node)
     return node
 
 
 def readers_of(node: Node) -> Iterator[Node]:
-    """Its users, and in place of those that only pass its rows on, theirs."""
+    """The node's users, looking through those that only pass its rows on."""
     for user in node.users:
         yield from readers_of(user) if keeps_rows(user) else [user]
 
 
 def columns_of(node: Node) -> tuple[Node, range] | None:
-    """What it is a slice of, along the last dimension, and where."""
+    """The source and the columns, if the node is a slice along the last dimension."""
     cut = source_of(node) if node.target is getitem else node
     if cut.target not in ((aten.slice.Tensor,) if cut is node else SPLITS):
         return None
@@ -91,15 +76,9 @@ def columns_of(node: Node) -> tuple[Node, range] | None:
 
 
 def stand_in(node: Node) -> torch.Tensor | None:
-    """A tensor of the sizes and strides that it was traced with. None where those depend on data."""
+    """A meta tensor with the node's traced sizes and strides, or None if those depend on data."""
     value = value_of(node)
-    shape, strides = _traced(value.shape), _traced(value.stride())
-    return (
-        None
-        if None in (*shape, *strides)
-        else torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
-    )
-
-
-def _traced(sizes: Sequence[Any]) -> list[Any]:
-    return [size if isinstance(size, int) else size.node.hint for size in sizes]
+    shape, strides = list(map(traced_value, value.shape)), list(map(traced_value, value.stride()))
+    if None in (*shape, *strides):
+        return None
+    return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")

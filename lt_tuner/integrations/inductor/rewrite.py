@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from lt_tuner.adapters.pytorch.dynamo import equal
 from lt_tuner.integrations.inductor.launches import Launch
-from lt_tuner.integrations.inductor.nodes import aten, equal, is_tensor, value_of
+from lt_tuner.integrations.inductor.nodes import aten, is_tensor, value_of
 from lt_tuner.integrations.inductor.storage import COPY, to_copy
 
 
 def rewrite(graph: Graph, launches: Sequence[Launch]) -> None:
-    """Launches name the nodes that they found, so none is replaced until all are in the graph."""
+    # Launches name the nodes that they found, so none is replaced until all are in the graph.
     replacements = [pair for launch in launches for pair in _Writer(graph, launch).results()]
     for old, new in replacements:
         old.replace_all_uses_with(new)
@@ -54,7 +55,7 @@ class _Writer:
         return self._add(aten.slice.Tensor, node, 0, rows.start, rows.stop)
 
     def _shaped(self, node: Node, like: Node) -> Node:
-        """Just before `like`, by which place all of its sizes are known."""
+        """A view of `node` with the shape of `like`. It goes just before that, where all sizes are known."""
         shape = value_of(like).shape
         if equal(value_of(node).shape, shape):
             return node

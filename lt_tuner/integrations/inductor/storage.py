@@ -8,7 +8,8 @@ import torch
 from torch.fx import Node
 
 from lt_tuner.adapters.pytorch import never_compiled
-from lt_tuner.integrations.inductor.nodes import CONVERT, aten, equal, is_tensor, value_of
+from lt_tuner.adapters.pytorch.dynamo import HigherOrderOperator, equal
+from lt_tuner.integrations.inductor.nodes import CONVERT, aten, is_tensor, packet_of, value_of
 
 _Use = Callable[[Node, Node], bool]  # a question about a user and its input
 
@@ -26,7 +27,7 @@ COPY = torch.ops.lt_tuner.copy.default
 
 
 def to_copy(results: Sequence[Node]) -> list[Node]:
-    """Those of one buffer's results that need storage of their own."""
+    """The results, among those in one buffer, that need storage of their own."""
     needed = [
         each
         for each in results
@@ -50,38 +51,33 @@ def _reaches(result: Node, is_goal: _Use, passes_on: _Use) -> bool:
 
 
 def _is_kept(user: Node, node: Node) -> bool:
-    return user.op == "output" or _packet(user) is aten.set_
+    return user.op == "output" or packet_of(user) is aten.set_
 
 
 def _is_written(user: Node, node: Node) -> bool:
-    """By a custom operator, whose arguments torch finds by offsets from the start of their storage."""
+    """Whether a custom operator writes to the node. torch finds such arguments by storage offsets."""
     bases: Any = user.kwargs.get("_all_bases", ())
     return node in bases
 
 
 def _is_view(user: Node, node: Node) -> bool:
-    return (
-        user.target is getitem or getattr(user.target, "is_view", False) or _packet(user) is aten._unsafe_view
-    )
+    is_view = getattr(user.target, "is_view", False)
+    return is_view or user.target is getitem or packet_of(user) is aten._unsafe_view
 
 
 def _users(node: Node) -> Iterator[Node]:
-    """Inductor makes one conversion of two in a row."""
+    """The node's users, with the second of two conversions in a row, since Inductor merges those."""
     for user in node.users:
         yield user
         if user.target == CONVERT:
             yield from (each for each in _users(user) if each.target == CONVERT)
 
 
-def _packet(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _may_alias(user: Node, node: Node) -> bool:
-    packet, name = _packet(user), getattr(user.target, "__name__", "")
+    packet, name = packet_of(user), getattr(user.target, "__name__", "")
     if _is_view(user, node):
         return True
-    if isinstance(user.target, torch._ops.HigherOrderOperator):
+    if isinstance(user.target, HigherOrderOperator):
         return "functional" in name  # which wraps a kernel that writes to its arguments
     if not (is_tensor(user) and is_tensor(node)):
         return False

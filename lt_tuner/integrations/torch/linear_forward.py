@@ -13,19 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from lt_tuner.adapters.pytorch import has_function_modes, needs_grad, needs_only_a_kernel
+from lt_tuner.adapters.pytorch import has_function_modes, needs_grad, needs_only_a_kernel, stock_linear
 from lt_tuner.dispatcher import bypass
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.fast_path import NO_FAST_PATH, FastPath
 from lt_tuner.ops.matmul.call import LINEAR
 
-_TORCHS_LINEAR = torch._C._nn.linear
 _MOST_SHAPES = 4096
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def replace_forward() -> Callable[[], None]:
-    """Returns what undoes it."""
+    """Replaces `nn.Linear.forward`, and returns a function that restores it."""
     stock = nn.Linear.forward
     if getattr(stock, "__globals__", None) is not vars(nn.modules.linear):  # another library has replaced it
         return lambda: None
@@ -40,7 +39,7 @@ def replace_forward() -> Callable[[], None]:
     def forward(self: Any, input: Tensor) -> Tensor:
         if is_dynamo_compiling() or type(self) is not nn.Linear or type(input) is not Tensor:
             return stock(self, input)
-        if has_function_modes() or F.linear is not _TORCHS_LINEAR:
+        if has_function_modes() or F.linear is not stock_linear:
             return stock(self, input)
         try:
             parameters: Any = self._parameters
@@ -67,7 +66,7 @@ def replace_forward() -> Callable[[], None]:
 
 
 def _is_usual(tensors: tuple[Tensor, ...]) -> bool:
-    """Any other call is routed where torch has converted, folded or copied its operands."""
+    """Whether the operands can go straight to the dispatcher. torch converts or copies any others first."""
     return (
         needs_only_a_kernel(tensors)
         and tensors[0].dim() > 1

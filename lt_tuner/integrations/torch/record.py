@@ -1,4 +1,4 @@
-"""`lt_tuner.record`."""
+"""`lt_tuner.record`, which writes the products that a block of code runs to a shape file."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`lt_tuner.route_torch`.
+"""`lt_tuner.route_torch`, which sends torch's own products through the dispatcher.
 
 It replaces the kernels that `F.linear`, `@`, `einsum` and the rest end in. Unlike a patch of the Python
 functions, that holds on every thread and for names imported earlier, and leaves autograd and autocast alone.
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from lt_tuner.adapters.pytorch import has_kernel, never_compiled, python_native_operators
+from lt_tuner.adapters.pytorch import has_kernel, never_compiled, python_native_operators, unregister
 from lt_tuner.cuda.driver import this_thread
 from lt_tuner.dispatcher import bypass, end_of_k
 from lt_tuner.dispatcher.core import DISPATCHER
@@ -33,7 +33,7 @@ _in_place = ExitStack()
 
 
 class Switch:
-    """Routing lasts until every switch has been undone. Leaving a `with` block undoes its own."""
+    """`route_torch` lasts until every switch has been undone. Leaving a `with` block undoes its own."""
 
     def undo(self) -> None:
         with _lock:
@@ -58,12 +58,12 @@ def route_torch() -> Switch:
 
 
 class _DeclinedError(Exception):
-    """The call is torch's, with the very arguments that it came with."""
+    """The dispatcher leaves the call to torch, with the very arguments that it came with."""
 
 
 def _override() -> None:
     library, originals = torch.library.Library("aten", "IMPL"), dict[str, bypass.Kernel]()
-    _in_place.callback(library._destroy)
+    _in_place.callback(unregister, library)
     guards, shared = end_of_k.torch_has_the_fault(), python_native_operators()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -117,10 +117,10 @@ def _on_backend(kernel: bypass.Kernel, original: bypass.Kernel) -> bypass.Kernel
 
 def _kernel(translate: Translate, original: Callable[..., Any], in_place: bool) -> Callable[..., Any]:
     def kernel(keys: object, *arguments: Any, out: torch.Tensor | None = None, **keywords: Any) -> Any:
-        if request := None if this_thread.is_routing else translate(*arguments, **keywords):
+        if request := None if this_thread.is_dispatching else translate(*arguments, **keywords):
             function, options, tensors = request
             call = _declining(function), options, tensors, arguments[0] if in_place else out
-            this_thread.is_routing = True
+            this_thread.is_dispatching = True
             try:
                 if call[-1] is None:
                     return DISPATCHER.dispatch(*call)
@@ -129,7 +129,7 @@ def _kernel(translate: Translate, original: Callable[..., Any], in_place: bool) 
             except (_DeclinedError, InputError):  # torch has its own rules for an `out` that does not fit
                 pass
             finally:
-                this_thread.is_routing = False
+                this_thread.is_dispatching = False
         return original(keys, *arguments, **keywords, **({} if out is None else {"out": out}))
 
     return kernel

@@ -14,7 +14,7 @@ from typing import Any
 
 
 class _AfterTorch:
-    """Finds nothing itself, but learns when torch has been imported."""
+    """An import hook that attaches lt-tuner once torch has been imported."""
 
     def __init__(self, settings: Any) -> None:
         self._settings, self._is_finding, self._depth = settings, False, 0
@@ -49,14 +49,12 @@ class _AfterTorch:
 
     def _attach(self) -> None:
         try:
-            importlib.import_module("lt_tuner.programs.attach").attach(
-                **self._settings, complain=self._complain
-            )
+            importlib.import_module("lt_tuner.programs.attach").attach(**self._settings, warn=self._warn)
         except Exception as error:
-            self._complain(f"products under {sys.executable} are not routed: {error!r}")
+            self._warn(f"products under {sys.executable} do not reach the dispatcher: {error!r}")
 
-    def _complain(self, message: str) -> None:
-        """Not through `sys.stderr`, whose failure to flush would change the exit status."""
+    def _warn(self, message: str) -> None:
+        # Not through `sys.stderr`, whose failure to flush would change the exit status.
         if self._stderr and self._stderr == _stderr():  # else the descriptor may be a file of the program's
             with suppress(OSError):
                 os.write(2, os.fsencode(f"lt-tuner: {message}\n"))

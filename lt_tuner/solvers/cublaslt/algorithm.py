@@ -13,7 +13,7 @@ from lt_tuner.store.record import Config
 
 
 class Fields(NamedTuple):
-    """In the order of `cublasLtMatmulAlgoConfigAttributes_t`, with its defaults."""
+    """An algorithm's fields, with the order and defaults of `cublasLtMatmulAlgoConfigAttributes_t`."""
 
     id: int
     tile: int = 0
@@ -65,7 +65,7 @@ def to_config(algo: Algo, fields: Fields) -> Config:
 
 
 def first_safe(picks: Iterable[tuple[Algo, Fields]], k: int) -> Config | None:
-    """For use without the gates: one that can neither drop the end of K nor sum in 16 bits."""
+    """The first pick that is safe without the gates: it can neither drop the end of K nor sum in 16 bits."""
     for algo, fields in picks:
         if fields.split_k <= 1 or (k % fields.split_k == 0 and fields.reduction == Reduction.COMPUTE_TYPE):
             return to_config(algo, fields)

@@ -65,21 +65,17 @@ class Descriptors:
         self.library = library
         compute = _COMPUTE.get(problem.dtype, Compute.COMPUTE_32F)
         # The type of alpha and beta, to the library and to ctypes.
-        self.scalar: type[c_int32] | type[c_float]
-        scale, self.scalar = (
-            (DataType.R_32I, c_int32) if problem.dtype == "int8" else (DataType.R_32F, c_float)
-        )
+        scale = DataType.R_32I if problem.dtype == "int8" else DataType.R_32F
+        self.scalar: type[c_int32] | type[c_float] = c_int32 if problem.dtype == "int8" else c_float
         a, b, out = (_DATA_TYPES[name] for name in (problem.dtype, problem.dtype_b, problem.out_dtype))
         self.types = (compute, scale, b, a, out, out)
 
         m, n, k = problem.m, problem.n, problem.k
         strides = strides or Strides.dense(problem)
-        self.a = self._layout(
-            a, (k, m) if problem.layout[0] == "n" else (m, k), strides.a, problem.batch, strides.a_batch
-        )
-        self.b = self._layout(
-            b, (n, k) if problem.layout[1] == "n" else (k, n), strides.b, problem.batch, strides.b_batch
-        )
+        a_shape = (k, m) if problem.layout[0] == "n" else (m, k)
+        b_shape = (n, k) if problem.layout[1] == "n" else (k, n)
+        self.a = self._layout(a, a_shape, strides.a, problem.batch, strides.a_batch)
+        self.b = self._layout(b, b_shape, strides.b, problem.batch, strides.b_batch)
         self.out = self._layout(out, (n, m), strides.out, problem.batch)
 
         self.operation = create_operation(library, compute, scale)
@@ -89,7 +85,7 @@ class Descriptors:
 
     @property
     def addresses(self) -> tuple[int | None, ...]:
-        """The operation, then A, B, C and D."""
+        """The addresses of the operation's descriptor, and of the layouts of A, B, C and D."""
         return tuple(part.address for part in (self.operation, self.b, self.a, self.out, self.out))
 
     def _layout(

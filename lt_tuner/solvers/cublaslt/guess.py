@@ -27,5 +27,5 @@ def guess_us(problem: Problem, sm_count: int, tile: tuple[int, int], split_k: in
 
 
 def _soft_max(first: float, second: float) -> float:
-    """Two costs overlap, but not perfectly."""
+    """The total of two costs that overlap, but not perfectly."""
     return float((first**4 + second**4) ** 0.25)

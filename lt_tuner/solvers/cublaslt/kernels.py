@@ -44,7 +44,7 @@ class Kernels:
 
     @cached_property
     def has_clusters(self) -> bool:
-        """Hopper's own kernels need a cluster shape. Older ones refuse them all, or ignore them."""
+        """Whether the algorithm heeds a cluster shape, as Hopper's own do. Older ones refuse or ignore it."""
         sample = self.sample
         if sample is None or sample.cluster != AUTOMATIC_CLUSTER:
             return sample is not None

@@ -19,7 +19,7 @@ def make_launch(
     workspace_bytes: int,
     scalars: Scalars | None = None,
 ) -> Launch:
-    """No other launch may share the descriptors. It takes `c=`, for a C that is not the output."""
+    """A launch that owns the descriptors. It also takes `c=`, for a C that is not the output."""
     matmul, pointer = descriptors.library.unconverted_matmul, c_void_p.from_param
     context, operation, b_layout, a_layout, out_layout, _ = map(pointer, (handle, *descriptors.addresses))
     alpha, beta = scalars or (byref(descriptors.scalar(1)), byref(descriptors.scalar(0)))
@@ -41,7 +41,7 @@ def make_launch(
 
 
 def _setting_pointers(descriptors: Descriptors, launch: Launch) -> Launch:
-    """Scales and the bias are passed in the descriptor, which threads share while ctypes drops the GIL."""
+    """Wraps a launch to put the scales and bias in the descriptor, under a lock as ctypes drops the GIL."""
     set_attribute, pointer, lock = descriptors.library.unconverted_set_attribute, c_void_p(), threading.Lock()
     operation, size = c_void_p.from_param(descriptors.addresses[0]), c_size_t.from_param(sizeof(pointer))
     settings = list(enumerate(c_int.from_param(each.number) for each in descriptors.pointers))

@@ -85,7 +85,7 @@ class Product:
         return algo
 
     def workspace_bytes(self, algo: Algo) -> int | None:
-        """None if the library, or the limit on workspace, rules `algo` out for this problem."""
+        """The algorithm's workspace, or None if the library or the limit on workspace rules it out."""
         result = HeuristicResult()
         if not self._accepts("cublasLtMatmulAlgoCheck", *self._subject, byref(algo), byref(result)):
             return None
@@ -101,7 +101,7 @@ class Product:
         return self.checked(fields) is not None
 
     def launcher(self, algo: Algo, workspace_bytes: int, scalars: Scalars | None = None) -> Launch:
-        """At most one for each product, since it takes over the descriptors."""
+        """Makes the product's only launch, which takes over its descriptors."""
         return make_launch(self._handle.address, self._descriptors, algo, workspace_bytes, scalars)
 
     def _accepts(self, name: str, *arguments: object) -> bool:

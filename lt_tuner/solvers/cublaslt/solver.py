@@ -46,7 +46,7 @@ class CublasLtSolver(Solver):
 
 
 def from_fields(product: Product, config: Config) -> Config:
-    """An algorithm's bytes hold for one version of the library, and its fields for all."""
+    """Rebuilds a config from its fields, since its bytes hold for only one version of the library."""
     if (algo := product.checked(fields := Fields.of_config(config))) is None:
         raise UnsupportedError(f"cuBLASLt refuses {fields} for this problem")
     return to_config(algo, fields)

@@ -58,7 +58,7 @@ class AlgorithmSpace(Space):
 
 
 class _Family:
-    """The configs of one algorithm number."""
+    """The configs that share one cuBLASLt algorithm ID."""
 
     def __init__(self, problem: Problem, product: Product, card: Card, blank: Algo, kernels: Kernels) -> None:
         self._problem, self._product, self._card, self._kernels = problem, product, card, kernels
@@ -73,7 +73,7 @@ class _Family:
         self._clusters: dict[int, list[int]] = {}
 
     def offer(self, candidates: Iterable[Fields]) -> Configs:
-        """Those that are new, and that the library accepts."""
+        """Yields the candidates that are new, and that the library accepts."""
         for fields in candidates:
             if fields not in self._offered:
                 self._offered.add(fields)
@@ -95,9 +95,8 @@ class _Family:
             _, guess, tile, split, turn = heapq.heappop(queue)
             yield from self.offer(self._turn(tile, split, turn))
             if self._kernels.of_tile(tile) and turn + 1 < len(self._variants(tile, split)):
-                heapq.heappush(
-                    queue, (guess * (1 + _VARIANT_DELAY * (turn + 1)), guess, tile, split, turn + 1)
-                )
+                delayed = guess * (1 + _VARIANT_DELAY * (turn + 1))
+                heapq.heappush(queue, (delayed, guess, tile, split, turn + 1))
 
     def near(self, fields: Fields) -> Iterator[Fields]:
         yield from self._other_kernels(fields, fields.tile)
@@ -144,9 +143,8 @@ class _Family:
 
             def awkwardness(number: int) -> float:
                 x, y = shapes[number]
-                return round_up(down, x) * round_up(across, y) / (down * across) + 0.03 * abs(
-                    log(x * y / 2, 2)
-                )
+                waste = round_up(down, x) * round_up(across, y) / (down * across)
+                return waste + 0.03 * abs(log(x * y / 2, 2))
 
             taken = [
                 number
@@ -154,9 +152,8 @@ class _Family:
                 if x <= max(down, 2) and y <= across
                 if any(self._product.accepts(kernel._replace(cluster=number)) for kernel in kernels[:2])
             ]
-            self._clusters[tile] = list(
-                dict.fromkeys([*sorted(taken, key=awkwardness), *(k.cluster for k in kernels)])
-            )
+            ordered = [*sorted(taken, key=awkwardness), *(kernel.cluster for kernel in kernels)]
+            self._clusters[tile] = list(dict.fromkeys(ordered))
         return self._clusters[tile]
 
 

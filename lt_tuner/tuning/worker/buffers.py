@@ -24,7 +24,7 @@ def copies_to_rotate(operation: Operation, problem: Problem, cache_bytes: int) -
 
 
 def planned_bytes(operation: Operation, problem: Problem, cache_bytes: int) -> int:
-    """The operands for timing, with their copies; those for the gates; the output; and its fp32 reference."""
+    """The bytes of the timed operands and their copies, the gates' operands, the output and its reference."""
     sizes = [spec.nbytes for spec in operation.operand_specs(problem).values()]
     extra_copies = copies_to_rotate(operation, problem, cache_bytes) - 1
     output = operation.output_spec(problem)
@@ -64,7 +64,7 @@ class Buffers:
         }
 
     def launcher(self, plan: Plan, operands: Operands) -> Callable[[], object]:
-        """Each launch takes the next copy of the rotated operands, whichever plan took the last."""
+        """A launch that takes the next copy of the rotated operands, whichever plan took the last."""
         workspace = self._verifier.workspace(plan.workspace_bytes)
         sets = [operands, *({**operands, **each} for each in self._extra_copies)]
         run, out, turns, address = plan.run, self._verifier.out, self._turns, workspace.inside.data_ptr()

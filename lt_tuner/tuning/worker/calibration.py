@@ -24,7 +24,7 @@ _CLOCK = "clock"
 
 
 class Burst(NamedTuple):
-    """The samples that were taken in one place in memory, by candidate's key."""
+    """The times of each candidate, by key, in one place in memory."""
 
     times: dict[str, list[float]]
     clock_mhz: float
@@ -37,7 +37,7 @@ def bursts(
     m: int | None = None,
     effort: int = 1,
 ) -> list[Burst]:
-    """One for each of two places, the first candidate's faster one first. Empty if that cannot be timed."""
+    """A burst for each of two places in memory, the first candidate's faster first. Empty if it fails."""
     samplers = evaluator.samplers(candidates, in_two_places=True, m=m)
     if (key := candidates[0].key) not in samplers:
         return []
@@ -54,7 +54,7 @@ def bursts(
 
 
 def calibrated(evaluator: Evaluator, probe: DeviceProbe, record: Record) -> Record:
-    """By the slower place, so that a lucky one raises no alarm later."""
+    """The record with a calibration, from the slower place so that a lucky one raises no alarm later."""
     winner, problem = Candidate(record.solver, record.config), record.problem
     found = bursts(evaluator, probe, [winner], problem.m)
     if not found:
@@ -93,7 +93,7 @@ def has_drifted(stored: Record, fresh: Record) -> bool:
 
 
 def _paced(probe: DeviceProbe, sampler: Sampler) -> float:
-    """Busy for less than half of the time, a card stays below its power limit."""
+    """Takes a sample and then idles as long, which keeps the card below its power limit."""
     started = time.monotonic()
     sample = sampler()
     probe.pause(time.monotonic() - started)

@@ -1,6 +1,5 @@
-"""Is a record's plan still right, and as fast as it was? And is torch right on a problem?"""
+"""Checks that a record's plan is still right and as fast as it was, and audits torch."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from statistics import median, quantiles
 
@@ -16,9 +15,9 @@ from lt_tuner.tuning.messages import (
     CheckRequest,
     Finding,
     Job,
-    Message,
     Running,
     SearchOptions,
+    Send,
     Verdict,
     stale_kernel,
     with_advice,
@@ -29,15 +28,15 @@ from lt_tuner.tuning.worker.calibration import Burst, bursts, expected_us
 from lt_tuner.tuning.worker.device import Device
 from lt_tuner.tuning.worker.evaluate import Evaluator
 
-_ATTEMPTS_TO_CONVICT, _MOST_ATTEMPTS = 3, 5
+_ATTEMPTS_TO_FAIL, _MOST_ATTEMPTS = 3, 5
 _SHIFT_BYTES = 11 * 2**20  # torch gives a tensor of this size pages of its own
 # Beyond both, torch is no rival, and would take most of a check's time.
 _OUTCLASSED, _LONG_US = 8, 5_000
 _SMALL_BYTES = 2**28  # emptying torch's allocator takes longer than auditing such a problem
 
 
-def audit(request: Audit, device: Device, send: Callable[[Message], None]) -> Rival:
-    """torch's own operation at the exact gate."""
+def audit(request: Audit, device: Device, send: Send) -> Rival:
+    """Puts torch's own operation through the exact gate."""
     problem, operation = request.problem, device.operations[request.problem.op]
     if (needed := planned_bytes(operation, problem, 0)) > _SMALL_BYTES:
         check_fits(needed, device.reclaim())
@@ -56,7 +55,7 @@ def audit(request: Audit, device: Device, send: Callable[[Message], None]) -> Ri
         raise CudaError(f"torch failed: {first_line(error)}") from None
 
 
-def check_record(request: CheckRequest, device: Device, send: Callable[[Message], None]) -> Finding:
+def check_record(request: CheckRequest, device: Device, send: Send) -> Finding:
     record = request.record
     operation = device.operations.get(record.problem.op)
     if operation is None or (solver := operation.solver_of(record)) is None:
@@ -72,9 +71,7 @@ def check_record(request: CheckRequest, device: Device, send: Callable[[Message]
 
 
 class _RecordCheck:
-    def __init__(
-        self, request: CheckRequest, plan: Candidate, device: Device, send: Callable[[Message], None]
-    ) -> None:
+    def __init__(self, request: CheckRequest, plan: Candidate, device: Device, send: Send) -> None:
         self._record = record = request.record
         self._plan, self._device, self._limit = plan, device, 1 + request.threshold
         self._new_evaluator = lambda: Evaluator(
@@ -87,7 +84,7 @@ class _RecordCheck:
         self._rivals = [plan, *([TORCH_CANDIDATE] if is_rival and plan.solver != TORCH else [])]
 
     def run(self) -> Finding:
-        """Noise only ever adds time, so one clear pass is enough, and it takes several clear failures."""
+        """Times the plan until it clearly passes once or clearly fails several times, as noise only adds."""
         slow, findings = 0, []
         for attempt in range(_MOST_ATTEMPTS):
             outcome = self._attempt(attempt)
@@ -95,7 +92,7 @@ class _RecordCheck:
                 return replace(outcome, attempts=attempt + 1)
             slow += outcome.verdict == Verdict.SLOWER
             findings.append(outcome)
-            if slow == len(findings) == _ATTEMPTS_TO_CONVICT:
+            if slow == len(findings) == _ATTEMPTS_TO_FAIL:
                 break
         best = min(findings, key=lambda each: each.time_us or float("inf"))
         if slow == len(findings):
@@ -104,25 +101,25 @@ class _RecordCheck:
         return replace(best, verdict=Verdict.INCONCLUSIVE, detail=detail, attempts=len(findings))
 
     def _attempt(self, attempt: int) -> Finding:
-        """Each has its operands elsewhere, since some plans' times depend on that."""
+        """Checks once, with the operands in a new place, since some plans' times depend on that."""
         self._device.reclaim()
         shift = torch.empty(attempt * _SHIFT_BYTES, dtype=torch.uint8, device=self._device.torch_device)
         evaluator = self._new_evaluator()
         for candidate in self._rivals:
             evaluator.screen(candidate)
-        if fault := self._inexact(evaluator) or (None if attempt else self._fails_later_gates(evaluator)):
+        if fault := self._fails_exact_gate(evaluator) or (
+            None if attempt else self._fails_later_gates(evaluator)
+        ):
             return fault
         timed = [each for each in self._rivals if evaluator.is_timed(each)]
         found = bursts(evaluator, self._device.probe, timed, effort=1 + attempt // 2)
         del shift
         return self._judge(found[0]) if found else Finding(Verdict.INCONCLUSIVE, "the plan cannot be timed")
 
-    def _inexact(self, evaluator: Evaluator) -> Finding | None:
+    def _fails_exact_gate(self, evaluator: Evaluator) -> Finding | None:
         if rejection := evaluator.known[self._plan.key].rejection:
             # The dispatcher puts a rebuilt plan through this gate too, and so never replays it.
-            return (
-                replace(_wrong(rejection), verdict=Verdict.STALE) if self._is_rebuilt else _wrong(rejection)
-            )
+            return replace(_wrong(rejection), verdict=Verdict.STALE if self._is_rebuilt else Verdict.WRONG)
         rival = evaluator.known.get(TORCH_CANDIDATE.key)
         if rival and summary.verdict(rival.rejection) == "wrong":
             return Finding(Verdict.WRONG, f"torch, to which some calls fall back, is now {rival.rejection}")
@@ -161,9 +158,8 @@ class _RecordCheck:
         if high <= self._limit:
             return finding
         detail = f"{middle - 1:.0%} slower than {'recorded' if allowed == expected else 'torch'}"
-        return replace(
-            finding, verdict=Verdict.SLOWER if low > self._limit else Verdict.INCONCLUSIVE, detail=detail
-        )
+        verdict = Verdict.SLOWER if low > self._limit else Verdict.INCONCLUSIVE
+        return replace(finding, verdict=verdict, detail=detail)
 
 
 def _wrong(rejection: Rejection, where: str = "") -> Finding:

@@ -36,7 +36,7 @@ class Device:
         return None
 
     def peak_bytes(self) -> int:
-        """The most that was allocated since `reclaim`, beyond what torch itself keeps."""
+        """The most memory allocated since `reclaim`, beyond what torch itself keeps."""
         return 0
 
 

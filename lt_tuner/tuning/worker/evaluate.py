@@ -6,7 +6,7 @@ from bisect import insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import cycle, groupby
+from itertools import cycle, groupby, islice
 from math import ceil
 from operator import itemgetter
 from statistics import median
@@ -21,7 +21,7 @@ from lt_tuner.ops.verify import Verifier
 from lt_tuner.problems.problem import ceil_div, round_up
 from lt_tuner.solvers.base import Operands, Plan
 from lt_tuner.store.record import TORCH, Reason, Rejection
-from lt_tuner.tuning.messages import TORCH_CANDIDATE, Anchor, Candidate, Job, Message, Running, Trial
+from lt_tuner.tuning.messages import TORCH_CANDIDATE, Anchor, Candidate, Job, Running, Send, Trial
 from lt_tuner.tuning.worker.buffers import Buffers, check_fits, planned_bytes
 from lt_tuner.tuning.worker.device import Device
 from lt_tuner.tuning.worker.host_time import host_us
@@ -45,18 +45,13 @@ Result = TypeVar("Result")
 
 
 class Evaluator:
-    """Where an `m` is given, a plan is built for that M, and takes so many of the operands' first rows."""
+    """Verifies and times candidates. Given an `m`, a plan is built for that M and takes the first rows."""
 
-    def __init__(
-        self, job: Job, device: Device, send: Callable[[Message], None], after_kernel: bool = True
-    ) -> None:
+    def __init__(self, job: Job, device: Device, send: Send, after_kernel: bool = True) -> None:
         self._job, self._device, self._send = job, device, send
         self._new_sampler = device.timer.sampler_after_kernel if after_kernel else device.timer.sampler
-        self.problem, self.operation, self.device = (
-            job.point,
-            device.operations[job.problem.op],
-            device.torch_device,
-        )
+        self.problem, self.device = job.point, device.torch_device
+        self.operation = device.operations[job.problem.op]
         check_fits(planned_bytes(self.operation, self.problem, device.cache_bytes), device.reclaim())
         self._verifier = Verifier(self.problem, self.operation, self.device)
         self._buffers = Buffers(self._verifier, device.cache_bytes)
@@ -80,7 +75,7 @@ class Evaluator:
 
     @property
     def torch_would_do(self) -> bool:
-        """Which algorithm torch picks at each M is not ours to fix, so it is never batch-invariant."""
+        """Whether torch is a valid answer. It is never batch-invariant, since it picks an algorithm by M."""
         return self.is_timed(TORCH_CANDIDATE) and not self._job.problem.batch_invariant
 
     def stands(self, candidate: Candidate) -> bool:
@@ -88,20 +83,15 @@ class Evaluator:
         return trial is not None and trial.rejection is None
 
     def is_timed(self, candidate: Candidate) -> bool:
-        """Whether it passed the exact gate and still runs, even if a later gate rejected it."""
+        """Whether the candidate passed the exact gate and still runs, even if a later gate rejected it."""
         trial = self.known.get(candidate.key)
         return trial is not None and trial.time_us is not None
 
     def leaders(self, count: int) -> list[Trial]:
-        """The fastest that stand, torch aside."""
-        leaders = []
-        for _, key in self._ranked:
-            trial = self.known[key]
-            if trial.rejection is None and trial.candidate.solver != TORCH:
-                leaders.append(trial)
-                if len(leaders) == count:
-                    break
-        return leaders
+        """The fastest candidates that no gate has rejected, other than torch."""
+        trials = (self.known[key] for _, key in self._ranked)
+        standing = (trial for trial in trials if trial.rejection is None and trial.candidate.solver != TORCH)
+        return list(islice(standing, count))
 
     def plan(self, candidate: Candidate, m: int | None = None) -> Plan:
         if (key := (candidate.key, m or self.problem.m)) not in self._plans:
@@ -113,7 +103,7 @@ class Evaluator:
         return self._plans[key]
 
     def _on_first_rows(self, candidate: Candidate, m: int | None, only_timed: bool = False) -> Plan:
-        """A plan that is given the whole tensors. For timing, scales may be out of place."""
+        """The plan for `m` rows, made to take the whole tensors. For timing, scales may be out of place."""
         plan = self.plan(candidate, m)
         if m is None or m == self.problem.m or (plan.launch and only_timed):
             return plan
@@ -141,7 +131,7 @@ class Evaluator:
         return result
 
     def screen(self, candidate: Candidate) -> Trial:
-        """The exact gate, and then a cheap timing."""
+        """Puts the candidate through the exact gate, and then times it cheaply."""
         if candidate.key not in self.known:
             self._verifier.load(self._verifier.gates[0])
             result = self.watched(candidate, partial(self._gate_and_time, candidate))
@@ -154,34 +144,35 @@ class Evaluator:
         return self.known[candidate.key]
 
     def require(self, anchor: Anchor | None) -> None:
-        """From now on, only what gives the anchor's bits passes, or with no anchor, torch's."""
-        self._bits = self._torchs_bits
+        """Rejects from now on any plan that lacks the anchor's bits, or with no anchor, torch's."""
+        self._bits = self._torch_bits
         if anchor:
             plan, others = self.plan(anchor.candidate, anchor.m), self._verifier.among_other_rows
             self._bits = lambda operands, m: others(operands, plan, anchor.m)[:, :m]
         self._wanted_output = self._bits(self._buffers.operands, self.problem.m)
 
     def exact_gate(self, cases: Iterable[Case]) -> Iterator[tuple[Case, Rejection]]:
-        return self._sift(list(cases), self._gate(self._verifier.gates[0]))
+        return self._remove_failures(list(cases), self._gate(self._verifier.gates[0]))
 
     def later_gates(
         self, cases: Iterable[Case], in_any_place: bool = False
     ) -> Iterator[tuple[Case, Rejection]]:
-        """All that a finalist must pass besides. A case is yielded at the first that it fails."""
+        """Runs the gates after the exact one, and yields each case that fails with its first rejection."""
         standing = list(cases)
         for gate in self._verifier.gates[1:] if standing else ():
-            yield from self._sift(standing, self._gate(gate))
-        yield from self._sift(
-            standing, partial(self._verifier.check_repeats, operands=self._buffers.operands)
-        )
+            yield from self._remove_failures(standing, self._gate(gate))
+        repeats = partial(self._verifier.check_repeats, operands=self._buffers.operands)
+        yield from self._remove_failures(standing, repeats)
         standing = [case for case in standing if case[0].solver != TORCH]
         if in_any_place:
-            yield from self._sift(standing, self._check_places)
+            yield from self._remove_failures(standing, self._check_places)
         if self._bits:
-            yield from ((case, Rejection(Reason.DIFFERS)) for case in self._unlike(self._bits, standing))
+            yield from (
+                (case, Rejection(Reason.DIFFERS)) for case in self._with_other_bits(self._bits, standing)
+            )
 
     def promote(self, candidates: Iterable[Candidate]) -> None:
-        """Puts those that stand through the later gates."""
+        """Puts the candidates that are not yet rejected through the later gates."""
         fresh = {
             each.key: each for each in candidates if each.key not in self._promoted and self.stands(each)
         }
@@ -192,7 +183,7 @@ class Evaluator:
         self._promoted.update(fresh)
 
     def matches_torch(self, candidate: Candidate) -> bool:
-        return not self._unlike(self._torchs_bits, [(candidate, self.problem.m)])
+        return not self._with_other_bits(self._torch_bits, [(candidate, self.problem.m)])
 
     def finalists(self, count: int, deadline: float) -> list[Trial]:
         """Up to `count` leaders that passed every gate. Past the deadline, any answer is enough."""
@@ -217,9 +208,8 @@ class Evaluator:
             places.append(self._verifier.operands)
         rivals = {candidate.key: candidate for candidate in candidates}
         # A sampler keeps its workspace alive, so the workspace must not grow between them.
-        self._verifier.workspace(
-            max((self.plan(each, m).workspace_bytes for each in rivals.values()), default=0)
-        )
+        sizes = (self.plan(each, m).workspace_bytes for each in rivals.values())
+        self._verifier.workspace(max(sizes, default=0))
         samplers: dict[str, Sampler] = {}
         for key, candidate in rivals.items():
             capture = partial(self._sampler, places, self._screened_us(candidate))
@@ -233,7 +223,7 @@ class Evaluator:
     def host_costs(
         self, candidates: Sequence[Candidate], deadline: float, m: int | None = None
     ) -> dict[str, float]:
-        """By solver."""
+        """The host's microseconds for a call to each candidate, by solver."""
         plans = {each.solver: self.plan(each, m) for each in candidates}
         slowest_us = max(self._ranked[0][0], *map(self._screened_us, candidates))
         problem = self.problem.at(m or self.problem.m)
@@ -279,10 +269,10 @@ class Evaluator:
         self._verifier.load(gate)  # now, so that no candidate is blamed for it
         return partial(self._verifier.check, gate=gate)
 
-    def _sift(
+    def _remove_failures(
         self, cases: list[Case], check: Callable[[Plan], Rejection | None]
     ) -> Iterator[tuple[Case, Rejection]]:
-        """Removes those that fail."""
+        """Removes the cases that fail the check, and yields each with its rejection."""
         tested, cases[:] = cases[:], []
         for case in tested:
             if rejection := self.watched(case[0], check, case[1]):
@@ -296,11 +286,11 @@ class Evaluator:
             return None
         return Rejection(Reason.DIFFERS, "a row's bits depend on its place")
 
-    def _torchs_bits(self, operands: Operands, m: int) -> torch.Tensor:
+    def _torch_bits(self, operands: Operands, m: int) -> torch.Tensor:
         return self._verifier.run(self._on_first_rows(TORCH_CANDIDATE, m), operands)[:, :m].clone()
 
-    def _unlike(self, bits: Bits, cases: Sequence[Case]) -> list[Case]:
-        """Those that give other bits on fresh data."""
+    def _with_other_bits(self, bits: Bits, cases: Sequence[Case]) -> list[Case]:
+        """The cases that do not give these bits on fresh data."""
         verifier, alike, others = self._verifier, list(cases), list[Case]()
         fewest = min((m for _, m in cases), default=1) * verifier.out.numel() // self.problem.m
         for _ in range(min(_MOST_DRAWS, ceil_div(_OUTPUTS_TO_MATCH, fewest))):
@@ -309,9 +299,8 @@ class Evaluator:
             verifier.draw(verifier.gates[-1])
             tested, alike = alike, []
             for m, group in groupby(tested, itemgetter(1)):
-                gives = partial(
-                    verifier.gives, operands=verifier.operands, expected=bits(verifier.operands, m)
-                )
+                expected = bits(verifier.operands, m)
+                gives = partial(verifier.gives, operands=verifier.operands, expected=expected)
                 for case in group:
                     (alike if self.watched(case[0], gives, m) is True else others).append(case)
         return others
@@ -322,5 +311,5 @@ class Evaluator:
 
 
 def _launches_to_screen(time_us: float) -> int:
-    """Two where that is affordable, since kernels differ in how much of their start the last one hides."""
+    """The launches in a screening sample: two or more if cheap, since one may hide the next one's start."""
     return min(_MOST_SCREEN_LAUNCHES, max(ceil(_SCREEN_US / time_us), 2 if time_us < _SAMPLE_US else 1))

@@ -42,9 +42,8 @@ class Explorer:
     def run_until(self, deadline: float) -> None:
         while not self.exhausted and time.monotonic() < deadline:
             family, around = self._next_family(), self._next_leader()
-            if around and (
-                not family or self._refining_s < _REFINING_SHARE * (self._refining_s + self._walking_s)
-            ):
+            refining_is_due = self._refining_s < _REFINING_SHARE * (self._refining_s + self._walking_s)
+            if around and (refining_is_due or not family):
                 self._refining_s += self._step(around)
             elif family:
                 self._walking_s += self._step(family)
@@ -58,9 +57,8 @@ class Explorer:
         except StopIteration:
             stream.finished = True
         else:
-            if config is not None and (
-                time_us := self._evaluator.screen(Candidate(stream.solver, config)).time_us
-            ):
+            trial = None if config is None else self._evaluator.screen(Candidate(stream.solver, config))
+            if trial and (time_us := trial.time_us):
                 stream.best_us = min(time_us, stream.best_us or time_us)
                 stream.spent_s = max(stream.spent_s, time_us * 1e-6, _LEAST_STEP_S)
         seconds = time.monotonic() - started

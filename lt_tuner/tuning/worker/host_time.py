@@ -30,14 +30,13 @@ def host_us(
     gpu_us: float,
     deadline: float,
 ) -> dict[str, float]:
-    """Microseconds a call for each solver's plan, less the dispatcher's lookup, which all pay alike."""
+    """Microseconds for a call to each solver's plan, less the dispatcher's lookup, which all pay alike."""
     operation, count = device.operations[problem.op], min(_MOST_CALLS, ceil(_BURST_US / gpu_us))
     function, options, tensors = operation.example(problem, operands)
     samplers = {}
     with pytorch.tf32(problem.dtype == "tf32"):
-        context = CallContext(
-            function.describe(tensors, *options), device.torch_device, Counts(), strict=False
-        )
+        call = function.describe(tensors, *options)
+        context = CallContext(call, device.torch_device, Counts(), strict=False)
         for solver, plan in plans.items():
             route = (
                 context.miss(Miss.NO_RECORD)
@@ -46,7 +45,5 @@ def host_us(
             )
             run = route.fast_path(tensors, lambda *_: True).run
             samplers[solver] = partial(device.timer.host_us, partial(run, *tensors), count)
-        return {
-            solver: rounded(median(times))
-            for solver, times in race.race(samplers, *_ROUNDS, deadline).items()
-        }
+        times = race.race(samplers, *_ROUNDS, deadline)
+    return {solver: rounded(median(each)) for solver, each in times.items()}

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
@@ -16,9 +15,9 @@ from lt_tuner.tuning.messages import (
     Failed,
     Faulted,
     FreshnessQuery,
-    Message,
     Ready,
     Request,
+    Send,
 )
 from lt_tuner.tuning.worker.check import audit, check_record
 from lt_tuner.tuning.worker.device import Device, DeviceLostError
@@ -42,7 +41,7 @@ def main(descriptor: str, device_class: str, index: str) -> None:
             connection.send(answer(connection.recv(), device, connection.send))
 
 
-def answer(request: Request, device: Device, send: Callable[[Message], None]) -> Answer:
+def answer(request: Request, device: Device, send: Send) -> Answer:
     try:
         if isinstance(request, FreshnessQuery):
             return answer_query(request, device)
@@ -61,6 +60,6 @@ def answer(request: Request, device: Device, send: Callable[[Message], None]) ->
 
 
 def _exit_with_parent() -> None:
-    """The parent holds our standard input open, so this returns only when it has gone."""
+    """Exits once the parent, which holds this process's standard input open, has gone."""
     os.read(0, 1)
     os._exit(1)

@@ -36,20 +36,17 @@ def tune_range(
 
 
 def _untuned_picks(evaluator: Evaluator, problem: Problem) -> Iterator[Candidate]:
-    """What would run at a lower M with no record, so that a range is not the slower choice there."""
+    """The candidates that would run untuned at a lower M, which the range must not be slower than."""
     rows = problem.rows
     for name, solver in evaluator.operation.solvers_for(evaluator.problem).items():
         with suppress(UnsupportedError):
             if config := solver.default(problem.at(rows[0]), evaluator.device):
                 yield Candidate(name, config)
             # Where torch may not run, the heuristic's picks stand in for it.
-            for m in (
-                (rows[0], rows[len(rows) // 2])
-                if solver.has_heuristic and not evaluator.torch_competes
-                else ()
-            ):
-                picks = solver.space(problem.at(m), evaluator.device).first_picks()
-                yield from (Candidate(name, pick) for pick in picks[:1])
+            if solver.has_heuristic and not evaluator.torch_competes:
+                for m in (rows[0], rows[len(rows) // 2]):
+                    picks = solver.space(problem.at(m), evaluator.device).first_picks()
+                    yield from (Candidate(name, pick) for pick in picks[:1])
 
 
 class _RangeSearch:
@@ -87,9 +84,8 @@ class _RangeSearch:
         # torch takes block scales at every fourth M, and would cut the range into as many intervals.
         refusals = [self._rejections.get((TORCH_CANDIDATE.key, m)) for m in self._problem.rows]
         if refusal := next((each for each in refusals if each and each.reason == Reason.FAILED), None):
-            self._rejections = {
-                (TORCH_CANDIDATE.key, m): refusal for m in self._problem.rows
-            } | self._rejections
+            for m in self._problem.rows:
+                self._rejections.setdefault((TORCH_CANDIDATE.key, m), refusal)
         self._inexact = set(self._rejections)
         self._reject(self._evaluator.later_gates(self._standing()))
 

@@ -1,7 +1,6 @@
 """One problem's search, from its first candidates to the last race."""
 
 import time
-from collections.abc import Callable
 from statistics import median
 
 from lt_tuner.errors import LtTunerError, UnsupportedError
@@ -15,7 +14,7 @@ from lt_tuner.tuning.messages import (
     Done,
     FreshnessQuery,
     Job,
-    Message,
+    Send,
     Trial,
 )
 from lt_tuner.tuning.worker import race, summary
@@ -41,12 +40,12 @@ _LAST_RACE_ROUNDS = (9, 101)
 Times = dict[str, list[float]]
 
 
-def run_job(job: Job, device: Device, send: Callable[[Message], None]) -> Done:
-    """Raises an LtTunerError that says why, if the problem cannot be tuned."""
+def run_job(job: Job, device: Device, send: Send) -> Done:
+    """Searches the job's problem, or raises an LtTunerError that says why it cannot be tuned."""
     # Now, while the memory that they take is free.
     device.probe.read_gb_s()
     device.probe.tflop_s(device.operations[job.problem.op].arithmetic(job.point))
-    return _Search(job, device, send, time.monotonic() - job.spent_s, _versions(job.point, device)).run()
+    return _Search(job, device, send).run()
 
 
 def answer_query(query: FreshnessQuery, device: Device) -> Done:
@@ -60,23 +59,16 @@ def answer_query(query: FreshnessQuery, device: Device) -> Done:
 
 
 def _versions(problem: Problem, device: Device) -> dict[str, str]:
-    return {
-        name: solver.version for name, solver in device.operations[problem.op].solvers_for(problem).items()
-    }
+    solvers = device.operations[problem.op].solvers_for(problem)
+    return {name: solver.version for name, solver in solvers.items()}
 
 
 class _Search:
-    def __init__(
-        self,
-        job: Job,
-        device: Device,
-        send: Callable[[Message], None],
-        started: float,
-        versions: dict[str, str],
-    ) -> None:
-        self._job, self._device, self._started, self._versions = job, device, started, versions
+    def __init__(self, job: Job, device: Device, send: Send) -> None:
+        self._job, self._device, self._started = job, device, time.monotonic() - job.spent_s
+        self._versions = _versions(job.point, device)
         self._operation = device.operations[job.problem.op]
-        self._deadline = started + job.options.budget_s
+        self._deadline = self._started + job.options.budget_s
         self._evaluator = Evaluator(job, device, send)
         self._spaces: dict[str, Space] = {}
         self._refusals: dict[str, str] = {}
@@ -89,23 +81,22 @@ class _Search:
         current = stored is not None and self._operation.solver_of(stored)
         self._incumbent = Candidate(stored.solver, stored.config) if stored and current else None
         self._heuristic: Candidate | None = None
-        self._previous_winners = list(map(self._rebuilt, job.older))
-        self._previous = next(
-            (each.candidate for each in self._previous_winners[:1] if not each.rejection), None
-        )
+        self._previous_winners = list(map(self._carried_over, job.older))
+        nearest = self._previous_winners[:1]
+        self._previous = next((each.candidate for each in nearest if not each.rejection), None)
 
     def run(self) -> Done:
         promotion_s = self._try_first_candidates()
         # The finals need two more passes through the gates, besides their races.
         finals_s = min(_FINALS_SHARE * self._job.options.budget_s, _MOST_FINALS_S) + 2 * promotion_s
         exhausted = self._explore(self._deadline - finals_s, promotion_s)
-        leaders = self._heats(self._share_of_rest(0.6))
+        leaders = self._heats(self._deadline_at_share(0.6))
         challenger = next(iter(leaders), None)
         times = self._last_race(challenger)
         winner = self._winner(challenger, times)
         record = self._record(winner, times, exhausted)
         if self._job.problem.first_m:
-            return self._cover(record, winner, leaders, times)
+            return self._tune_range(record, winner, leaders, times)
         stored, (record,) = self._job.stored, self._finished([record])
         if (
             stored
@@ -114,9 +105,9 @@ class _Search:
             and summary.meets(stored, self._job.options, self._versions)
         ):
             return Done((stored,), "kept")
-        return Done((record,), "tuned", change=self._change(winner, times))
+        return Done((record,), "tuned", change=self._describe_old_winner(winner, times))
 
-    def _cover(self, record: Record, winner: Candidate, leaders: list[Candidate], times: Times) -> Done:
+    def _tune_range(self, record: Record, winner: Candidate, leaders: list[Candidate], times: Times) -> Done:
         job, anchor, cost = self._job, self._job.anchor, None
         if job.problem.batch_invariant:
             anchor = anchor or Anchor(winner, job.problem.m)
@@ -125,7 +116,7 @@ class _Search:
         return Done(self._finished(tune_range(self._evaluator, job, record, leaders, cost)), "tuned", anchor)
 
     def _finished(self, records: list[Record]) -> tuple[Record, ...]:
-        """Calibrated, and with all that the search has cost."""
+        """The records with their calibrations, and with the search's time and memory."""
         records = [calibrated(self._evaluator, self._device.probe, each) for each in records]
         spent = {
             "seconds": round(time.monotonic() - self._started, 2),
@@ -136,12 +127,12 @@ class _Search:
         )
 
     def _try_first_candidates(self) -> float:
-        """Returns how long a pass through the finalists' gates takes."""
+        """Tries torch, earlier winners and first picks. Returns the seconds that their later gates took."""
         evaluator = self._evaluator
         evaluator.screen(TORCH_CANDIDATE)
         if self._job.options.match_torch:
             if not evaluator.is_timed(TORCH_CANDIDATE):
-                raise UnsupportedError(f"no correct plan can match torch, which is {self._torch_trouble()}")
+                raise UnsupportedError(f"no correct plan can match torch, which is {self._torch_failure()}")
             evaluator.require(None)
         first = [self._incumbent] if self._incumbent else []
         first += [each.candidate for each in self._previous_winners if not each.rejection]
@@ -166,7 +157,7 @@ class _Search:
         return time.monotonic() - started
 
     def _explore(self, deadline: float, promotion_s: float) -> bool:
-        """Returns whether every config was tried."""
+        """Tries configs until the deadline, and returns whether it tried them all."""
         if not self._job.explore:
             return False
         explorer = Explorer(self._evaluator, self._spaces)
@@ -186,7 +177,7 @@ class _Search:
 
     def _heats(self, deadline: float) -> list[Candidate]:
         """The fastest finalists in order, by races that narrow the field."""
-        finalists = self._evaluator.finalists(_FINALISTS, self._share_of_rest(0.3))
+        finalists = self._evaluator.finalists(_FINALISTS, self._deadline_at_share(0.3))
         cutoff = _FINALIST_LAG * min((trial.time_us or 0 for trial in finalists), default=0)
         samplers = self._evaluator.samplers(
             trial.candidate for trial in finalists if (trial.time_us or 0) <= cutoff
@@ -201,21 +192,21 @@ class _Search:
         return [self._evaluator.known[key].candidate for key in order]
 
     def _last_race(self, challenger: Candidate | None) -> Times:
-        """The best of thousands may owe its lead to where the operands happened to lie, so they move."""
+        """Races the rivals in two places in memory, since the best of thousands may owe its lead to one."""
         rivals = [TORCH_CANDIDATE, challenger, self._incumbent, self._heuristic, self._fastest_variant()]
         rivals.append(self._previous)
         timed = [each for each in rivals if each and self._evaluator.is_timed(each)]
         samplers = self._evaluator.samplers(timed, in_two_places=True)
-        return race.race(samplers, *_LAST_RACE_ROUNDS, self._share_of_rest(0.6))
+        return race.race(samplers, *_LAST_RACE_ROUNDS, self._deadline_at_share(0.6))
 
     def _fastest_variant(self) -> Candidate | None:
-        """The fastest that only batch invariance rules out."""
+        """The fastest candidate that only batch invariance rules out."""
         trials = self._evaluator.known.values() if self._job.problem.batch_invariant else ()
         others = [t for t in trials if t.time_us and t.rejection and t.rejection.reason == Reason.DIFFERS]
         return min(others, key=lambda trial: trial.time_us or 0).candidate if others else None
 
     def _winner(self, challenger: Candidate | None, times: Times) -> Candidate:
-        """The stored winner holds its place, or else torch does, until something surely beats it."""
+        """The stored winner, or else torch, unless another candidate surely beats it."""
         holder: Candidate | None = None
         torch_competes = self._evaluator.torch_competes or (self._evaluator.torch_would_do and not challenger)
         for candidate in (self._incumbent, TORCH_CANDIDATE, self._previous, challenger):
@@ -239,13 +230,13 @@ class _Search:
             raise UnsupportedError("no plan gives a row the same bits at every M and in every place")
         rejected = [f"all {len(self._evaluator.known)} candidates were rejected"]
         causes = rejected if len(self._spaces) > 1 or not self._refusals else self._refusals.values()
-        raise UnsupportedError(f"{'; '.join(causes)}; torch is {self._torch_trouble()}")
+        raise UnsupportedError(f"{'; '.join(causes)}; torch is {self._torch_failure()}")
 
     def _record(self, winner: Candidate, times: Times, exhausted: bool) -> Record:
         evaluator, problem = self._evaluator, self._job.point
         raced = evaluator.is_timed(TORCH_CANDIDATE)
         host_us = evaluator.host_costs(
-            [winner, TORCH_CANDIDATE] if raced else [winner], self._share_of_rest(0.3)
+            [winner, TORCH_CANDIDATE] if raced else [winner], self._deadline_at_share(0.3)
         )
         return Record(
             problem=problem,
@@ -268,28 +259,21 @@ class _Search:
         )
 
     def _matches_torch(self, winner: Candidate) -> bool:
-        return (
-            self._job.options.match_torch
-            or winner == TORCH_CANDIDATE
-            or self._evaluator.matches_torch(winner)
-        )
+        is_certain = self._job.options.match_torch or winner == TORCH_CANDIDATE
+        return is_certain or self._evaluator.matches_torch(winner)
 
-    def _rebuilt(self, old: Candidate) -> Trial:
-        """An earlier winner for this library, or why there is none."""
+    def _carried_over(self, old: Candidate) -> Trial:
+        """An earlier winner carried over to this library, or the reason that it cannot be."""
         try:
             if old.solver not in self._versions:
                 raise UnsupportedError(f"there is no {old.solver} solver for it")
             solver = self._operation.solvers[old.solver]
-            return Trial(
-                Candidate(
-                    old.solver, solver.carried_over(self._job.point, old.config, self._evaluator.device)
-                )
-            )
+            config = solver.carried_over(self._job.point, old.config, self._evaluator.device)
+            return Trial(Candidate(old.solver, config))
         except LtTunerError as error:
             return Trial(old, rejection=Rejection(Reason.FAILED, str(error)))
 
-    def _change(self, winner: Candidate, times: Times) -> str:
-        """What has become of the nearest earlier winner."""
+    def _describe_old_winner(self, winner: Candidate, times: Times) -> str:
         if not self._previous_winners:
             return ""
         if gone := (old := self._previous_winners[0]).rejection:
@@ -310,11 +294,11 @@ class _Search:
         time_us = median(times[candidate.key]) if self._evaluator.is_timed(candidate) else None
         return summary.rival(self._evaluator.known[candidate.key].rejection, time_us, host_us)
 
-    def _torch_trouble(self) -> str:
+    def _torch_failure(self) -> str:
         rejection = self._evaluator.known[TORCH_CANDIDATE.key].rejection
         assert rejection is not None
         return f"{summary.verdict(rejection)} here ({rejection.detail or rejection.reason})"
 
-    def _share_of_rest(self, share: float) -> float:
+    def _deadline_at_share(self, share: float) -> float:
         now = time.monotonic()
         return now + share * (self._deadline - now)

@@ -31,7 +31,7 @@ def rival(rejection: Rejection | None, time_us: float | None, host_us: float | N
 
 
 def effort(job: Job, versions: Mapping[str, str], exhausted: bool) -> Effort:
-    """Its time and memory are filled in when the search ends."""
+    """The search's effort, less its time and memory, which are filled in when it ends."""
     trials = job.trials.values()
     times = sorted(trial.time_us for trial in trials if trial.time_us)
     return Effort(
@@ -60,7 +60,7 @@ def meets(record: Record, options: SearchOptions, versions: Mapping[str, str]) -
 
 
 def same_decision(old: Record, new: Record) -> bool:
-    """On the same source, too."""
+    """Whether both records have the same plan, from the same source, and the same verdict on torch."""
     decision = attrgetter("solver", "solver_version", "config", "torch.verdict")
     return decision(old) == decision(new)
 
@@ -70,5 +70,5 @@ def _revisions(versions: Mapping[str, str]) -> dict[str, str]:
 
 
 def rounded(value: float) -> float:
-    """To four digits, which is more than the noise leaves."""
+    # Four digits are more than the noise leaves.
     return float(f"{value:.4g}")

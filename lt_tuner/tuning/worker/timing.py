@@ -18,16 +18,16 @@ _LEAST_SHARE = 0.05  # of a sample that is the launch's, whatever noise says
 
 
 class Timer(Protocol):
-    """All times are microseconds for one launch."""
+    """Measures launches, in microseconds for each."""
 
     def screen(self, launch: Launch, count: int) -> float:
         """One cheap sample of `count` launches."""
 
     def sampler(self, launch: Launch, count: int) -> Sampler:
-        """Costs more to make, and then gives precise samples."""
+        """A sampler of `count` launches, which costs more to make than `screen` and is more precise."""
 
     def sampler_after_kernel(self, launch: Launch, count: int) -> Sampler:
-        """What a launch adds after an ordinary kernel. Back to back, launches with PDL overlap each other."""
+        """A sampler of what a launch adds after an ordinary kernel. Back to back, PDL launches overlap."""
 
     def host_us(self, launch: Launch, count: int) -> float:
         """One sample of the host's time, over `count` launches."""
@@ -84,7 +84,7 @@ class GpuTimer:
         return seconds * 1e6 / count
 
     def _behind_spin(self, enqueue: Launch, spin_us: int) -> float:
-        """Holds the GPU while the host runs ahead, and tries again with a longer hold if it did not."""
+        """Times `enqueue` while a spin lets the host run ahead, with a longer spin if that was too short."""
         for hold_us in (spin_us, 3 * spin_us, 10 * spin_us):
             pytorch.spin(hold_us * _CYCLES_PER_US)
             self._start.record(self._stream)

@@ -1,0 +1,51 @@
+"""The private names of Dynamo, AOTAutograd and fx. Importing them takes seconds."""
+
+from typing import Any
+
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import TensorVariable, UserFunctionVariable
+from torch._functorch.aot_autograd import aot_function
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import (
+    StrictMinMaxConstraint,
+    guard_or_false,
+    statically_known_true,
+    sym_eq,
+)
+
+__all__ = [
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "InstructionTranslatorBase",
+    "OpOverload",
+    "TensorVariable",
+    "UserFunctionVariable",
+    "aot_function",
+    "statically_known_true",
+]
+
+
+def current_backend() -> str | None:
+    """The name of the backend for which Dynamo is tracing."""
+    return getattr(InstructionTranslator.current_tx().output.compiler_fn, "compiler_name", None)
+
+
+def traced_value(number: Any) -> Any:
+    """The value that a symbolic number had during tracing, or None if it depends on data."""
+    return number if isinstance(number, int) else number.node.hint
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Whether two sizes or shapes are equal for every input that the graph may meet."""
+    return statically_known_true(sym_eq(first, second))
+
+
+def at_most(size: Any, limit: int) -> bool:
+    """Whether `size <= limit`. Adds a guard, unless that might narrow a range given to `mark_dynamic`."""
+    inputs = None if isinstance(size, int) else size.node.shape_env.tracked_fakes
+    ranges = (
+        each for fake in inputs or () for each in getattr(fake.symbolic_context, "constraint_sizes", ())
+    )
+    is_promised = any(isinstance(each, StrictMinMaxConstraint) for each in ranges)
+    return (statically_known_true if is_promised else guard_or_false)(size <= limit)
