@@ -167,17 +167,17 @@ def test_under_autocast(compiled):
         check(compiled(function), function, inputs(3, torch.float32, "cpu"), p)
 
 
-def test_what_needs_gradients_goes_to_inductor_as_it_is(monkeypatch, capsys):
-    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda self, module, given: module)
+def test_what_needs_gradients_goes_to_inductor_unfused(compiled, monkeypatch, capsys):
     (x, r), p = inputs(3, HALF, "cpu"), parameters(HALF, "cpu")
     monkeypatch.setattr(plans, "_warned", set())
-    with pytest.warns(lt_tuner.LtTunerWarning, match=r"needs gradients.*torch\.no_grad") as caught:
-        result, _ = (
-            torch.compile(each, backend="lt_tuner")(x.requires_grad_(), r, p)
-            for each in (EVERYTHING, PATTERNS["siblings"].function)
-        )
-    found, expected = (torch.autograd.grad(each.sum(), x) for each in (result, EVERYTHING(x, r, p)))
-    assert torch.equal(*found, *expected)
+    with torch.enable_grad():
+        with pytest.warns(lt_tuner.LtTunerWarning, match=r"needs gradients.*torch\.no_grad") as caught:
+            result, _ = (
+                compiled(each)(x.requires_grad_(), r, p)
+                for each in (EVERYTHING, PATTERNS["siblings"].function)
+            )
+        found, expected = (torch.autograd.grad(each.sum(), x) for each in (result, EVERYTHING(x, r, p)))
+    assert_near(*found, *expected)
     assert (shown(capsys), counters["stats"]["unique_graphs"]) == ({}, 2)
     assert [each.category for each in caught].count(lt_tuner.LtTunerWarning) == 1
 
