@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 
 from lt_tuner.adapters import pytorch
+from lt_tuner.adapters.pytorch import FORWARD_AD, LEVEL
 from lt_tuner.cuda.driver import make_blas_handle, this_thread
 from lt_tuner.dispatcher.counts import Cell
 from lt_tuner.formats.spec import Spec
@@ -48,7 +48,7 @@ def linear_in_torch(call: Call, tensors: Tensors, count: Cell) -> Kernel | None:
         count.value += 1
         if index not in this_thread.blas_handles:
             make_blas_handle(index)
-        if (wants_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+        if (wants_grad and torch.is_grad_enabled()) or FORWARD_AD[LEVEL] >= 0:
             return F.linear(x, weight, bias)
         a, b = view(x, rows, row_strides), view(weight, columns, column_strides)
         return view(mm(keys, a, b) if bias is None else addmm(keys, bias, a, b), shape, strides)

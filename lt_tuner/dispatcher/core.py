@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
-from lt_tuner.adapters.pytorch import dispatch_modes, fp32_precision
+from lt_tuner.adapters import pytorch
+from lt_tuner.adapters.pytorch import TorchDispatchMode, dispatch_modes, fp32_precision
 from lt_tuner.dispatcher.choose import choose_route
 from lt_tuner.dispatcher.counts import Counts
 from lt_tuner.dispatcher.fast_path import FastPath, guard_for
@@ -94,8 +94,8 @@ class Dispatcher:
                         if keep:
                             keep(fast_path)
                         return fast_path.run(*tensors)
-        if dispatch_modes() and isinstance(observer := _get_current_dispatch_mode(), Observer):
-            with _pop_mode_temporarily():
+        if dispatch_modes() and isinstance(observer := pytorch.current_dispatch_mode(), Observer):
+            with pytorch.without_dispatch_mode():
                 result = self.dispatch(function, options, tensors, out)
             observer.note((function, options, tensors))
             return result

@@ -44,8 +44,6 @@ def guard_for(tensors: Tensors) -> Matches | None:
     if pytorch.is_observed() or not all(map(pytorch.is_plain, tensors)):
         return None
     matches = _allowing_repeats(tensors)
-    if matches is None:
-        return None
     first = tensors[0]
     if first.dtype is torch.float32:
         matches = while_unchanged(pytorch.fp32_precision, matches)
@@ -54,12 +52,12 @@ def guard_for(tensors: Tensors) -> Matches | None:
     return matches
 
 
-def _allowing_repeats(tensors: Tensors) -> Matches | None:
+def _allowing_repeats(tensors: Tensors) -> Matches:
     """Returns a guard that, unlike torch's, takes one tensor twice, as a shared scale comes."""
     if len(set(map(id, tensors))) == len(tensors):
         return pytorch.guard(tensors)
     rest, last = _allowing_repeats(tensors[:-1]), pytorch.guard(tensors[-1:])
-    return (lambda *others: rest(*others[:-1]) and last(others[-1])) if rest and last else None
+    return lambda *others: rest(*others[:-1]) and last(others[-1])
 
 
 def while_unchanged(condition: Callable[[], object], matches: Matches) -> Matches:

@@ -8,10 +8,11 @@ from math import prod
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
 from lt_tuner.adapters.pytorch import (
+    FORWARD_AD,
+    LEVEL,
     allocate,
     autocast_dtype,
     current_device,
@@ -230,7 +231,7 @@ class PlanRoute(Route):
                 bits |= address
             if (
                 bits % alignment
-                or forward_ad._current_level >= 0
+                or FORWARD_AD[LEVEL] >= 0
                 or (on_gpu and not this_thread.has_context)
                 or (wants_grad and torch.is_grad_enabled())
                 or (many_devices and current_device() != index)

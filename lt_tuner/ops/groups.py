@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from lt_tuner.adapters.pytorch import grouped_mm
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.ops.call import Matmul
 
@@ -34,7 +35,7 @@ def grouped_product(matmul: Matmul, a: torch.Tensor, b: torch.Tensor, ends: torc
         return group_by_group(matmul, a, b.unbind().__getitem__, ends, b.shape[2])
     # torch leaves those rows unwritten, in a's gradient too.
     is_real = (torch.arange(len(a), device=a.device) < ends[-1])[:, None]
-    return torch._grouped_mm(a.where(is_real, 0) if a.requires_grad else a, b, ends).where(is_real, 0)
+    return grouped_mm(a.where(is_real, 0) if a.requires_grad else a, b, ends).where(is_real, 0)
 
 
 def group_by_group(

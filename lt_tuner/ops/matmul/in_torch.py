@@ -76,7 +76,7 @@ class TorchProduct:
             return self.in_float64(a, b, bias)
         a = Spec.dense(a.shape, a.dtype).conform(a)
         right = Spec.dense(right.mT.shape, right.dtype).conform(right.mT).mT
-        return activate(torch._int_mm(a, right), self.activation).to(out_dtype)
+        return activate(pytorch.int_mm(a, right), self.activation).to(out_dtype)
 
 
 def torch_way(

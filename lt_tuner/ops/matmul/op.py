@@ -52,7 +52,7 @@ class Matmul(ProductOperation):
         if problem.dtype == "int8":
             if not int_mm_takes(a, b):
                 raise UnsupportedError("torch has no int8 product of this shape")
-            return torch._int_mm(a, b, out=out)
+            return pytorch.int_mm(a, b, out=out)
         if problem.dtype not in ("fp32", "tf32"):
             return float_product(a, b, bias, problem.activation, out)
         with pytorch.tf32(problem.dtype == "tf32"):

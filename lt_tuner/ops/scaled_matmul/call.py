@@ -266,10 +266,10 @@ def scaled_mm(
         a, b = a.view(torch.float4_e2m1fn_x2), b.view(torch.float4_e2m1fn_x2)
     try:
         if out is None:
-            return torch._scaled_mm(
+            return pytorch.scaled_mm(
                 a, b, scale_a, scale_b, bias, None, TORCH_DTYPES[problem.out_dtype], problem.fast_accum
             )
-        return torch._scaled_mm(a, b, scale_a, scale_b, bias, None, out.dtype, problem.fast_accum, out=out)
+        return pytorch.scaled_mm(a, b, scale_a, scale_b, bias, None, out.dtype, problem.fast_accum, out=out)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except (RuntimeError, ValueError) as error:
