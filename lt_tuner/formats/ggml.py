@@ -83,6 +83,14 @@ class GgmlFormat(WeightFormat):
     def shape(self, codes: torch.Tensor) -> tuple[int, ...]:
         return codes.shape[1], codes.shape[0] * STEP
 
+    def check(self, codes: torch.Tensor, scales: torch.Tensor, scale_layout: str) -> str:
+        specs = self.packed_specs(*self.shape(codes)) if codes.dim() > 1 else ()
+        if [(each.shape, each.dtype) for each in specs] != [
+            (each.shape, each.dtype) for each in (codes, scales)
+        ]:
+            raise InputError(f"these are not the codes and scales that `from_stored` makes of {self} blocks")
+        return super().check(codes, scales, scale_layout)
+
     def decode(
         self,
         codes: torch.Tensor,

@@ -12,10 +12,6 @@ from lt_tuner.formats.table import format_of
 from lt_tuner.problems.problem import FP4, FP8, Problem, bias_dtype
 
 
-def is_fp8(problem: Problem) -> bool:
-    return problem.dtype_b in FP8
-
-
 def weights_of(problem: Problem) -> tuple[str, ...]:
     return ("b", "b2") if problem.op == "nvfp4_dual_gemm" else ("b",)
 

@@ -4,11 +4,9 @@ import torch
 
 from lt_tuner.formats.spec import Spec
 from lt_tuner.problems.problem import FP8, Problem, round_up
-from lt_tuner.problems.scale_modes import BLOCKS, BLOCKWISE, grid_shapes
-from lt_tuner.solvers.base import Bindings
+from lt_tuner.problems.scale_modes import BLOCKWISE, grid_shapes
 
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
-_SIDES = ("scale_a", "scale_b")
 
 
 def grid_specs(problem: Problem) -> dict[str, Spec]:
@@ -31,17 +29,3 @@ def other_grids(problem: Problem, **grids: torch.Tensor) -> dict[str, Spec]:
         for name, grid in grids.items()
         if not specs[name].describes(grid)
     }
-
-
-def grid_constants(problem: Problem, bindings: Bindings, name: str) -> tuple[int, ...]:
-    """A `ScaleGrid`, which is zeros where the problem has no such grid."""
-    grids = {**grid_specs(problem), **bindings.specs} if problem.dtype_b in FP8 else {}
-    if (spec := grids.get(name)) is None:
-        return 0, 0, 0, 0
-    rows, _ = BLOCKS[problem.scale_mode][_SIDES.index(name)]
-    strides = zip(spec.shape, spec.strides, strict=True)
-    return (
-        7 if rows == 128 else 0,
-        *(stride * spec.dtype.itemsize * (size > 1) for size, stride in strides),
-        SCALE_DTYPES.index(spec.dtype),
-    )
