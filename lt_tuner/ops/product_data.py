@@ -1,4 +1,4 @@
-"""The data on which products are verified. docs/verification.md gives the reasoning."""
+"""The data on which products are verified. docs/how-it-works.md gives the reasoning."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
