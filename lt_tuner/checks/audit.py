@@ -61,5 +61,4 @@ def with_reproducer(fault: Audited, target: Target, directory: Path) -> Audited:
 
 
 def _length(sizes: range) -> int:
-    """`len` overflows."""
-    return (sizes[-1] - sizes.start) // sizes.step + 1
+    return (sizes[-1] - sizes.start) // sizes.step + 1  # `len` overflows

@@ -1,4 +1,4 @@
-"""Finds the records that a check must look at. It only reads."""
+"""Finds the records that a check must look at, without writing to the cache."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,8 +26,6 @@ class Case:
 
 
 class CacheContents:
-    """A cache's files."""
-
     def __init__(self, directory: Path, card: str | None = None) -> None:
         self._directory, self._card = directory, card
         self.files: list[CacheFile] = []
@@ -42,23 +40,23 @@ class CacheContents:
         self.files.sort(key=lambda file: -file.target.cublaslt)
 
     def latest_targets(self) -> list[Target]:
-        """With no GPU to ask, each card is taken to have the latest library that it has records for."""
+        """Each card with the latest library that it has records for, which a static check assumes."""
         targets = {file.target.hardware: file.target for file in reversed(self.files)}
         return sorted(targets.values(), key=str)
 
     def whole(self, targets: Sequence[Target], wants: Callable[[Problem], bool]) -> list[Case]:
-        cases = [case for target in targets for case in self._records(target, wants)]
+        cases = [case for target in targets for case in self._cases_of(target, wants)]
         if cases or not targets:
             return cases
         # A cache from other cards alone must not pass for checked.
-        foreign = (case for other in self.latest_targets() for case in self._records(other, wants))
+        foreign = (case for other in self.latest_targets() for case in self._cases_of(other, wants))
         missing = Finding(Verdict.UNCOVERED, f"no record for the {targets[0].card}")
         return [
             Case(name, targets[0].card, [missing]) for name in dict.fromkeys(each.name for each in foreign)
         ]
 
     def serving(self, targets: Sequence[Target], problems: Sequence[Problem]) -> list[Case]:
-        """What the dispatcher would replay, which may be a shipped record."""
+        """A case for each problem, with the records that the dispatcher would replay, shipped or not."""
         targets = targets or CacheContents(shipped_cache(), self._card).latest_targets()
         lookups = [_Lookup(self._directory, target) for target in targets]
         return [_joined([lookup.case(problem) for lookup in lookups], problem) for problem in problems]
@@ -67,8 +65,8 @@ class CacheContents:
         files = (file for file in self.files if file.target.hardware == target.hardware)
         return sorted(files, key=lambda file: file.target != target)
 
-    def _records(self, target: Target, wants: Callable[[Problem], bool]) -> Iterator[Case]:
-        """Another library's record counts only where none has taken its place."""
+    def _cases_of(self, target: Target, wants: Callable[[Problem], bool]) -> Iterator[Case]:
+        """The card's wanted records, with another library's only where none has taken their place."""
         newer: list[Catalog] = []
         for file in self._files_of(target):
             for key in file.entries:
@@ -97,7 +95,7 @@ class _Lookup:
 
     def case(self, problem: Problem) -> Case:
         self._refusals.clear()
-        found = {m: self._first(problem.at(m), problem.batch_invariant) for m in problem.rows}
+        found = {m: self._best_record(problem.at(m), problem.batch_invariant) for m in problem.rows}
         records = {each.record.problem: each for each in found.values() if each}
         case = Case(
             problem.key, self._target.card, records=[(each, self._target) for each in records.values()]
@@ -109,8 +107,8 @@ class _Lookup:
             case.findings.append(_uncovered(problem, f"{case.card}{where}"))
         return case
 
-    def _first(self, problem: Problem, batch_invariant: bool) -> StoredRecord | None:
-        """The first that holds under this library, or else the first."""
+    def _best_record(self, problem: Problem, batch_invariant: bool) -> StoredRecord | None:
+        """The problem's first record that holds under this library, or else its first stale one."""
         outdated = None
         for listed in self._catalog.serving(problem):
             if listed.record.problem.batch_invariant or not batch_invariant:
@@ -121,7 +119,7 @@ class _Lookup:
 
 
 def _read(path: Path) -> CacheFile | None:
-    """None for other JSON that is kept beside the records, such as a list of shapes."""
+    """Reads a cache file, or returns None for other JSON kept beside it, such as a list of shapes."""
     try:
         file = cache_file.read(path)
     except CacheError:
@@ -134,7 +132,7 @@ def _read(path: Path) -> CacheFile | None:
 
 
 def _joined(cases: Sequence[Case], problem: Problem) -> Case:
-    """One case for a problem. A card that has nothing for it counts only if no card has."""
+    """Merges the cards' cases for a problem, which is uncovered only if no card has a record."""
     holding = [case for case in cases if case.records or case.findings[0].verdict == Verdict.WRONG]
     if not holding:
         return Case(problem.key, findings=[_uncovered(problem, " or the ".join(case.card for case in cases))])

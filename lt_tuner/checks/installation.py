@@ -21,7 +21,7 @@ class Installation:
             self._target = target_of(require_gpu(device))
 
     def can_use(self, listed: StoredRecord) -> bool:
-        """With no GPU to ask, on the card that the record is for."""
+        """Whether the dispatcher would replay the record. With no GPU, the record's own card is assumed."""
         record = listed.record
         return (
             self._cublaslt is not None

@@ -51,7 +51,7 @@ def on_the_gpu(supervisor: Supervisor, threshold: float) -> Judge:
 
 
 def result_of(case: Case, judge: Judge, fail_on: Collection[str]) -> Result:
-    """Of several findings the worst that fails, else the worst."""
+    """Judges a case's records, and keeps the worst finding that fails, or else the worst of all."""
     findings = list(case.findings)
     for listed, target in case.records:
         finding = judge(listed.record, listed.target != target)
@@ -60,7 +60,7 @@ def result_of(case: Case, judge: Judge, fail_on: Collection[str]) -> Result:
         if listed.target != target:
             origin = f"tuned with cuBLASLt {version_text(listed.target.cublaslt)}"
             finding = replace(finding, detail="; on this one, ".join(filter(None, (origin, finding.detail))))
-        findings += [finding] if listed.holds_under(target.cublaslt) else _outdated(finding)
+        findings += [finding] if listed.holds_under(target.cublaslt) else _as_stale(finding)
 
     def rank(finding: Finding) -> tuple[bool, int, float]:
         slowdown = (finding.time_us or 0) / (finding.expected_us or 1)
@@ -70,6 +70,6 @@ def result_of(case: Case, judge: Judge, fail_on: Collection[str]) -> Result:
     return Result(case.name, case.card, worst, worst.verdict in fail_on)
 
 
-def _outdated(rebuilt: Finding) -> list[Finding]:
-    """Such a record is never replayed, so it cannot be wrong. It still shows what the new library costs."""
+def _as_stale(rebuilt: Finding) -> list[Finding]:
+    # A stale record is never replayed, so it cannot be wrong. It still shows what the new library costs.
     return [replace(rebuilt, verdict=Verdict.STALE), *[rebuilt] * (rebuilt.verdict == Verdict.SLOWER)]

@@ -32,18 +32,14 @@ class Results:
         where = f"{self.measured_on}; times in microseconds." if self.measured_on else NOT_MEASURED
         return f"{'FAILED' if self.failed else 'Passed'}: {tally}. {where}"
 
-    def table(self, rows: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
-        middle = list(FIGURES) if self.measured_on else ["card"]
-        cells = [
-            [
-                row.name,
-                row.finding.verdict,
-                *(_figures(row) if self.measured_on else [row.card]),
-                row.finding.detail,
-            ]
-            for row in rows
-        ]
-        return ["problem", "verdict", *middle, "detail"], cells
+    def table(self, rows: Sequence[Result], with_card: bool = False) -> tuple[list[str], list[list[str]]]:
+        """The headings and the cells. Each row ends with its detail, which has no heading."""
+
+        def middle(row: Result) -> list[str]:
+            return _figures(row) if self.measured_on else [row.card] * with_card
+
+        headings = ["problem", "verdict", *(FIGURES if self.measured_on else ["card"] * with_card)]
+        return headings, [[row.name, row.finding.verdict, *middle(row), row.finding.detail] for row in rows]
 
     def as_json(self) -> list[dict[str, object]]:
         return [
@@ -58,16 +54,17 @@ class Results:
         ]
 
     def as_markdown(self) -> str:
-        """The worst first."""
+        """A job summary, with the worst rows first."""
         rows = sorted(self.rows, key=lambda row: (not row.fails, WORST_FIRST.index(row.finding.verdict)))
-        table = markdown_table(*self.table(rows[:_MOST_MARKDOWN_ROWS]), figures=FIGURES)
+        headings, cells = self.table(rows[:_MOST_MARKDOWN_ROWS], with_card=True)
+        table = markdown_table([*headings, "detail"], cells, figures=FIGURES)
         parts = ["## lt-tuner check", markdown_text(self.summary()), table]
         if len(rows) > _MOST_MARKDOWN_ROWS:
             parts.append(f"{len(rows) - _MOST_MARKDOWN_ROWS:,} more are not listed.")
         return "\n\n".join(part.strip() for part in parts) + "\n"
 
     def as_junit(self) -> str:
-        """A verdict that is neither ok nor failing is a skipped test."""
+        """JUnit XML, in which a verdict that is neither ok nor failing is a skipped test."""
         root = ElementTree.Element("testsuites")
         suite = _element(root, "testsuite", name="lt-tuner check", tests=len(self.rows), errors=0)
         for row in self.rows:

@@ -1,5 +1,3 @@
-"""`lt-tuner audit`."""
-
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +12,7 @@ from lt_tuner.errors import InputError
 if TYPE_CHECKING:
     from lt_tuner.checks.audit import Audited
 
+_OUT = options.option("DIR", "Where to write a script that reproduces each fault.", *options.OUT_NAMES)
 _VERDICTS = {
     "wrong": "WRONG",
     "failed": "could not be tested",
@@ -25,21 +24,21 @@ _VERDICTS = {
 @options.takes_problems
 def audit(
     context: typer.Context,
-    out: Annotated[
-        Path, typer.Option(*options.OUT_NAMES, metavar="DIR", help="For each fault's reproducer.")
-    ] = Path("lt-tuner-audit"),
+    out: Annotated[Path, _OUT] = Path("lt-tuner-audit"),
     device: options.Device = "0",
     as_json: options.Json = False,
 ) -> None:
-    """Test torch's own results. Any size may be a range with a step, as in 16x256x1024-32768:8."""
+    """Test whether torch's own results are right.
+
+    Any size may be a range with a step, as in --shape 16x256x1024-32768:8.
+    """
     from lt_tuner.api import device_index
     from lt_tuner.checks import audit as audits
     from lt_tuner.tuning.progress import counted
     from lt_tuner.tuning.supervisor import Supervisor
 
-    if not (
-        problems := audits.problems_to_audit(options.workload(context), options.problem_options(context))
-    ):
+    problems = audits.problems_to_audit(options.workload(context), options.problem_options(context))
+    if not problems:
         raise InputError("nothing to audit: give --shape MxNxK, --from FILE or --model NAME")
     if (out := out.expanduser()).exists() and not out.is_dir():
         raise InputError(f"reproducers need a directory, and {out} is a file")
@@ -79,8 +78,8 @@ def _report(results: Sequence["Audited"], target: str, as_json: bool) -> None:
         )
         return
     if faults := [each for each in results if each.verdict in ("wrong", "failed")]:
-        rows = [[each.problem.key, each.verdict, each.detail, str(each.reproducer or "-")] for each in faults]
-        print_table(["problem", "torch", "detail", "reproducer"], [], rows)
+        rows = [[each.problem.key, each.verdict, each.detail, str(each.reproducer or "")] for each in faults]
+        print_table(["problem", "torch"], rows)
     counts = Counter(each.verdict for each in results)
     tally = ", ".join(f"{counts[name]:,} {text}" for name, text in _VERDICTS.items() if counts[name])
     print(f"{tally or 'Nothing was tested'}. {target}.")

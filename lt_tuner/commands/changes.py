@@ -1,4 +1,4 @@
-"""Says what an upgrade changed."""
+"""What `search --upgrade` changed in each record."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -39,6 +39,7 @@ def print_changes(older: OldCache, outcomes: Sequence[Outcome]) -> None:
             now = record.time_us if record else None
             figures = [f"{each:.1f}" if each else "-" for each in (then, now)]
             figures.append(f"{now / then - 1:+.0%}" if now and then else "-")
-            rows.append([(record or outcome).problem.key, *figures, before.summary if before else "-", text])
+            old_plan = f"; before: {before.summary}" if before else ""
+            rows.append([(record or outcome).problem.key, *figures, text + old_plan])
     print(f"\nChanges since {', '.join(map(str, older.paths))}")
-    print_table(["problem", "before", "now", "time", "old plan", "change"], ["before", "now", "time"], rows)
+    print_table(["problem", "before", "now", "change"], rows, figures=("before", "now", "change"))

@@ -1,56 +1,57 @@
-"""`lt-tuner check`."""
-
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lt_tuner.commands import options
 from lt_tuner.commands.exits import ExitStatus, say
-from lt_tuner.commands.options import check_destinations
-from lt_tuner.errors import InputError, NoGpuError
+from lt_tuner.commands.options import check_destinations, option
+from lt_tuner.errors import InputError, NoGpuError, printable
 from lt_tuner.problems.limits import DEFAULT_THRESHOLD
 
+if TYPE_CHECKING:
+    from lt_tuner.checks.outputs import Results
 
-def _written(what: str) -> Any:
-    return typer.Option(metavar="FILE", help=f"Write the results as {what}.", show_default=False)
+_MOST_REPEATS = 3  # of a detail below its rows; one that more rows share becomes a footnote
 
 
 @options.takes_problems
 def check(
     context: typer.Context,
     static: Annotated[
-        bool, typer.Option("--static", help="With no GPU: format, coverage and staleness, but not speed.")
+        bool, typer.Option("--static", help="Use no GPU: check format, coverage and staleness, not speed.")
     ] = False,
     threshold: Annotated[
-        str, typer.Option(metavar="SHARE", help="How much slower is slower, such as 15% or 0.15.")
+        str, option("SHARE", "The slowdown that counts as slower, such as 15% or 0.15.")
     ] = f"{DEFAULT_THRESHOLD:.0%}",
     fail_on: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="VERDICTS", help="Those that exit 1, or none. Default: wrong,slower,stale,uncovered."
-        ),
+        option("LIST", "Verdicts that fail, or none. Default: wrong,slower,stale,uncovered."),
     ] = None,
     cache: options.Cache = None,
     card: options.Card = None,
     device: options.Device = "0",
     as_json: options.Json = False,
-    json_file: Annotated[Path | None, _written("JSON")] = None,
-    junit: Annotated[Path | None, _written("JUnit XML")] = None,
-    markdown: Annotated[Path | None, _written("Markdown")] = None,
+    json_file: Annotated[Path | None, option("FILE", "Also write the results as JSON.")] = None,
+    junit: Annotated[Path | None, option("FILE", "Also write the results as JUnit XML.")] = None,
+    markdown: Annotated[Path | None, option("FILE", "Also write the results as Markdown.")] = None,
 ) -> None:
-    """Verify and time stored plans again: those for the problems given, or the whole cache."""
+    """Test that stored plans are still right and fast, as in CI.
+
+    It checks the plans for the problems given, or else the whole cache.
+    """
     from lt_tuner.api import device_index
     from lt_tuner.checks import judges
     from lt_tuner.checks.cases import CacheContents
-    from lt_tuner.checks.outputs import FIGURES, Results
+    from lt_tuner.checks.outputs import Results
     from lt_tuner.commands.selection import Selection, cache_directories
-    from lt_tuner.commands.tables import print_json, print_table
+    from lt_tuner.commands.tables import print_json
     from lt_tuner.store.output_file import write_text
     from lt_tuner.tuning.progress import counted
     from lt_tuner.tuning.supervisor import Supervisor
@@ -80,8 +81,7 @@ def check(
         print_json(results.as_json())
         say(results.summary())
     else:
-        headings, cells = results.table(rows)
-        print_table(headings, FIGURES, cells)
+        _print_tables(results)
         print(results.summary(), flush=True)
     if static:
         from lt_tuner.checks.installation import Installation  # which imports torch
@@ -98,10 +98,29 @@ def check(
         raise typer.Exit(ExitStatus.FOUND_SOMETHING)
 
 
+def _print_tables(results: "Results") -> None:
+    from lt_tuner.checks.outputs import FIGURES
+    from lt_tuner.commands.tables import print_table
+
+    repeats = Counter(row.finding.detail for row in results.rows if row.finding.detail)
+    shared = (detail for detail, count in repeats.items() if count > _MOST_REPEATS)
+    marks = {detail: f"[{number}]" for number, detail in enumerate(shared, 1)}
+    for card in dict.fromkeys(row.card for row in results.rows):
+        headings, rows = results.table([row for row in results.rows if row.card == card])
+        for row in rows:
+            if row[-1] in marks:
+                row[1] += f" {marks[row.pop()]}"
+        print(printable(card), end="\n" if card else "")
+        print_table(headings, rows, FIGURES)
+        print()
+    for detail, mark in marks.items():
+        print(mark, printable(detail))
+
+
 def parse_threshold(text: str) -> float:
-    """A bare number below 1 is a fraction, and one from 2 is in percent. Between them it could be a ratio."""
     match = re.fullmatch(r"\s*(\d{1,6}(?:[.,]\d*)?|\.\d+)\s*(%?)\s*", text)
     number = float(match[1].replace(",", ".")) if match else 0
+    # A bare number below 1 is a fraction, and one from 2 is in percent. Between them it could be a ratio.
     if not (match and number) or (1 <= number < 2 and not match[2]):
         raise InputError(f"write the threshold as a share above zero, such as 15% or 0.15, not {text!r}")
     return number / 100 if match[2] or number >= 2 else number

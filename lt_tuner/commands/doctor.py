@@ -1,5 +1,3 @@
-"""`lt-tuner doctor`."""
-
 import os
 import platform
 from contextlib import suppress
@@ -12,8 +10,8 @@ from lt_tuner.errors import CacheError, NoGpuError, printable
 
 
 def doctor(cache: options.Cache = None, device: options.Device = "0", as_json: options.Json = False) -> None:
-    """Say which library, card and cache are in use."""
-    from lt_tuner.commands.tables import print_json
+    """Describe the torch, cuBLASLt, GPU and cache in use."""
+    from lt_tuner.commands.tables import print_json, terminal_columns, wrapped
 
     facts = _gather(cache, device)
     if as_json:
@@ -31,7 +29,7 @@ def doctor(cache: options.Cache = None, device: options.Device = "0", as_json: o
         *(("warning", warning) for warning in facts["warnings"]),
     ]
     for label, text in lines:
-        print(f"{label:<9} {printable(text)}")
+        print(*wrapped(f"{label:<9} {printable(text)}", terminal_columns(), hanging=10), sep="\n")
 
 
 def _gather(cache: Path | None, device: str) -> dict[str, Any]:

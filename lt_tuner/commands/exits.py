@@ -1,4 +1,4 @@
-"""How commands end."""
+"""Exit statuses, and messages on standard error."""
 
 import sys
 from enum import IntEnum
@@ -23,9 +23,13 @@ def status_for(error: Exception) -> ExitStatus:
 
 
 def say(message: str) -> None:
-    """Standard output is for results alone. A message that cannot be written changes no exit status."""
+    """Writes a message to standard error. A failure to write it changes no exit status."""
     try:
         if sys.stderr:
             print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr, flush=True)
     except OSError:
         sys.stderr = None  # or Python would flush it again, and exit with 120
+
+
+def warn(message: object) -> None:
+    say(f"warning: {message}")

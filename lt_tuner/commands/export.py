@@ -1,14 +1,11 @@
-"""`lt-tuner export`."""
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lt_tuner.commands import options
-from lt_tuner.commands.exits import say
-from lt_tuner.commands.options import check_destinations
-from lt_tuner.commands.report import Shipped, chosen_cards
+from lt_tuner.commands.exits import say, warn
+from lt_tuner.commands.options import check_destinations, option
 from lt_tuner.errors import InputError
 from lt_tuner.problems.spelling import choose
 
@@ -18,29 +15,18 @@ if TYPE_CHECKING:
 _FORMATS = {"csv": "", "markdown": "md", "tunableop": ""}
 
 Format = Annotated[
-    str | None,
-    typer.Option(
-        "--format", metavar="NAME", help="csv, markdown or tunableop. Default: from --out's name, else csv."
-    ),
+    str | None, option("NAME", f"{', '.join(_FORMATS)}. Default: by --out's name, or else csv.", "--format")
 ]
 Out = Annotated[
-    Path | None, typer.Option(*options.OUT_NAMES, metavar="FILE", help="Default: standard output.")
+    Path | None, option("FILE", "The file to write. Default: standard output.", *options.OUT_NAMES)
 ]
 TorchVersion = Annotated[
     str | None,
-    typer.Option(
-        metavar="X.Y.Z",
-        help="For tunableop: the torch that will replay it. Default: this one if 2.14 or later, else 2.14.1.",
-    ),
+    option("X.Y.Z", "tunableop: the torch that will replay it. Default: this one from 2.14, or else 2.14.1."),
 ]
 Workspace = Annotated[
     int | None,
-    typer.Option(
-        metavar="MIB",
-        min=1,
-        max=1024,
-        help="For tunableop: the workspace that you will give torch. Default: its 1.",
-    ),
+    option("MIB", "tunableop: the workspace that you will give torch. Default: 1.", min=1, max=1024),
 ]
 
 
@@ -50,12 +36,13 @@ def export(
     format_name: Format = None,
     out: Out = None,
     cache: options.Cache = None,
-    shipped: Shipped = False,
+    shipped: options.Shipped = False,
     card: options.Card = None,
     torch_version: TorchVersion = None,
     workspace: Workspace = None,
 ) -> None:
-    """Write stored records as CSV or Markdown, or their cuBLASLt winners for torch's TunableOp."""
+    """Write stored records as CSV, Markdown or a TunableOp file."""
+    from lt_tuner.commands.selection import chosen_cards
     from lt_tuner.reports import tables
 
     kind = _implied_format(out) if format_name is None else choose("format", format_name, _FORMATS)
@@ -81,7 +68,7 @@ def _export_tunableop(
     cards: list["CardEntries"], out: Path | None, torch_version: str | None, workspace_mib: int | None
 ) -> None:
     from lt_tuner.reports import tunableop
-    from lt_tuner.reports.units import counted
+    from lt_tuner.reports.units import plural
 
     if len(cards) > 1:
         names = ", ".join(each.target.file_name.removesuffix(".json") for each in cards)
@@ -95,18 +82,18 @@ def _export_tunableop(
         raise InputError("none of these records has a plain cuBLASLt winner that TunableOp can replay")
     _write(out, results.text(required))
     say(
-        f"Wrote {counted(len(results.rows), 'row')}, which torch accepts only if it is version "
+        f"Wrote {plural(len(results.rows), 'row')}, which torch accepts only if it is version "
         f"{required['PT_VERSION']} on {cards[0].target}."
     )
     searched = {entry.record.effort.torch_version.partition("+")[0] for entry in cards[0].entries}
     if required["PT_VERSION"] not in searched:
-        say(
-            f"warning: no record was searched under torch {required['PT_VERSION']}, which may bring another "
+        warn(
+            f"no record was searched under torch {required['PT_VERSION']}, which may bring another "
             "cuBLASLt (2.14.1 brings 13.1.1) and then refuses the file: search again under that torch"
         )
     if mib > tunableop.TORCHS_WORKSPACE_MIB:
-        say(
-            f"warning: replay it with CUBLASLT_WORKSPACE_SIZE={1024 * mib} and "
+        warn(
+            f"replay it with CUBLASLT_WORKSPACE_SIZE={1024 * mib} and "
             f"CUBLAS_WORKSPACE_CONFIG=:1024:{mib}, or torch may leave outputs unwritten, with no error"
         )
 

@@ -13,7 +13,7 @@ import typer
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import ProblemOptions
-from lt_tuner.problems.problem import EPILOGUES
+from lt_tuner.problems.problem import BITS, EPILOGUES
 from lt_tuner.problems.rules import RULES
 
 if TYPE_CHECKING:
@@ -21,123 +21,73 @@ if TYPE_CHECKING:
 
 _MODEL_FILES = ("*config.json", "tokenizer*", "*.safetensors*", "*model*.bin", "*.gguf")
 
-
-def _problem(*names: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Problems", show_default=False)
+OUT_NAMES = ("--out", "--output", "-o")
 
 
-Shapes = Annotated[
-    list[str] | None,
-    _problem(
-        "--shape",
-        metavar="MxNxK",
-        help="(M, K) @ (K, N), where M may be a range such as 1-512; "
-        "MxK for a matrix times a vector; the tensor's for a scan. May be repeated.",
-    ),
-]
-Files = Annotated[
-    list[Path] | None,
-    _problem(
-        "--from",
-        metavar="FILE",
-        help="A table or list of shapes, TunableOp's CSV, a cuBLASLt log, a profiler trace, or our JSON.",
-    ),
-]
-Model = Annotated[
-    str | None,
-    _problem(
-        metavar="NAME", help="A transformers model: a directory, a config.json, a GGUF file or a hub name."
-    ),
-]
-Tokens = Annotated[
-    str | None, _problem(metavar="LIST", help="The model's values of M, such as 1,8,32 or 1-512 (default 1).")
-]
-Tp = Annotated[str | None, _problem(metavar="COUNT", help="GPUs that share each of the model's layers.")]
-Merged = Annotated[
-    bool | None,
-    _problem("--merged", help="The model as vLLM and SGLang run it: q, k and v merged, and gate and up."),
-]
-Fused = Annotated[
-    bool | None, _problem("--fused", help="The model as torch.compile's lt_tuner backend runs it.")
-]
-Op = Annotated[
-    str | None, _problem(help=f"One of {', '.join(RULES)}; the first by default. linear has layout nt.")
-]
-Dtype = Annotated[
-    str | None,
-    _problem(help="fp16 (default), bf16, fp32, tf32, int8, fp8_e4m3, fp8_e5m2, fp4_e2m1, int32 or int64."),
-]
-DtypeB = Annotated[str | None, _problem(help="The type of b, for FP8 only: fp8_e4m3 (default) or fp8_e5m2.")]
-Layout = Annotated[
-    str | None,
-    _problem(
-        help="How a and b are stored: nn (default), nt (F.linear's; default for FP8 and int8), tn or tt."
-    ),
-]
-OutDtype = Annotated[
-    str | None, _problem(help="By default the operands' type; bf16 for FP8; int32 for int8.")
-]
-ScaleMode = Annotated[
-    str | None, _problem(help="tensor (default for FP8), row, 1x128, 128x128, mxfp8 or nvfp4.")
-]
-FastAccum = Annotated[bool | None, _problem("--fast-accum", help="FP8's faster, less precise accumulation.")]
-Epilogue = Annotated[str | None, _problem(help=f"One of {', '.join(EPILOGUES)}; the first by default.")]
-Batch = Annotated[str | None, _problem(metavar="COUNT", help="Products in one strided batch (default 1).")]
-ScaleLayout = Annotated[str | None, _problem(help="For the nvfp4 operations: plain (default) or tiled.")]
-Dim = Annotated[str | None, _problem(metavar="INDEX", help="For a scan: the dimension (default -1).")]
-Fusion = Annotated[
-    str | None,
-    _problem(
-        help="For the fused operations, a list: norm; widths such as 4096+1024+1024, or a gate "
-        "(silu, gelu, gelu_tanh); residual. For experts, the gate."
-    ),
-]
-Experts = Annotated[
-    str | None, _problem(metavar="COUNT", help="For experts and grouped_matmul: how many there are.")
-]
-TopK = Annotated[str | None, _problem(metavar="COUNT", help="For experts: how many each token has.")]
+def option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, **settings)
+
 
 Cache = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR", help="Default: LT_TUNER_CACHE, else your cache directory.", show_default=False
-    ),
+    Path | None, option("DIR", "Where records are. Default: $LT_TUNER_CACHE, or your own cache.")
 ]
-Card = Annotated[
-    str | None,
-    typer.Option(metavar="TEXT", help="Only the cache files with this in their name, such as H200."),
-]
-TotalBudget = Annotated[
-    float | None, typer.Option(metavar="SECONDS", help="For all problems, of which the costliest come first.")
-]
-OUT_NAMES = ("--out", "--output", "-o")
-Device = Annotated[str, typer.Option(metavar="INDEX", help="Which GPU.")]
+Card = Annotated[str | None, option("NAME", "Use only the records of this card, such as H200.")]
+Shipped = Annotated[bool, typer.Option(help="Include the records that come with lt-tuner.")]
+TotalBudget = Annotated[float | None, option("SECONDS", "Time for all problems; the costliest go first.")]
+Device = Annotated[str, option("INDEX", "The GPU to use.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-
-_PROBLEM_OPTIONS = {
-    "shape": Shapes,
-    "files": Files,
-    "model": Model,
-    "tokens": Tokens,
-    "tp": Tp,
-    "merged": Merged,
-    "fused": Fused,
-    "op": Op,
-    "dtype": Dtype,
-    "dtype_b": DtypeB,
-    "layout": Layout,
-    "out_dtype": OutDtype,
-    "scale_mode": ScaleMode,
-    "fast_accum": FastAccum,
-    "epilogue": Epilogue,
-    "batch": Batch,
-    "scale_layout": ScaleLayout,
-    "dim": Dim,
-    "fusion": Fusion,
-    "experts": Experts,
-    "top_k": TopK,
+# Heading -> option -> (metavar, help). A switch has no metavar.
+_PROBLEM_HELP = {
+    "Problems": {
+        "shape": (
+            "MxNxK",
+            "The product (M, K) @ (K, N). M may be a range, such as 1-512. nvfp4_gemv also takes MxK, and "
+            "cumsum the tensor's shape. May be repeated.",
+        ),
+        "from": ("FILE", "Shapes as CSV, JSON or a list, a profiler trace, or a cuBLASLt or TunableOp log."),
+        "model": ("NAME", "A transformers model: a Hub name, a folder, a config.json or a GGUF file."),
+    },
+    "With --model": {
+        "tokens": ("LIST", "Tokens in one step, which is M, such as 1,8,32 or 1-512. Default: 1."),
+        "tp": ("COUNT", "The number of tensor-parallel GPUs. Default: 1."),
+        "merged": ("", "Merge QKV, and the gate and up projections, as vLLM and SGLang do."),
+        "fused": ("", "Fuse products as torch.compile's lt_tuner backend does."),
+    },
+    "Operation and types": {
+        "op": ("NAME", f"{', '.join(RULES)}. Default: matmul. linear is matmul with layout nt."),
+        "dtype": ("TYPE", f"The operands' type: {', '.join(BITS)}. Default: fp16."),
+        "out_dtype": ("TYPE", "The result's type. Default: the operands'; bf16 for FP8; int32 for int8."),
+        "layout": (
+            "XY",
+            "nn, nt, tn or tt; t is transposed, and F.linear is nt. Default: nn; nt for 8 bits.",
+        ),
+        "epilogue": ("NAME", f"{', '.join(EPILOGUES)}. Default: none."),
+        "batch": ("COUNT", "The number of products in a strided batch. Default: 1."),
+    },
+    "For some operations": {
+        "dtype_b": ("TYPE", "FP8: the second operand's type, fp8_e4m3 (default) or fp8_e5m2."),
+        "scale_mode": ("MODE", "FP8 and FP4: tensor (FP8's default), row, 1x128, 128x128, mxfp8 or nvfp4."),
+        "fast_accum": ("", "FP8: accumulate faster and less precisely."),
+        "scale_layout": ("NAME", "NVFP4: how the scales are stored, plain (default) or tiled."),
+        "fusion": (
+            "LIST",
+            "Fused products: any of norm; QKV's widths, such as 4096+1024+1024, or a GLU's activation "
+            "(silu, gelu, gelu_tanh); and residual. Experts: the activation.",
+        ),
+        "experts": ("COUNT", "Experts and grouped_matmul: the number of experts or groups."),
+        "top_k": ("COUNT", "Experts: the number that each token is routed to."),
+        "dim": ("INDEX", "cumsum: the dimension to sum along. Default: -1."),
+    },
 }
+
+
+def _problem_parameter(heading: str, name: str, metavar: str, help: str) -> Parameter:
+    kind = {"shape": list[str], "from": list[Path]}.get(name, str if metavar else bool)
+    described = option(metavar, help, f"--{name.replace('_', '-')}", rich_help_panel=heading)
+    annotation = Annotated[kind | None, described]  # type: ignore[valid-type]
+    name = "files" if name == "from" else name
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def takes_problems(command: Callable[..., None]) -> Callable[..., None]:
@@ -148,12 +98,13 @@ def takes_problems(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         command(**{name: given[name] for name in own})
 
-    shared = (
-        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option)
-        for name, option in _PROBLEM_OPTIONS.items()
-    )
+    shared = [
+        _problem_parameter(heading, name, *described)
+        for heading, group in _PROBLEM_HELP.items()
+        for name, described in group.items()
+    ]
     run.__signature__ = Signature([*own.values(), *shared])  # type: ignore[attr-defined]
-    run.__annotations__ = {**command.__annotations__, **_PROBLEM_OPTIONS}
+    run.__annotations__ = command.__annotations__ | {each.name: each.annotation for each in shared}
     return run
 
 
@@ -179,7 +130,7 @@ def workload(context: typer.Context) -> "Workload":
 
 
 def check_destinations(context: typer.Context, *paths: Path | None) -> None:
-    """Each must be writable, and be neither one of the command's inputs nor another of its outputs."""
+    """Refuses an output path that is unwritable, is one of the command's inputs, or is given twice."""
     from lt_tuner.store.output_file import check_writable, replaced_file
 
     inputs = workload(context)

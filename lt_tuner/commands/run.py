@@ -1,5 +1,3 @@
-"""`lt-tuner run`."""
-
 import os
 import shutil
 from collections.abc import Sequence
@@ -9,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lt_tuner.commands import options
-from lt_tuner.commands.exits import ExitStatus, say, status_for
+from lt_tuner.commands.exits import ExitStatus, say, status_for, warn
+from lt_tuner.commands.options import option
 from lt_tuner.errors import InputError, LtTunerError
 from lt_tuner.problems.limits import DEFAULT_MODEL_BUDGET_S, MAX_NAMED_MISSES
 from lt_tuner.problems.workload_entry import WorkloadEntry, costliest_first
@@ -22,21 +21,22 @@ _MOST_LISTED = 10
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="After --, with its arguments.")],
-    tune: Annotated[
-        bool, typer.Option("--tune", help="Search the misses once the program has ended.")
-    ] = False,
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND")],
+    tune: Annotated[bool, typer.Option("--tune", help="Tune the misses once the program has ended.")] = False,
     budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help=f"For each problem: {DEFAULT_MODEL_BUDGET_S:g}.")
+        float | None, option("SECONDS", f"Time to tune each problem. Default: {DEFAULT_MODEL_BUDGET_S:g}.")
     ] = None,
     total_budget: options.TotalBudget = None,
-    misses: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Where to save the misses. Default: a temporary file.")
-    ] = None,
+    misses: Annotated[Path | None, option("FILE", "Where to save misses. Default: a temporary file.")] = None,
     cache: options.Cache = None,
     device: options.Device = "0",
 ) -> None:
-    """Run a Python program with its products routed, in its workers too, and count hits and misses."""
+    """Run an unchanged Python program with the stored winners.
+
+    COMMAND comes after --, as in: lt-tuner run --tune -- python serve.py
+
+    The program's worker processes use the winners too. A call that has no stored winner is a miss.
+    """
     from lt_tuner.api import check_seconds, device_index
     from lt_tuner.programs.child import exit_like
     from lt_tuner.programs.misses import in_ranges, search_command, search_for
@@ -64,7 +64,7 @@ def run(
     saved, troubles = file.save(entries)
     _summarise(totals, entries)
     for message in troubles:
-        say(f"warning: {message}")
+        warn(message)
     try:
         if tune and entries:
             own_status, is_done = _tune(search_for(entries, budget, total_budget), cache, index)
@@ -80,10 +80,10 @@ def run(
 
 
 def _refuse_deterministic_modes(command: Sequence[str]) -> None:
-    """vLLM's and SGLang's promise that a row's bits do not depend on M, which routing would break."""
-    variable, option = "VLLM_BATCH_INVARIANT", "--enable-deterministic-inference"
+    # In these modes vLLM and SGLang promise that a row's bits do not depend on M, which we would break.
+    variable, flag = "VLLM_BATCH_INVARIANT", "--enable-deterministic-inference"
     is_set = os.environ.get(variable, "").strip() not in ("", "0") or f"{variable}=1" in command
-    if mode := variable if is_set else option if option in command else None:
+    if mode := variable if is_set else flag if flag in command else None:
         raise InputError(f"{mode} needs the engine's own products, so run the program without lt-tuner")
 
 
@@ -104,11 +104,11 @@ def _summarise(totals: "Totals", entries: Sequence[WorkloadEntry]) -> None:
         for entry in costliest_first(entries)[:_MOST_LISTED]:
             say(f"{entry.count:12,}  {entry.problem}")
     if totals.is_full:
-        say(f"warning: a process names only its first {MAX_NAMED_MISSES:,} problems; another run finds more")
+        warn(f"a process names only its first {MAX_NAMED_MISSES:,} problems; another run finds more")
 
 
 def _tune(search: "SearchRun", cache: Path | None, device: int) -> tuple[ExitStatus, bool]:
-    """The status, and whether nothing is left."""
+    """Runs the search, and returns the exit status and whether every problem got a record."""
     from lt_tuner.programs.misses import complaints
 
     try:
@@ -118,7 +118,7 @@ def _tune(search: "SearchRun", cache: Path | None, device: int) -> tuple[ExitSta
         say("interrupted: what was tuned so far is stored")
         return ExitStatus.INTERRUPTED, False
     for message in complaints(search.outcomes):
-        say(f"warning: {message}")
+        warn(message)
     if any(each.records for each in search.outcomes):
         say(f"Stored in {session.path}")
     has_failed = any(each.status == "failed" for each in search.outcomes)

@@ -1,5 +1,3 @@
-"""`lt-tuner search`."""
-
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,49 +6,42 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lt_tuner.commands import options
-from lt_tuner.commands.exits import ExitStatus, say
+from lt_tuner.commands.exits import ExitStatus, say, warn
+from lt_tuner.commands.options import option
 from lt_tuner.errors import InputError, NoGpuError
 from lt_tuner.problems import Problem
 from lt_tuner.problems.limits import DEFAULT_BUDGET_S, DEFAULT_MODEL_BUDGET_S
 
 if TYPE_CHECKING:
-    from lt_tuner.tuning.ranks import Ranks
     from lt_tuner.tuning.session import Outcome, Session
+
+_MOST_DETAILED = 5  # records; more are printed one to a line
+_BUDGET_HELP = (
+    f"Time for each problem. Default: {DEFAULT_BUDGET_S:g}; with --model {DEFAULT_MODEL_BUDGET_S:g}."
+)
 
 
 @options.takes_problems
 def search(
     context: typer.Context,
-    upgrade: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="PATH",
-            help="Tune every problem in an older cache, from its winners, and say what changed.",
-        ),
-    ] = None,
-    budget: Annotated[
-        float | None,
-        typer.Option(
-            metavar="SECONDS",
-            help=f"For each problem: {DEFAULT_BUDGET_S:g}, or with --model {DEFAULT_MODEL_BUDGET_S:g}.",
-        ),
-    ] = None,
+    budget: Annotated[float | None, option("SECONDS", _BUDGET_HELP)] = None,
     total_budget: options.TotalBudget = None,
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="Give a row the same bits at every M in the range.")
     ] = False,
     match_torch: Annotated[
-        bool, typer.Option("--match-torch", help="Admit only plans whose bits equal torch's on random data.")
+        bool, typer.Option("--match-torch", help="Accept only plans that give the same bits as torch.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Search again where a record would do.")] = False,
-    cache: options.Cache = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="INDEX", help="Which GPU: 0, or under torchrun the local rank.")
+    force: Annotated[bool, typer.Option("--force", help="Search again even if a record exists.")] = False,
+    upgrade: Annotated[
+        Path | None, option("PATH", "Tune an older cache's problems again, and say what changed.")
     ] = None,
+    cache: options.Cache = None,
+    device: Annotated[str | None, option("INDEX", "The GPU. Default: 0, or torchrun's local rank.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Verify and time candidates for each problem, and store the winner."""
+    """Find and store the fastest correct plan for each problem."""
     from lt_tuner.api import SearchRun, device_index
 
     given = options.workload(context), options.problem_options(context)
@@ -61,17 +52,21 @@ def search(
     index = device_index(device or (os.environ["LOCAL_RANK"] if under_torchrun else 0))
     try:
         with run.started(cache, index) as session:
-            ranks = _join_ranks(session) if under_torchrun else None
-            speaks = ranks is None or ranks.rank == 0
+            ranks = None
+            if under_torchrun:
+                from lt_tuner.tuning.ranks import Ranks  # which imports torch
+
+                ranks = Ranks(session)
+            prints = ranks is None or ranks.rank == 0
             try:
-                run.search(quiet or not speaks, ranks.search if ranks else None, ranks.size if ranks else 1)
+                run.search(quiet or not prints, ranks.search if ranks else None, ranks.size if ranks else 1)
             except KeyboardInterrupt:
                 say(f"interrupted: {len(run.outcomes)} of {len(run.problems)} are done; a rerun skips them")
     except NoGpuError as error:
         hint = f"\n{_shipped_hint([each.problem for each in run.entries])}" if run.entries else ""
         raise NoGpuError(f"{error}.{hint}") from None
     outcomes = run.outcomes
-    if speaks:
+    if prints:
         _report(session, outcomes, as_json)
     if len(outcomes) < len(run.problems):
         raise typer.Exit(ExitStatus.INTERRUPTED)
@@ -81,16 +76,10 @@ def search(
         raise typer.Exit(ExitStatus.FOUND_SOMETHING)
 
 
-def _join_ranks(session: "Session") -> "Ranks":
-    from lt_tuner.tuning.ranks import Ranks  # which imports torch
-
-    return Ranks(session)
-
-
 def _report(session: "Session", outcomes: Sequence["Outcome"], as_json: bool) -> None:
     from lt_tuner.api import remarks
     from lt_tuner.commands.changes import change_of, print_changes
-    from lt_tuner.commands.tables import print_json, print_records
+    from lt_tuner.commands.tables import print_json, print_legend, print_records
 
     if as_json:
         print_json(
@@ -106,13 +95,17 @@ def _report(session: "Session", outcomes: Sequence["Outcome"], as_json: bool) ->
                 for record in outcome.records or (None,)
             ]
         )
-    elif records := {record.problem: record for outcome in outcomes for record in outcome.records}:
-        print_records(str(session.target), list(records.values()))
+    elif records := list({each.problem: each for outcome in outcomes for each in outcome.records}.values()):
+        print(session.target)
+        print_records(records, details=len(records) <= _MOST_DETAILED)
+        print_legend(records)
+        if len(records) > _MOST_DETAILED:
+            print("`lt-tuner show --details` adds each whole plan, and what the search tried.")
         if session.older.paths:
             print_changes(session.older, outcomes)
         print(f"Stored in {session.path}", flush=True)
     for message in remarks(outcomes):
-        say(f"warning: {message}")
+        warn(message)
     for outcome in outcomes:
         if outcome.status == "failed":
             say(f"error: could not tune {outcome.problem}: {outcome.failure}")

@@ -6,14 +6,18 @@ from pathlib import Path
 import typer
 
 from lt_tuner.commands import options
-from lt_tuner.commands.exits import say
+from lt_tuner.commands.exits import warn
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.problem import canonical_layout
 from lt_tuner.problems.rules import OPTION_PARSERS, RULES, parse_op
 from lt_tuner.problems.workload_entry import CallCounts
+from lt_tuner.reports.coverage import coverage_of
+from lt_tuner.reports.entries import CardEntries, by_card
 from lt_tuner.store.catalog import StoredRecord, list_records
 from lt_tuner.store.locations import shipped_cache, user_cache
+
+_MOST_LISTED = 20
 
 
 class Selection:
@@ -44,11 +48,11 @@ class Selection:
 
 
 def stored_records(directories: list[Path], card: str | None) -> list[StoredRecord]:
-    """File by file. What cannot be read is passed over, with a warning."""
+    """The directories' records in file order. What cannot be read is skipped with a warning."""
     return [
         each
         for directory in directories
-        for each in list_records(directory, lambda error: say(f"warning: {error}"))
+        for each in list_records(directory, warn)
         if each.target.is_named(card)
     ]
 
@@ -61,3 +65,31 @@ def cache_directories(cache: Path | None, shipped: bool) -> list[Path]:
 
 def natural_order(problem: Problem) -> tuple[object, ...]:
     return (problem.op, problem.dtype, problem.n, problem.k, problem.m, problem.key)
+
+
+def chosen_cards(
+    context: typer.Context, cache: Path | None, shipped: bool, card: str | None
+) -> list[CardEntries]:
+    """The selected records, card by card. Raises InputError if there are none."""
+    directories, selection = cache_directories(cache, shipped), Selection(context)
+    # Records that are not selected are still evidence for advice, and may override one that is.
+    listed = stored_records(directories, card)
+    cards = by_card(listed, selection.wants, selection.calls, warn)
+    if not cards:
+        hint = "" if shipped else ", and --shipped adds those that come with lt-tuner"
+        places = " or ".join(map(str, directories))
+        raise InputError(f"no matching records in {places}: `lt-tuner search` makes them{hint}")
+    for each in cards:
+        each.entries.sort(key=lambda entry: natural_order(entry.problem))
+    if not selection.workload:
+        return cards
+    cards = [
+        replace(each, coverage=coverage_of(selection.workload, (record.problem for record in each.records)))
+        for each in cards
+    ]
+    for each in cards:
+        if each.coverage and (gaps := each.coverage.gaps):
+            lines = [f"{gap.percent:>10}  {gap.problem}" for gap in gaps[:_MOST_LISTED]]
+            more = [f"and {len(gaps) - _MOST_LISTED:,} more"] * (len(gaps) > _MOST_LISTED)
+            warn("\n".join([f"{each.target.card}: {each.coverage}", *lines, *more]))
+    return cards

@@ -1,5 +1,3 @@
-"""`lt-tuner shapes`."""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -12,12 +10,13 @@ from lt_tuner.errors import InputError
 @options.takes_problems
 def shapes(
     context: typer.Context,
-    paths: Annotated[
-        list[Path] | None, typer.Argument(metavar="[FILE]...", help="As for --from.", show_default=False)
-    ] = None,
+    paths: Annotated[list[Path] | None, typer.Argument(metavar="FILE")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Print the problems in files or in a model, the costliest first. Needs no GPU."""
+    """List the problems in a file or a model, the costliest first.
+
+    Each FILE is read as by --from. A share is of the workload's GPU time.
+    """
     from lt_tuner.commands.tables import print_json, print_table
     from lt_tuner.problems.workload_entry import costliest_first
 
@@ -30,4 +29,4 @@ def shapes(
     total_us = sum(entry.cost_us for entry in entries) or 1
     figures = ["count", "share" if all(each.gpu_us is not None for each in entries) else "estimated share"]
     rows = [[each.problem.key, f"{each.count:,}", f"{each.cost_us / total_us:.1%}"] for each in entries]
-    print_table(["problem", *figures], figures, rows)
+    print_table(["problem", *figures], rows, figures)

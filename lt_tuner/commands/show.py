@@ -1,5 +1,3 @@
-"""`lt-tuner show`."""
-
 from itertools import groupby
 from typing import Annotated
 
@@ -13,13 +11,19 @@ from lt_tuner.errors import printable
 def show(
     context: typer.Context,
     cache: options.Cache = None,
-    shipped: Annotated[bool, typer.Option(help="Also list the records that come with lt-tuner.")] = True,
+    shipped: options.Shipped = True,
     card: options.Card = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Add each whole plan, its rate, and what the search tried.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """List stored records. Problem options narrow the list; one that is left out matches anything."""
+    """List stored records, with their times and gains.
+
+    Problem options narrow the list, and one that is left out matches anything.
+    """
     from lt_tuner.commands.selection import Selection, cache_directories, natural_order, stored_records
-    from lt_tuner.commands.tables import print_json, print_records
+    from lt_tuner.commands.tables import print_json, print_legend, print_records
     from lt_tuner.store.locations import shipped_cache
 
     directories, selection = cache_directories(cache, shipped), Selection(context)
@@ -40,11 +44,14 @@ def show(
     for (path, target), group in groupby(listed, lambda each: (each.path, each.target)):
         records = sorted((each.record for each in group), key=lambda record: natural_order(record.problem))
         print(printable(f"{path}{' (shipped)' if path.parent == shipped_cache() else ''}"))
-        print_records(str(target), records)
-        print()
-    if listed:
-        from lt_tuner.checks.installation import Installation  # last, since it waits for torch
-
-        print(Installation().summary(listed))
-    else:
+        print(target)
+        print_records(records, details)
+    if not listed:
         print(f"No matching records in {' or '.join(map(str, directories))}. `lt-tuner search` makes them.")
+        return
+    print_legend([each.record for each in listed])
+    if not details:
+        print("--details adds each whole plan, its rate, and what the search tried.", flush=True)
+    from lt_tuner.checks.installation import Installation  # last, since it waits for torch
+
+    print(Installation().summary(listed))

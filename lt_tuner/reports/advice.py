@@ -1,6 +1,6 @@
 """Where another shape or type would be much faster, on the evidence of the same card's records."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from lt_tuner.problems import Problem
@@ -31,18 +31,16 @@ class Advice:
 
 
 def advise(entries: Iterable[Entry], records: Iterable[Record]) -> list[Advice]:
-    """The most time saved comes first."""
+    """Advice for the entries, ordered by the time that it would save."""
     peers = Peers(records)
-    found = (
-        advice
-        for entry in entries
-        for advice in (_larger_shape(entry, peers) or _padding(entry, peers), _tf32(entry, peers))
-        if advice
-    )
+    found: list[Advice] = []
+    for entry in entries:
+        shape = _faster_shape_advice(entry, peers) or _padding_advice(entry, peers)
+        found += filter(None, (shape, _tf32_advice(entry, peers)))
     return sorted(found, key=lambda advice: -advice.saved_us)
 
 
-def _larger_shape(entry: Entry, peers: Peers) -> Advice | None:
+def _faster_shape_advice(entry: Entry, peers: Peers) -> Advice | None:
     problem = entry.problem
     if not (peer := peers.much_faster(problem, entry.record.time_us)):
         return None
@@ -51,10 +49,11 @@ def _larger_shape(entry: Entry, peers: Peers) -> Advice | None:
     cause = (
         f"{_alignment_cause(problem)} " if sizes_to_pad(problem) and not sizes_to_pad(peer.problem) else ""
     )
-    return Advice(entry, _sentence(changes), cause + _comparison(entry, peer), True, peer.time_us)
+    action = ", and ".join(changes)
+    return Advice(entry, action[0].upper() + action[1:], cause + _comparison(entry, peer), True, peer.time_us)
 
 
-def _padding(entry: Entry, peers: Peers) -> Advice | None:
+def _padding_advice(entry: Entry, peers: Peers) -> Advice | None:
     record, problem = entry.record, entry.problem
     # Where a kernel of ours won, nothing shows that alignment is what holds it back.
     if record.solver not in ("cublaslt", "rewrite", TORCH) or not (names := sizes_to_pad(problem)):
@@ -81,7 +80,7 @@ def _padding(entry: Entry, peers: Peers) -> Advice | None:
     return Advice(entry, action, " ".join([_alignment_cause(problem), *evidence]), False, estimate)
 
 
-def _tf32(entry: Entry, peers: Peers) -> Advice | None:
+def _tf32_advice(entry: Entry, peers: Peers) -> Advice | None:
     record, problem = entry.record, entry.problem
     if not RULES[problem.op].is_dense or problem.dtype != "fp32":
         return None
@@ -121,11 +120,6 @@ def _changes(problem: Problem, other: Problem) -> list[str]:
 def _changed_sizes(problem: Problem, other: Problem) -> str:
     names = (name for name in "mnk" if getattr(problem, name) != getattr(other, name))
     return " and ".join(f"{name.upper()} to {getattr(other, name)}" for name in names)
-
-
-def _sentence(changes: Sequence[str]) -> str:
-    text = ", and ".join(changes)
-    return text[0].upper() + text[1:]
 
 
 def _alignment_cause(problem: Problem) -> str:

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from lt_tuner.problems import Problem
 from lt_tuner.problems.workload_entry import WorkloadEntry, estimated_us
-from lt_tuner.reports.units import counted
+from lt_tuner.reports.units import plural
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,20 @@ class Coverage:
     problems: int
     lacking: int  # wholly or in part
     gaps: list[Gap]  # the costliest first
-    is_measured: bool
+    is_measured: bool  # whether the workload has GPU times
+    has_counts: bool  # whether it is more than a list of shapes
+
+    @property
+    def missing_share(self) -> float:
+        return sum(gap.share for gap in self.gaps)
 
     def __str__(self) -> str:
         if not self.gaps:
             return f"Every problem of the workload ({self.problems:,}) has a record."
-        share = (
-            f"{'' if self.is_measured else 'an estimated '}{_percent(sum(gap.share for gap in self.gaps))}"
-        )
+        share = f"{'' if self.is_measured else 'an estimated '}{_percent(self.missing_share)}"
         return (
             f"Records are missing for {self.lacking:,} of the workload's "
-            f"{counted(self.problems, 'problem')}, or {share} of its time."
+            f"{plural(self.problems, 'problem')}, or {share} of its time."
         )
 
 
@@ -56,7 +59,8 @@ def coverage_of(workload: Sequence[WorkloadEntry], recorded: Iterable[Problem]) 
         )
         lacking += not all(known for known, _ in runs)
     is_measured = all(entry.gpu_us is not None for entry in workload)
-    return Coverage(len(workload), lacking, sorted(gaps, key=lambda gap: -gap.share), is_measured)
+    has_counts = is_measured or any(entry.count != 1 for entry in workload)
+    return Coverage(len(workload), lacking, sorted(gaps, key=lambda gap: -gap.share), is_measured, has_counts)
 
 
 def _percent(share: float) -> str:

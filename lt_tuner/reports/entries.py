@@ -18,7 +18,7 @@ _LARGEST_FIGURE = 1e30
 
 
 class Floor(NamedTuple):
-    """The least time that the card's measured rates allow."""
+    """The roofline: the least time that the card's measured rates allow."""
 
     time_us: float
     bound: str  # "memory" or "arithmetic"
@@ -42,7 +42,7 @@ class Entry:
 
     @property
     def torch_us(self) -> float | None:
-        """A wrong answer is no baseline, however fast."""
+        """torch's time, or None where torch is wrong, since a wrong answer is no baseline."""
         return None if self.torch_is_wrong else self.record.torch.time_us
 
     @property
@@ -51,7 +51,7 @@ class Entry:
 
     @property
     def saved_us(self) -> float | None:
-        """Over all its calls."""
+        """The time saved over all of the problem's calls."""
         return None if self.torch_us is None else self.calls * (self.torch_us - self.record.time_us)
 
     @property
@@ -87,7 +87,7 @@ def by_card(
     calls: CallCounts | None,
     warn: Callable[[str], None],
 ) -> list[CardEntries]:
-    """The first record of a problem hides later ones. `calls` replaces the stored counts."""
+    """Groups the wanted records by card, keeping each problem's first. `calls` replaces stored counts."""
     targets: dict[Target, dict[str, StoredRecord]] = {}
     for each in listed:
         if _is_plausible(each.record):
@@ -127,7 +127,7 @@ def _served(listed: list[StoredRecord]) -> dict[str, list[int]]:
 
 
 def _is_plausible(record: Record) -> bool:
-    """The checksum covers the plan and not the measurements, so those may have been edited."""
+    """Whether a search could have measured these figures, which the checksum does not cover."""
     problem, effort, rates = record.problem, record.effort, record.calibration
     positive = [
         *(problem.m, problem.n, problem.k, problem.batch),

@@ -52,7 +52,7 @@ def _kind(problem: Problem) -> Problem:
 
 
 def sizes_to_pad(problem: Problem) -> list[str]:
-    """The unaligned ones, where tensor cores would then take the product."""
+    """The names of the unaligned sizes, if padding them would let tensor cores take the product."""
     if (
         not RULES[problem.op].is_dense
         or problem.dtype not in _TENSOR_CORE_TYPES

@@ -24,7 +24,7 @@ _REASONS = {
 
 
 def page(cards: Sequence[CardEntries], workload: str | None, version: str) -> str:
-    """`workload` names where the call counts came from, if they are not the stored ones."""
+    """The report's HTML. `workload` names the files or model that the call counts came from."""
     environment = Environment(
         loader=PackageLoader("lt_tuner.reports"),
         autoescape=True,
@@ -37,7 +37,7 @@ def page(cards: Sequence[CardEntries], workload: str | None, version: str) -> st
         ratio=units.ratio,
         digits=units.three_digits,
         calls=units.count,
-        counted=units.counted,
+        plural=units.plural,
         version=version_text,
         whole="{:,}".format,
         percent="{:.0%}".format,
@@ -62,7 +62,7 @@ def _section(card: CardEntries) -> dict[str, object]:
         "target": card.target,
         "entries": entries,
         "numbers": {entry.problem.key: number for number, entry in enumerate(entries, 1)},
-        "totals": Totals(card.entries),
+        "totals": Totals(card.entries, card.coverage),
         "coverage": card.coverage,
         "advice": advice,
         "advice_by_key": advice_by_key,
@@ -70,10 +70,10 @@ def _section(card: CardEntries) -> dict[str, object]:
 
 
 def _length(value: float, full: float = 1) -> str:
-    """Of a bar, for CSS."""
+    """A bar's length, as a CSS percentage."""
     return f"{min(max(value / full, 0), 1) if full else 0:.1%}"
 
 
 def _log_length(ratio: float, full: float) -> str:
-    """On a fixed scale from 1 to `full`, so that one enormous ratio flattens no other."""
+    """A bar's length on a log scale from 1 to `full`, so that one enormous ratio flattens no other."""
     return _length(math.log(ratio), math.log(full))

@@ -20,12 +20,12 @@ _FIGURES = ["calls", "torch", "heuristic", "winner", "gain", "saved", "of limit"
 
 
 def csv_text(cards: Sequence[CardEntries]) -> str:
-    """`--from` reads it back. New columns go last, so that the others keep their places."""
+    """A CSV that `--from` reads back. New columns go last, so that the others keep their places."""
     rows = [_csv_row(card.target, entry) for card in cards for entry in card.entries]
     stream = io.StringIO()
     writer = csv.DictWriter(stream, list(rows[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: _safe_cell(value) for name, value in row.items()} for row in rows)
     return stream.getvalue()
 
 
@@ -70,7 +70,7 @@ def _csv_row(target: Target, entry: Entry) -> dict[str, object]:
 
 
 def _option(problem: Problem, name: str) -> object:
-    """Blank where the operation implies a value that no option can spell, such as Q4_K's scales."""
+    """An option's value, or None if the operation implies one that the option cannot spell."""
     value = getattr(problem, name)
     try:
         OPTION_PARSERS[name](value)
@@ -83,7 +83,7 @@ def _rounded(value: float | None) -> float | None:
     return None if value is None else round(value, 6)
 
 
-def _inert(value: object) -> object:
+def _safe_cell(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     return _FORMULA_START.sub(r"\1'", one_line(value)) if isinstance(value, str) else value

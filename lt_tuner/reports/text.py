@@ -9,7 +9,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www
 
 
 def one_line(text: str) -> str:
-    """Line breaks, and characters that a terminal would act on, become spaces."""
+    """The text with spaces in place of line breaks and of characters that a terminal would act on."""
     return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 
 
@@ -20,7 +20,7 @@ def markdown_text(text: str) -> str:
 def markdown_table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], *, figures: Collection[str] = ()
 ) -> str:
-    """Every cell is shown as plain text. The columns named in `figures` are set to the right."""
+    """A table whose cells stay plain text, with the columns named in `figures` set to the right."""
     head, *body = ([markdown_text(str(cell)) for cell in row] for row in (headings, *rows))
     rule = ["---:" if heading in figures else "---" for heading in headings]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (head, rule, *body))

@@ -4,29 +4,36 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import geometric_mean, median
+from statistics import median, median_low
 
+from lt_tuner.reports.coverage import Coverage
 from lt_tuner.reports.entries import Entry
 
 _BAND_EDGES = (1.02, 1.1, 1.25, 1.5, 2, 4)  # a gain under 2% is within the noise
-_DOMINANT_SHARE = 0.5
 _OFF_THE_SCALE = 5
 
 
 class Totals:
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Entry], coverage: Coverage | None) -> None:
         self.wrong = [each for each in entries if each.torch_is_wrong]
         self.gains = [each.gain for each in entries if each.gain]
-        self.mean_gain = geometric_mean(self.gains) if self.gains else None
-        self.median_gain = median(self.gains) if self.gains else None
+        # Not a mean, which one problem where torch is thousands of times slower would decide.
+        self.median_gain = median_low(self.gains) if self.gains else None
+        self.faster = sum(gain >= _BAND_EDGES[0] for gain in self.gains)
 
-        self.compared = sorted(
-            (each for each in entries if each.torch_us), key=lambda each: -(each.saved_us or 0)
-        )
-        self.torch_us = sum(each.calls * (each.torch_us or 0) for each in self.compared)
-        self.saved_us = sum(each.saved_us or 0 for each in self.compared)
-        self.back_to_back = sum(not each.record.after_kernel for each in self.compared)
-        self.savers = [each for each in self.compared if (each.saved_us or 0) > 0]
+        compared = sorted((each for each in entries if each.torch_us), key=lambda each: -(each.saved_us or 0))
+        self.back_to_back = sum(not each.record.after_kernel for each in compared)
+        self.savers = [each for each in compared if (each.saved_us or 0) > 0]
+        self.saved_us = sum(each.saved_us or 0 for each in compared)
+        # Where torch is wrong or has no such operation, the winner's time counts on both sides.
+        self.before_us = sum(each.calls * (each.torch_us or each.record.time_us) for each in entries)
+
+        # Stored counts may come from unrelated searches, so only a workload's counts add up to a program.
+        self.tuned_gain = self.workload_gain = None
+        if coverage and coverage.has_counts and any(each.calls for each in compared):
+            after_us = sum(each.calls * each.record.time_us for each in entries)
+            self.tuned_gain, missing = self.before_us / after_us, coverage.missing_share
+            self.workload_gain = 1 / (missing + (1 - missing) / self.tuned_gain)
 
         self.shares_of_limit = [each.share_of_limit for each in entries if each.share_of_limit is not None]
         self.median_share = median(self.shares_of_limit) if self.shares_of_limit else None
@@ -38,13 +45,6 @@ class Totals:
         self.rejected = sum((Counter(effort.rejected) for effort in efforts), Counter[str]())
 
     @property
-    def dominant(self) -> Entry | None:
-        """The one problem, if any, that makes most of the saving, and so hides how the rest fare."""
-        if len(self.savers) > 2 and (self.savers[0].saved_us or 0) > _DOMINANT_SHARE * self.saved_us > 0:
-            return self.savers[0]
-        return None
-
-    @property
     def gain_bands(self) -> dict[str, int]:
         inner = [f"{low}\N{EN DASH}{high}" for low, high in pairwise(_BAND_EDGES)]
         names = [f"< {_BAND_EDGES[0]}×", *inner, f"≥ {_BAND_EDGES[-1]}×"]
@@ -53,7 +53,7 @@ class Totals:
 
     @property
     def savings_scale_us(self) -> float:
-        """The length of a full bar. One enormous saving runs off the scale, rather than flatten the rest."""
+        """The saving that fills a bar. One enormous saving runs off the scale, and flattens no other."""
         first, second, *_ = [*(each.saved_us or 0 for each in self.savers), 0, 0]
         return 1.25 * second if first > _OFF_THE_SCALE * second > 0 else first
 

@@ -16,7 +16,7 @@ from lt_tuner.problems.problem import storage_dtype
 from lt_tuner.problems.rules import RULES
 from lt_tuner.reports.entries import CardEntries, Entry
 from lt_tuner.reports.text import one_line
-from lt_tuner.reports.units import counted
+from lt_tuner.reports.units import plural
 from lt_tuner.store.record import TORCH, Record
 
 _TYPES = {"fp16": "Half", "bf16": "BFloat16", "fp32": "float", "tf32": "tf32"}
@@ -50,7 +50,7 @@ class Results:
     def omissions(self) -> Iterator[str]:
         if self.left_out:
             reasons = ", ".join(f"{number:,} {reason}" for reason, number in self.left_out.most_common())
-            yield f"Left out {counted(self.left_out.total(), 'record')}: {reasons}."
+            yield f"Left out {plural(self.left_out.total(), 'record')}: {reasons}."
         for problem in self.wrong_and_left_out:
             yield (
                 f"warning: torch is WRONG on {one_line(problem.key)}, which is left out and so stays wrong; "
@@ -62,7 +62,7 @@ def results(entries: Sequence[Entry], workspace_mib: int) -> Results:
     rows: dict[Problem, str] = {}
     left_out: Counter[str] = Counter()
     for entry in entries:
-        if reason := _objection(entry, workspace_mib):
+        if reason := _reason_left_out(entry, workspace_mib):
             left_out[reason] += 1
         else:
             rows |= {entry.problem.at(m): _row(entry.record, m) for m in entry.served}
@@ -70,7 +70,7 @@ def results(entries: Sequence[Entry], workspace_mib: int) -> Results:
     return Results(rows, left_out, [each for each in wrong if any(each.at(m) not in rows for m in each.rows)])
 
 
-def _objection(entry: Entry, workspace_mib: int) -> str | None:
+def _reason_left_out(entry: Entry, workspace_mib: int) -> str | None:
     record, problem = entry.record, entry.problem
     if record.solver != "cublaslt":
         return _OTHER_WINNERS.get(record.solver, "won by a kernel of lt-tuner's")
@@ -96,7 +96,7 @@ def _objection(entry: Entry, workspace_mib: int) -> str | None:
 
 
 def _row(record: Record, m: int) -> str:
-    """Column-major, as b.T @ a.T: b's letter and leading dimension come first, and N before M."""
+    """A line of the file. torch computes b.T @ a.T, so b comes before a, and N before M."""
     problem = record.problem
     (a, b), n, k = tuple(problem.layout), problem.n, problem.k
     kind = "GemmStridedBatched" if problem.batch > 1 else "GemmAndBias" if problem.has_bias else "Gemm"

@@ -22,9 +22,9 @@ def three_digits(value: float) -> str:
 
 
 def count(value: float) -> str:
-    """An interval's share of a range's calls may be a small fraction."""
+    # An interval's share of a range's calls may be a small fraction.
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def counted(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -189,6 +189,14 @@ def test_static_finds_edits_damage_gaps_and_stale_kernels(record, solvers, tune,
     assert verdicts(check("--static")) == (1, ["wrong"])
 
 
+def test_a_detail_is_printed_below_its_row_or_once_if_many_rows_share_it(record, command):
+    missing = [each for m in range(1, 5) for each in ("--shape", f"{m}x8x64")]
+    detail = "no record for the Test CPU"
+    assert f"uncovered\n    {detail}\n" in command("check", "--static", *missing[:2]).out
+    text = command("check", "--static", *missing).out
+    assert (text.count("uncovered [1]"), text.count(detail), f"[1] {detail}" in text) == (4, 1, True)
+
+
 def test_other_json_beside_the_records_is_no_fault(record, check, cache):
     (cache / "shapes.json").write_text('[{"m": 8, "n": 8, "k": 64}]')
     (cache / "settings.json").write_text('{"format": 7}')

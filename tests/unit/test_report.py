@@ -42,12 +42,28 @@ def report(capsys, tmp_path):
     return write
 
 
-def test_savings_are_weighted_by_stored_calls(cache, report):
+def test_stored_calls_weight_each_saving_but_make_no_total(cache, report):
     store(cache, record("8x64x64", 10, 20, calls=3), record("8x128x64", 10, 80, calls=0.5))
     text = report().text
-    assert "Gain over torch 4.00× geometric mean of 2" in text
-    assert "GPU time saved 65.0 µs 65% of torch\N{RIGHT SINGLE QUOTATION MARK}s 100 µs" in text
+    assert "Typical gain 2.00× over torch, the median of 2 problems" in text
+    assert ("2.00× 30.0 µs" in text, "8.00× 35.0 µs" in text, "GPU time saved" in text) == (True, True, False)
     assert "Call counts are those that the search stored" in text
+
+
+@pytest.mark.parametrize(
+    ("rows", "headline"),
+    [
+        ("shape,count\n1x64x64,1\n2x64x64,99", "Gain on this workload 1.09×"),  # 1,090 over 1,000 µs
+        ("shape,count\n1x64x64,1\n3x64x64,8", "Gain on this workload 2.00×"),  # torch is wrong on the second
+        ("shape,gpu_us\n1x64x64,100\n4x64x64,100", "Gain on this workload 1.82×"),  # the second is untuned
+        ("shape,count\n3x64x64,8", "Gain over torch no baseline"),
+        ("1x64x64\n2x64x64", "Typical gain 1.00×"),  # a list of shapes has no counts
+    ],
+)
+def test_a_workloads_gain_is_that_of_its_total_time(cache, report, tmp_path, rows, headline):
+    store(cache, record("1x64x64", 10, 100), record("2x64x64", 10, 10), record("3x64x64", 10, torch=WRONG))
+    (tmp_path / "run.csv").write_text(rows)
+    assert headline in report("--from", tmp_path / "run.csv").text
 
 
 def test_a_workload_replaces_the_counts_and_counts_each_call_once(cache, report, tmp_path):
@@ -59,11 +75,11 @@ def test_a_workload_replaces_the_counts_and_counts_each_call_once(cache, report,
     assert "9x64x64" not in text
 
 
-def test_wrong_shapes_come_first_and_are_in_no_total(cache, report):
+def test_wrong_shapes_come_first_and_have_no_gain(cache, report):
     lacking = record(problem("1x256x256", op="q4k_linear"), torch=UNAVAILABLE)
     store(cache, record("8x64x64"), record("16x256x11528", torch=WRONG, heuristic=WRONG), lacking)
     text = report().text
-    assert "Gain over torch 2.00× on 1 problem" in text
+    assert "Typical gain 2.00× over torch, on 1 problem" in text
     assert "Wrong in torch 1 of 2 problems" in text
     assert text.index("torch is WRONG on 1 problem") < text.index(WRONG.detail) < text.index("8x64x64")
     assert f"Heuristic WRONG ({WRONG.detail})" in text
@@ -73,8 +89,8 @@ def test_wrong_shapes_come_first_and_are_in_no_total(cache, report):
 def test_one_enormous_gain_does_not_hide_the_rest(cache, report):
     store(cache, record("1x64x64", 10, 100_000), record("2x64x64", 10, 12), record("3x64x64", 10, 11))
     text = report().text
-    assert "median 1.20×, best 10,000×" in text
-    assert "3.00 µs without the largest" in text
+    assert "Typical gain 1.20×" in text
+    assert "Faster than torch 3 of 3 problems" in text
 
 
 @pytest.mark.parametrize(
@@ -113,7 +129,7 @@ def test_cards_are_kept_apart(cache, report):
     store(cache, record("128x1024x1024", 10, 30), target=A100)
     page = report()
     assert page.tags.count("article") == 2
-    assert re.findall(r"Gain over torch (\S+)", page.text) == ["3.00×", "2.00×"]
+    assert re.findall(r"Typical gain (\S+)", page.text) == ["3.00×", "2.00×"]
     assert "What would be faster" not in page.text
     assert "A100" not in report("--card", "h200").text
 
@@ -200,7 +216,7 @@ def test_no_match_is_an_error_that_offers_the_shipped_records(cache, capsys, tmp
     assert (done.status, "--shipped" in done.err, list(tmp_path.glob("*.html"))) == (2, True, [])
     assert "1 record came with lt-tuner." in report("--shipped").text
     store(cache, record("8x64x64", 10, 70))
-    assert "Gain over torch 7.00× on 1 problem" in report("--shipped").text
+    assert "Typical gain 7.00×" in report("--shipped").text
 
 
 @pytest.mark.parametrize("command", ["report", "export --format tunableop --output lt-tuner-report.html"])

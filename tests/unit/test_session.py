@@ -88,7 +88,8 @@ def test_the_command_prints_a_table_or_json_and_exits_1_on_a_failure(solvers):
     done = python("-c", CLI_ON_CPU, "search", "--shape", "8x8x64", "--shape", "99999x99999x99999")
     assert done.returncode == 1
     row = next(line for line in done.stdout.splitlines() if line.startswith("matmul 8x8x64 fp16 nn"))
-    assert row.split()[4:] == ["100.0", "WRONG", "50.0", "2.00x", "0", "GB/s", "3", "1", "right"]
+    assert row.split()[4:] == ["100.0", "50.0", "2.00x", "right"]
+    assert "0 GB/s; 3 tried, 1 rejected; cuBLASLt's heuristic WRONG" in done.stdout
     assert "could not tune matmul 99999x99999x99999 fp16 nn: too large" in done.stderr
     again = python("-c", CLI_ON_CPU, "search", "--shape", "8x8x64", "--json")
     (result,) = json.loads(again.stdout)
