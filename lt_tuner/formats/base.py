@@ -1,6 +1,7 @@
 """What a weight format provides to the kernels, the gates, the layers and the checkpoint readers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ class WeightFormat(ABC):
     stored: tuple[str, ...] = ("weight",)  # the names of its standard tensors, as a `state_dict` has them
     has_alpha = False
     has_quantizer = False
+    largest_weight = torch.finfo(torch.float32).max  # that the quantiser always takes
     has_experts = False  # whether the experts' kernels read it
     scales_sums = False  # whether kernels apply its scales to the fp32 sums, and not to the weights
     is_rounded = False  # whether kernels round its weights to 16 bits
@@ -54,6 +56,13 @@ class WeightFormat(ABC):
     @abstractmethod
     def unpack(self, packed: Packed) -> Tensors:
         """Returns the standard tensors that `pack` was given."""
+
+    def row_bytes(self, k: int) -> int:
+        """Returns the size of a row of the first standard tensor."""
+        return k * self.bits // 8
+
+    def check_values(self, packed: Packed, keys: Sequence[str]) -> None:  # noqa: B027
+        """Raises InputError for damage that `pack` lets through. `keys` name the standard tensors."""
 
     def quantize(self, weights: torch.Tensor) -> Tensors:
         """Returns the standard tensors for floating-point weights (N, K)."""

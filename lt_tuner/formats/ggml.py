@@ -17,6 +17,8 @@ class GgmlFormat(WeightFormat):
     """By default the device layout is (K / STEP, N, ...), so that a step's rows lie together."""
 
     block_bytes: int
+    scale_at = 0  # the byte of a block at which its fp16 scale starts
+    largest_weight = 2**14  # so that a group's scale and offset stay within fp16
     is_rounded = True
 
     @abstractmethod
@@ -46,6 +48,9 @@ class GgmlFormat(WeightFormat):
         """Returns the codes and scales of those rows, for the whole steps that cover `ks`."""
         steps = slice(ks.start // STEP, ceil_div(ks.stop, STEP))
         return codes[steps, rows], scales[steps, rows]
+
+    def row_bytes(self, k: int) -> int:
+        return k // self.spec.block * self.block_bytes
 
     def pack(self, *stored: torch.Tensor) -> Packed:
         (given,), size, block = stored, self.block_bytes, self.spec.block

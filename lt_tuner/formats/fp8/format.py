@@ -1,10 +1,13 @@
 """FP8 weights, which kernels read as checkpoints store them."""
 
+from collections.abc import Sequence
+
 import torch
 
 from lt_tuner.errors import InputError
 from lt_tuner.formats.base import STEP, Packed, Rows, Tensors, WeightFormat, indices
 from lt_tuner.formats.blocks import Ranges, row_ranges
+from lt_tuner.formats.damage import check_unscaled, has_zero_scale
 from lt_tuner.formats.fp8.scale_grid import SCALE_DTYPES, grid_specs, other_grids
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.problems.formats import FORMAT_SPECS
@@ -30,6 +33,20 @@ class Fp8(WeightFormat):
 
     def unpack(self, packed: Packed) -> Tensors:
         return packed.codes, packed.scales
+
+    def check_values(self, packed: Packed, keys: Sequence[str]) -> None:
+        codes, k = packed.codes, packed.codes.shape[-1]
+        if not codes.numel():
+            return
+        # e4m3's two NaNs are the largest byte with a sign, and the largest without.
+        if (codes.view(torch.uint8).amax() == 0xFF) | (codes.view(torch.int8).amax() == 0x7F):
+            raise InputError(f"{keys[0]!r} has codes that are NaN")
+        if has_zero_scale(keys[1], packed.scales):
+            is_zero = packed.scales == 0
+            for rows in row_ranges(codes.shape[-2], codes.shape[:-2].numel() * k):
+                check_unscaled(
+                    keys[1], self.decode(codes, is_zero, "plain", rows, slice(0, k), torch.float32)
+                )
 
     def quantize(self, weights: torch.Tensor) -> Tensors:
         largest = torch.finfo(_E4M3).max

@@ -1,11 +1,14 @@
 """NVFP4 weights, which kernels read as checkpoints store them."""
 
+from collections.abc import Sequence
+
 import torch
 
 from lt_tuner.errors import InputError
 from lt_tuner.formats import e2m1, scale_tiles
 from lt_tuner.formats.base import Packed, Rows, Tensors, WeightFormat, indices
 from lt_tuner.formats.blocks import Ranges, row_ranges
+from lt_tuner.formats.damage import check_unscaled, has_zero_scale, value_range
 from lt_tuner.formats.nvfp4 import codec
 from lt_tuner.formats.nvfp4.arguments import check_scale_shape
 from lt_tuner.formats.nvfp4.codec import BLOCK, SCALE_DTYPE
@@ -33,6 +36,20 @@ class Nvfp4(WeightFormat):
 
     def unpack(self, packed: Packed) -> Tensors:
         return packed.codes, packed.scales, torch.as_tensor(packed.alpha, device=packed.codes.device)
+
+    def check_values(self, packed: Packed, keys: Sequence[str]) -> None:
+        codes, bits = packed.codes, packed.scales.view(torch.uint8)
+        if has_zero_scale(keys[2], torch.as_tensor(packed.alpha)):
+            check_unscaled(keys[2], codes & 0x77)
+        low, high = value_range(bits)
+        if (low > 0 and high < 0x7F) or not has_zero_scale(keys[1], packed.scales.float()):
+            return
+        # ModelOpt divides by a scale that has underflowed, so each code of a tiny block is 0 or the largest.
+        may_underflow = bool((bits & 0x7F).any())
+        for rows in row_ranges(*codes.shape):
+            blocks = codes[rows].unflatten(1, (-1, BLOCK // 2))[bits[rows] & 0x7F == 0]
+            sizes = torch.stack([blocks & 7, blocks >> 4 & 7])
+            check_unscaled(keys[1], sizes % 7 if may_underflow else sizes)
 
     def quantize(self, weights: torch.Tensor) -> Tensors:
         alpha = codec.alpha_for(float(torch.linalg.vector_norm(weights, torch.inf)))

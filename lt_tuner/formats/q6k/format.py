@@ -24,7 +24,7 @@ class Groups(NamedTuple):
 
 class Q6K(GgmlFormat):
     decoder, bits, step_bytes, solver = "Q6K", 6, 112, "four_bit"
-    block_bytes = 210
+    block_bytes, scale_at = 210, 208
 
     def packed_specs(self, n: int, k: int) -> tuple[Spec, Spec]:
         """Each two scales come with a copy of `d`."""
