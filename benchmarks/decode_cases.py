@@ -21,8 +21,8 @@ from transformers import (
 
 import lt_tuner
 from benchmarks import gguf_files
-from lt_tuner.nn.base import QuantizedLinear
-from lt_tuner.nn.experts import is_experts
+from lt_tuner.adapters.huggingface import is_experts
+from lt_tuner.nn.linear import QuantizedLinear
 from lt_tuner.nn.survey import layers_of, routers_in
 
 CACHED_TOKENS, NEW_TOKENS, CACHE_LENGTH = 128, 256, 512

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lt_tuner
 from benchmarks import harness
-from lt_tuner.nn.base import QuantizedLinear
+from lt_tuner.nn.linear import QuantizedLinear
 
 _WINDOW = 512
 

@@ -16,18 +16,19 @@ from lt_tuner.errors import (
     SearchError,
     UnsupportedError,
 )
+from lt_tuner.pickles import serve_old_modules
 from lt_tuner.problems import Problem
 
 if TYPE_CHECKING:
     from lt_tuner import dispatcher, nvfp4
     from lt_tuner.api import search
+    from lt_tuner.checkpoints.gguf.weights import Q4KWeight, Q6KWeight
     from lt_tuner.checkpoints.load import load
-    from lt_tuner.formats.k_quant import Q6KWeight
-    from lt_tuner.formats.q4k_weight import Q4KWeight
+    from lt_tuner.formats.weight import QuantizedWeight
     from lt_tuner.integrations.torch.record import record
     from lt_tuner.integrations.torch.route_torch import route_torch
     from lt_tuner.nn.accelerate import accelerate, restore
-    from lt_tuner.nn.linear import FP8Linear, NVFP4Linear, Q4KLinear, Q6KLinear
+    from lt_tuner.nn.linear import FP8Linear, NVFP4Linear, Q4KLinear, Q6KLinear, QuantizedLinear
     from lt_tuner.nn.quantize import quantize
     from lt_tuner.programs.autotune import autotune
     from lt_tuner.store.record import Record
@@ -48,6 +49,8 @@ __all__ = [
     "Q4KWeight",
     "Q6KLinear",
     "Q6KWeight",
+    "QuantizedLinear",
+    "QuantizedWeight",
     "Record",
     "SearchError",
     "UnsupportedError",
@@ -73,11 +76,20 @@ _LAZY = {
     "route_torch": "lt_tuner.integrations.torch.route_torch",
     "load": "lt_tuner.checkpoints.load",
     "quantize": "lt_tuner.nn.quantize",
-    **dict.fromkeys(("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear"), "lt_tuner.nn.linear"),
+    **dict.fromkeys(
+        ("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear", "QuantizedLinear"), "lt_tuner.nn.linear"
+    ),
     "Record": "lt_tuner.store.record",
-    "Q4KWeight": "lt_tuner.formats.q4k_weight",
-    "Q6KWeight": "lt_tuner.formats.k_quant",
+    **dict.fromkeys(("Q4KWeight", "Q6KWeight"), "lt_tuner.checkpoints.gguf.weights"),
+    "QuantizedWeight": "lt_tuner.formats.weight",
+    # Not public. Pickles name them here, as they do the layers, so that their files may move.
+    "QuantizedEmbedding": "lt_tuner.nn.embedding",
+    "QuantizedExperts": "lt_tuner.nn.quantized_experts",
+    "RoutedConfig": "lt_tuner.nn.experts_interface",
+    "_new_routed": "lt_tuner.nn.accelerate",
 }
+
+serve_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,24 +1,50 @@
 """What `load` needs from each kind of checkpoint."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import transformers
 from torch import nn
 
-from lt_tuner.nn.packed import PackedModule
-from lt_tuner.nn.survey import conv1d
+from lt_tuner.adapters.huggingface import conv1d
+from lt_tuner.errors import InputError
+from lt_tuner.formats.base import Packed
+from lt_tuner.formats.weight import QuantizedWeight
+from lt_tuner.nn.module import QuantizedModule
 
-ReadLayer = Callable[[torch.device], PackedModule]
+
+class StoredWeight(NamedTuple):
+    """A format's name, and a function that reads its standard tensors onto a device."""
+
+    format: str
+    keys: tuple[str, ...]  # the file's names for those tensors
+    read: Callable[[torch.device], Sequence[torch.Tensor]]
+    quantize_x: bool = False
+    parts: tuple["StoredWeight", ...] = ()  # the matrices from which `read` gathers a stack
+
+    def load(self, layer: type[QuantizedModule], device: torch.device) -> QuantizedWeight:
+        """Makes the weight for a layer of that class, and refuses damaged values."""
+        tensors = self.read(device)
+        try:
+            weight = layer.weight_from(self.format, tensors)
+        except InputError as error:
+            raise InputError(f"in {self.keys[0]!r}, {error}") from None
+        try:  # a whole stack at once, since each check waits for the GPU
+            weight.kind.check_values(Packed(weight.codes, weight.scales, weight.alpha), self.keys)
+        except InputError:
+            for part in self.parts:  # so that the error names the damaged one
+                part.load(QuantizedModule, device)
+            raise
+        weight.quantize_x = self.quantize_x
+        return weight
 
 
 class Contents(NamedTuple):
-    """Nothing in it has been read yet."""
+    """A checkpoint's tensors under the model's names, before any has been read."""
 
     tensors: Mapping[str, Any]  # for transformers, which reads each with `[...]`
-    layers: Mapping[str, ReadLayer]  # by the names of their modules. Tied ones have the same function
+    layers: Mapping[str, tuple[StoredWeight, ...]]  # by the names of their modules. Tied ones are equal
 
 
 class Checkpoint(Protocol):
@@ -27,18 +53,9 @@ class Checkpoint(Protocol):
     generation_config: Any
 
     def contents(self, model: Any, dtype: torch.dtype) -> Contents:
-        """For a model on the meta device, which will have that type."""
+        """Matches the tensors to a model on the meta device, which will have that type."""
 
 
-def is_plain_linear(module: nn.Module | None) -> bool:
-    """A subclass may compute something else, or have more than a quantised layer could stand in for."""
-    return type(module) in (nn.Linear, conv1d())
-
-
-def named_class(names: Iterable[object]) -> Any:
-    """The first of a config's architectures that transformers has, or None."""
-    for name in names:
-        kind = getattr(transformers, str(name), None)
-        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-            return kind
-    return None
+def is_replaceable(module: nn.Module | None) -> bool:
+    """Whether a quantised layer can stand in for the module. A subclass may compute something else."""
+    return type(module) in (nn.Linear, nn.Embedding, conv1d())

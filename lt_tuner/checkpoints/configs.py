@@ -1,9 +1,9 @@
-"""transformers' configs, from a folder's config.json and generation_config.json."""
+"""Reads config.json and generation_config.json, and finds the class of a config's model."""
 
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from math import inf
 from pathlib import Path
@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from lt_tuner.checkpoints.json_files import field, read_json
-from lt_tuner.checkpoints.no_fetching import offline, would_fetch
+from lt_tuner.checkpoints.no_fetching import check_self_contained, offline, would_fetch
 from lt_tuner.errors import InputError, LtTunerError, UnsupportedError, printable, quoted
 
 # transformers makes an object for each of these before any tensor's shape can be compared.
@@ -41,7 +41,17 @@ _GENERATION_TYPES = {
 
 
 def model_config(values: dict[str, Any], title: str) -> Any:
-    """It has no `quantization_config`, and names nothing for transformers to fetch."""
+    """Returns transformers' config, without `quantization_config` or anything that would be fetched."""
+    config_class(values, title)
+    with blaming(f"transformers cannot read {title}"), tempfile.TemporaryDirectory() as folder:
+        check_self_contained(values := checked(values, title), title)
+        # Through a file, since only from_pretrained knows how older configs were written.
+        (file := Path(folder, "config.json")).write_text(json.dumps(values))
+        with offline(title):
+            return transformers.AutoConfig.from_pretrained(file, trust_remote_code=False)
+
+
+def config_class(values: dict[str, Any], title: str) -> Any:
     for key, kind in _CONFIG_TYPES.items():
         field(values, key, kind, title)
     for key in ("dtype", "torch_dtype"):
@@ -53,11 +63,29 @@ def model_config(values: dict[str, Any], title: str) -> Any:
     if model_type not in transformers.CONFIG_MAPPING:
         cause = "needs remote code, which is never run" if values.get("auto_map") else "transformers lacks"
         raise UnsupportedError(f"{title} has the model type {quoted(model_type)}, which {cause}")
-    with blaming(f"transformers cannot read {title}"), tempfile.TemporaryDirectory() as folder:
-        # Through a file, since only from_pretrained knows how older configs were written.
-        (file := Path(folder, "config.json")).write_text(json.dumps(_checked(values, title)))
-        with offline(title):
-            return transformers.AutoConfig.from_pretrained(file, trust_remote_code=False)
+    return transformers.CONFIG_MAPPING[model_type]
+
+
+def named_class(names: Iterable[object]) -> Any:
+    """Returns the first of a config's architectures that transformers has, or None."""
+    for name in names:
+        kind = getattr(transformers, str(name), None)
+        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+            return kind
+    return None
+
+
+def model_class(config: Any, title: str, last_resort: Any) -> Any:
+    """Returns the class that the config names, or its type's language model, or that in `last_resort`."""
+    if kind := named_class(names := config.architectures or ()):
+        return kind
+    if names and getattr(config, "auto_map", None):
+        raise UnsupportedError(f"{quoted(names[0])} of {title} needs remote code, which is never run")
+    for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, last_resort):
+        if type(config) in mapping:
+            classes = mapping[type(config)]
+            return classes[0] if isinstance(classes, tuple | list) else classes
+    raise UnsupportedError(f"transformers has no model for {names or config.model_type}")
 
 
 def generation_config(file: Path) -> Any:
@@ -84,7 +112,8 @@ def blaming(summary: str) -> Iterator[None]:
         ) from None
 
 
-def _checked(values: dict[str, Any], title: str) -> dict[str, Any]:
+def checked(values: dict[str, Any], title: str) -> dict[str, Any]:
+    """Checks a config's numbers, and drops its `quantization_config` and what would be fetched."""
     for key, value in values.items():
         numbers = [
             each for each in (value if isinstance(value, list) else [value]) if type(each) in (int, float)
@@ -97,7 +126,7 @@ def _checked(values: dict[str, Any], title: str) -> dict[str, Any]:
             if not all(0 <= each < inf for each in numbers):
                 raise InputError(f"{key!r} in {title} must be finite and not negative, not {quoted(value)}")
     return {
-        key: _checked(value, title) if isinstance(value, dict) else value
+        key: checked(value, title) if isinstance(value, dict) else value
         for key, value in values.items()
-        if key != "quantization_config" and not would_fetch(key, value, title)
+        if key != "quantization_config" and not would_fetch(key, value)
     }

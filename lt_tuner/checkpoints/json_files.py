@@ -17,12 +17,20 @@ def read_json(file: Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        content = file.read_bytes()
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot read {file}: {first_line(error)}") from None
-    if not isinstance(content, dict):
+    return parse_json(content, file)
+
+
+def parse_json(content: str | bytes, file: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {file}, which is not valid JSON: {first_line(error)}") from None
+    if not isinstance(values, dict):
         raise InputError(f"{file} holds no JSON object")
-    return content
+    return values
 
 
 def field(values: Mapping[str, Any], key: str, kind: Any, title: str) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from math import inf, isnan
 from typing import Any
 
 import torch
@@ -9,28 +10,32 @@ import transformers
 from torch import nn
 from transformers.utils.logging import tqdm
 
-from lt_tuner.checkpoints.base import Checkpoint, Contents, ReadLayer, named_class
-from lt_tuner.checkpoints.configs import blaming
-from lt_tuner.checkpoints.gguf_checkpoint import PART, GgufCheckpoint
+from lt_tuner.adapters.huggingface import dtype_plan, is_experts
+from lt_tuner.checkpoints.base import Checkpoint, Contents, StoredWeight
+from lt_tuner.checkpoints.configs import blaming, model_class
+from lt_tuner.checkpoints.gguf.checkpoint import PART, GgufCheckpoint
 from lt_tuner.checkpoints.no_fetching import no_hub_kernels
 from lt_tuner.checkpoints.quantizer import QuantizationConfig
-from lt_tuner.checkpoints.safetensors_checkpoint import (
+from lt_tuner.checkpoints.safetensors.checkpoint import (
     MODELOPT_SETTINGS,
     SafetensorsCheckpoint,
     quantization_of,
 )
 from lt_tuner.checkpoints.source import Source
-from lt_tuner.checkpoints.values import check_plain
-from lt_tuner.errors import InputError, UnsupportedError, quoted
-from lt_tuner.nn.embedding import KQuantEmbedding
-from lt_tuner.nn.experts import is_experts
-from lt_tuner.nn.fp8_experts import FP8Experts
-from lt_tuner.nn.linear import FP8Linear
-from lt_tuner.nn.quantize import mark_quantized
+from lt_tuner.errors import InputError
+from lt_tuner.formats.damage import value_range
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.nn.embedding import QuantizedEmbedding
+from lt_tuner.nn.linear import QuantizedLinear, linear_layer
+from lt_tuner.nn.module import QuantizedModule
+from lt_tuner.nn.quantize import untie_quantized
+from lt_tuner.nn.quantized_experts import QuantizedExperts
 from lt_tuner.nn.survey import listed, matrix_of, weight_names
 
 # A file holds fewer than two weights in a byte. The rest is room for the buffers that a model computes.
 _MOST_VALUES_A_BYTE, _MOST_OTHER_VALUES = 4, 2**28
+# These may rightly be minus infinity: a bias masks a logit, and A_log is a logarithm.
+_LOGARITHMS = ("bias", "A_log")
 
 
 def open_checkpoint(name: str, gguf_file: str | None, revision: str | None) -> Checkpoint:
@@ -54,7 +59,7 @@ def build(
     checkpoint: Checkpoint, title: str, device: torch.device, dtype: torch.dtype, quantize_x: bool | None
 ) -> Any:
     with no_hub_kernels():
-        kind = _model_class(checkpoint.config, title)
+        kind = model_class(checkpoint.config, title, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
         with blaming(f"the config of {title} makes no {kind.__name__}"), torch.device("meta"):
             skeleton = kind(copy.deepcopy(checkpoint.config))
         contents = checkpoint.contents(skeleton, dtype)
@@ -83,36 +88,33 @@ def build(
     misfits = [name for name, each in model.state_dict().items() if each.shape != shapes[name]]
     if misfits := misfits or [name for name, *_ in report["mismatched_keys"]]:
         raise InputError(f"in {title}, the config gives another shape to {listed(misfits)}")
-    check_plain(model, title)
+    _check_finite(model, title)
     # An ordinary model from here on: transformers refuses `.half()` on those that it takes for quantised.
     model.hf_quantizer.remove_quantization_config(model)
     _widen_fp32_layers(model, contents, dtype)
     _add_layers(model, contents, title, device)
     for layer in model.modules():
-        if quantize_x is not None and isinstance(layer, FP8Linear | FP8Experts):
-            layer.quantize_x = quantize_x
-    mark_quantized(model)
+        if quantize_x is not None and isinstance(layer, QuantizedModule):
+            layer.quantize_x = quantize_x and bool(FORMATS[layer.format].spec.plain_op)
+    untie_quantized(model)
     return model.requires_grad_(False).eval()
 
 
-def _model_class(config: Any, title: str) -> Any:
-    if kind := named_class(config.architectures or ()):
-        return kind
-    if config.architectures and getattr(config, "auto_map", None):
-        raise UnsupportedError(
-            f"{quoted(config.architectures[0])} of {title} needs remote code, which is never run"
-        )
-    for mapping in (
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
-    ):
-        if type(config) in mapping:
-            return mapping[type(config)]
-    raise UnsupportedError(f"transformers has no model for {config.architectures or config.model_type}")
+def _check_finite(model: nn.Module, title: str) -> None:
+    """Refuses NaN and infinities. Buffers may be infinite, as masks and bounds are, but for RoPE's."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not tensor.is_floating_point() or tensor.element_size() == 1 or tensor.is_meta:
+            continue
+        low, high = value_range(tensor)
+        is_bounded = isinstance(tensor, nn.Parameter) or name.endswith("inv_freq")
+        is_infinite = high == inf or (low == -inf and not name.endswith(_LOGARITHMS))
+        if isnan(high) or (is_bounded and is_infinite):
+            hint = ", or too large for torch.float16" * (tensor.dtype == torch.float16 and not isnan(high))
+            raise InputError(f"{name!r} of {title} has values that are not finite{hint}")
 
 
 def _check_size(skeleton: nn.Module, checkpoint: Checkpoint, title: str) -> None:
-    """transformers would allocate and initialise all that the files lack before it said so."""
+    """Refuses a config far larger than its files, before transformers allocates all that they lack."""
     tensors = dict((*skeleton.named_parameters(), *skeleton.named_buffers()))
     size = sum(each.stat().st_size for each in checkpoint.files)
     if (count := sum(map(torch.numel, tensors.values()))) > _MOST_VALUES_A_BYTE * size + _MOST_OTHER_VALUES:
@@ -124,8 +126,8 @@ def _check_size(skeleton: nn.Module, checkpoint: Checkpoint, title: str) -> None
 
 
 def _widen_fp32_layers(model: Any, contents: Contents, dtype: torch.dtype) -> None:
-    """A quantised layer takes its type from the weight that it replaces, and model code casts x to that."""
-    for pattern, own in model._get_dtype_plan(dtype).items():
+    # A quantised layer takes its type from the weight that it replaces, and model code casts x to that.
+    for pattern, own in dtype_plan(model, dtype).items():
         for path in contents.layers:
             layer = model.get_submodule(path)
             for name in weight_names(layer):
@@ -134,23 +136,24 @@ def _widen_fp32_layers(model: Any, contents: Contents, dtype: torch.dtype) -> No
 
 
 def _add_layers(model: nn.Module, contents: Contents, title: str, device: torch.device) -> None:
-    made: dict[ReadLayer, Any] = {}
-    for name, read in tqdm(contents.layers.items(), desc="Loading quantised layers"):
+    made: dict[tuple[StoredWeight, ...], Any] = {}
+    for name, stored in tqdm(contents.layers.items(), desc="Loading quantised layers"):
         module: Any = model.get_submodule(name)
         try:
-            layer = made[read] = made.get(read) or read(device)
+            layer = made[stored] = made.get(stored) or _layer_for(module, stored, device)
         except InputError as error:
             raise InputError(f"{name} of {title}: {error}") from None
         wanted = tuple((module.gate_up_proj if is_experts(module) else matrix_of(module)).shape)
-        if (found := layer._sizes()[0]) != wanted:
+        if (found := tuple(layer.quantized_weights[0].shape)) != wanted:
             raise InputError(f"{name} of {title} has weights of {found}, where the config gives {wanted}")
-        if is_experts(module):
+        if is_experts(module) or getattr(module, "bias", None) is not None:
             layer.take_place_of(module)
-            continue
-        layer.dtype = module.weight.dtype
-        if isinstance(module, nn.Embedding):
-            model.set_submodule(name, KQuantEmbedding(layer, module.padding_idx))
-        elif module.bias is None:
-            model.set_submodule(name, layer)
-        else:
-            layer.take_place_of(module)
+        else:  # a tied head and its embedding share one layer
+            layer.dtype, is_table = module.weight.dtype, isinstance(module, nn.Embedding)
+            model.set_submodule(name, QuantizedEmbedding(layer, module.padding_idx) if is_table else layer)
+
+
+def _layer_for(module: nn.Module, stored: tuple[StoredWeight, ...], device: torch.device) -> QuantizedModule:
+    if is_experts(module):
+        return QuantizedExperts(*(each.load(QuantizedExperts, device) for each in stored))
+    return linear_layer(stored[0].load(QuantizedLinear, device))

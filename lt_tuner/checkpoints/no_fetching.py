@@ -9,8 +9,9 @@ from unittest.mock import patch
 
 from huggingface_hub import constants
 from huggingface_hub.errors import OfflineModeIsEnabled
-from transformers.utils.import_utils import is_kernels_available
+from transformers.utils import is_kernels_available
 
+from lt_tuner.adapters.huggingface import GET_KERNEL
 from lt_tuner.errors import UnsupportedError, quoted
 
 _IMPLEMENTATION = re.compile(r"_?(attn|experts)_implementation(_internal)?")
@@ -21,26 +22,36 @@ _NEED_KERNELS = ("mra", "sam3_video")
 _PATCHING = threading.RLock()
 
 
-def would_fetch(key: str, value: Any, title: str) -> bool:
-    """Whether a config's entry must be dropped. It raises if the model cannot do without it."""
-    is_from_timm = key in ("architecture", "backbone") and re.match("hf[-_]hub:", str(value))
-    if is_from_timm or (key == "model_type" and value in _NEED_KERNELS):
-        raise UnsupportedError(f"{title} has {key} {quoted(value)}, which needs code or files from the Hub")
-    return key == "configuration_files" or bool(_IMPLEMENTATION.fullmatch(key) and value not in _IN_TORCH)
+def would_fetch(key: str, value: Any) -> bool:
+    """Whether a config's entry names something on the Hub that the model can do without."""
+    is_kernel = _IMPLEMENTATION.fullmatch(key) and value not in _IN_TORCH
+    return bool(is_kernel) or key in ("configuration_files", "use_pretrained_backbone")
+
+
+def check_self_contained(values: dict[str, Any], title: str) -> None:
+    """Refuses a config whose model cannot run without the Hub."""
+    for key, value in values.items():
+        is_from_timm = key in ("architecture", "backbone") and re.match("hf[-_]hub:", str(value))
+        if is_from_timm or (key == "model_type" and value in _NEED_KERNELS):
+            raise UnsupportedError(
+                f"{title} has {key} {quoted(value)}, which needs code or files from the Hub"
+            )
+        if isinstance(value, dict):
+            check_self_contained(value, title)
 
 
 @contextmanager
 def no_hub_kernels() -> Iterator[None]:
-    """Whatever `use_kernels` says, GPT-Neo asks for a kernel when it is imported, and RWKV when it is built.
+    """Makes every request for a kernel from the Hub fail, after which most models do without it.
 
-    Such models do without it if that fails.
+    Whatever `use_kernels` says, GPT-Neo asks for one when it is imported, and RWKV when it is built.
     """
 
     def refuse(name: object, *arguments: object, **keywords: object) -> NoReturn:
         raise UnsupportedError(f"the model needs {quoted(name)} from the Hub, and load fetches no kernel")
 
     with _PATCHING, ExitStack() as patches:
-        patches.enter_context(patch("transformers.integrations.hub_kernels.get_kernel", refuse))
+        patches.enter_context(patch(GET_KERNEL, refuse))
         if is_kernels_available():
             patches.enter_context(patch("kernels.get_kernel", refuse))
         yield
@@ -48,7 +59,7 @@ def no_hub_kernels() -> Iterator[None]:
 
 @contextmanager
 def offline(title: str) -> Iterator[None]:
-    """A config may name its backbone by a repository, which its class then looks up."""
+    """Keeps a config's class from looking up a backbone that it names by a repository."""
     try:
         with _PATCHING, patch.object(constants, "HF_HUB_OFFLINE", True):
             yield

@@ -6,8 +6,9 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from lt_tuner.adapters.huggingface import untie
 from lt_tuner.errors import InputError
-from lt_tuner.nn.quantize import QUANT_METHOD, untie
+from lt_tuner.nn.saving import QUANT_METHOD
 from lt_tuner.nn.survey import weight_names
 
 
@@ -27,7 +28,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **keywords: object) -> Any:
         layers = self.quantization_config.layers or []
-        untie(model, layers)
+        untie(model, {f"{name}.weight" for name in layers})
         for layer in map(model.get_submodule, layers):
             # No longer a parameter, it stays on the meta device for any code that looks at it.
             for name in weight_names(layer):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import list_repo_files
 from huggingface_hub.errors import HFValidationError
-from transformers.utils.hub import cached_file
 
+from lt_tuner.adapters.huggingface import cached_file
 from lt_tuner.errors import InputError, first_line
 
 
@@ -18,11 +18,9 @@ class Source:
     revision: str | None = None
 
     def find(self, file: str) -> Path | None:
-        """It is downloaded if need be."""
+        """Returns a file's path, after any download, or None if there is no such file."""
         with self._reaching():
-            found = cached_file(
-                self.name, file, revision=self.revision, _raise_exceptions_for_missing_entries=False
-            )
+            found = cached_file(self.name, file, revision=self.revision)
         return Path(found) if found else None
 
     def fetch(self, file: str) -> Path:

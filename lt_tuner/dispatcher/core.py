@@ -22,7 +22,7 @@ from lt_tuner.errors import NoGpuError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.base import Operation
 from lt_tuner.ops.call import Function, Request, Tensors, torch_only
-from lt_tuner.ops.matmul.call import MATMUL
+from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
 from lt_tuner.problems import Problem
 from lt_tuner.problems.spelling import parse_switch
 from lt_tuner.solvers.base import target_of
@@ -34,6 +34,8 @@ _MOST_ROUTES = 16_384  # a model's products at each M of a long range
 _MOST_ALIKE = 6  # fast paths with the same shapes, which are tried in turn
 
 Key = tuple[Any, ...]
+# The functions and options of `F.linear` and of `x @ weight + bias`, for layers that keep their fast paths.
+LINEAR_CALL, AFFINE_CALL = (LINEAR, (None, None)), (AFFINE, ())
 
 
 class Observer(TorchDispatchMode):

@@ -1,1 +1,1 @@
-"""Quantised layers as `nn.Module`s."""
+"""The quantised layers, and the functions that change a model's layers in place."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache, partial
 from operator import setitem
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -19,38 +19,19 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
+from lt_tuner.adapters.huggingface import conv1d, is_experts
 from lt_tuner.adapters.pytorch import is_plain
-from lt_tuner.dispatcher import operators  # noqa: F401 (the latter for torch.compile)
-from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.dispatcher.core import AFFINE_CALL, DISPATCHER, LINEAR_CALL
 from lt_tuner.dispatcher.fast_path import NO_FAST_PATH, FastPath
 from lt_tuner.errors import LtTunerWarning
-from lt_tuner.nn import (
-    compressed_tensors,
-    experts,
-    experts_interface,
-    foreign,
-)
-from lt_tuner.nn.packed import PackedModule
-from lt_tuner.nn.survey import (
-    conv1d,
-    is_a_product,
-    layers_of,
-    multiplied_by_owners,
-    routers_in,
-)
-from lt_tuner.ops.call import Function
-from lt_tuner.ops.matmul.call import AFFINE, LINEAR
+from lt_tuner.nn import compressed_tensors, experts, experts_interface, foreign
+from lt_tuner.nn.module import QuantizedModule
+from lt_tuner.nn.survey import is_a_product, layers_of, multiplied_by_owners, routers_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _STOCK = "_lt_tuner_stock"
 _LAST = "_lt_tuner_last"  # the fast path that the layer took last, which saves the dispatcher's lookup
-
-
-class _Routing(NamedTuple):
-    forward: Callable[..., torch.Tensor]
-    function: Function | None = None  # that `_forward` calls
-    options: tuple[Any, ...] = ()
 
 
 def accelerate(model: Model) -> Model:
@@ -65,19 +46,18 @@ def accelerate(model: Model) -> Model:
         if _STOCK not in vars(_class_of(router)):
             _set_class(router, _routed(_class_of(router)))
     for name, layer in layers.items():
-        if experts.is_experts(layer):
+        if is_experts(layer):
             reason = experts.obstacle(layer)
             (experts_interface.restore if reason else experts_interface.route)(layer)
             left_alone[reason].append(name)
             continue
-        if _routing(_class_of(layer)) and not (
-            foreign.obstacle(layer) or compressed_tensors.is_quantised(layer)
+        if _forward_for(_class_of(layer)) and not (
+            foreign.obstacle(layer) or compressed_tensors.is_quantized(layer)
         ):
             _set_class(layer, _routed(_class_of(layer)))
         if is_a_product(layer):
-            left_alone[
-                "its owner multiplies the weight itself" if layer in unused else _obstacle(layer)
-            ].append(name)
+            reason = "its owner multiplies the weight itself" if layer in unused else _obstacle(layer)
+            left_alone[reason].append(name)
     total, title = sum(map(len, left_alone.values())), type(model).__name__
     routed = len(left_alone.pop("", ()))
     if not total:
@@ -103,12 +83,12 @@ def restore(model: Model) -> Model:
 
 
 def stock_class(layer: nn.Module) -> type:
-    """The one that it had before any `accelerate`."""
+    """Returns the class that the layer had before any `accelerate`."""
     return vars(type(layer)).get(_STOCK, type(layer))  # type: ignore[no-any-return]
 
 
 def _forward(self: Any, input: torch.Tensor) -> torch.Tensor:
-    """Between a model's other calls the CPU's caches are cold, and each step here costs severalfold."""
+    # Between a model's other calls the CPU's caches are cold, and each step here costs severalfold.
     try:
         # `self.weight` goes through Module.__getattr__, which takes about as long as the guard.
         weight, bias = self._parameters[self._lt_tuner_weight], self._parameters["bias"]
@@ -138,14 +118,12 @@ def _conv1d_forward(self: Any, x: torch.Tensor) -> torch.Tensor:
 class _LinearIsOurs(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
-            return DISPATCHER.dispatch(
-                LINEAR, (None, None), [each for each in args if each is not None], None
-            )
+            return DISPATCHER.dispatch(*LINEAR_CALL, [each for each in args if each is not None], None)
         return func(*args, **kwargs or {})
 
 
 def _router_forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Each model's router has a `forward` of its own, with one `F.linear` among its steps."""
+    # Each model's router has a `forward` of its own, with one `F.linear` among its steps.
     with _LinearIsOurs():
         return self._lt_tuner_stock.forward(self, *arguments, **keywords)
 
@@ -155,10 +133,10 @@ _forward.__name__ = _conv1d_forward.__name__ = _router_forward.__name__ = "forwa
 
 
 def _obstacle(layer: nn.Module) -> str:
-    """Why the layer's product does not reach a plan. Empty if it does."""
-    if isinstance(layer, PackedModule) or compressed_tensors.is_routed(layer):
+    """Says why the layer's product does not reach a plan, or else is empty."""
+    if isinstance(layer, QuantizedModule) or compressed_tensors.is_routed(layer):
         return ""
-    if compressed_tensors.is_quantised(layer):
+    if compressed_tensors.is_quantized(layer):
         return "compressed-tensors has decompressed the model, or must do so for another format"
     if reason := foreign.obstacle(layer):
         return reason
@@ -181,7 +159,7 @@ def _some_of(names: list[str], title: str) -> str:
 
 
 def _kept_forwards(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[Callable[[Any], None]]:
-    """A setter for each place where a hook keeps the bound `forward` that it found.
+    """Yields a setter for each place where a hook keeps the bound `forward` that it found.
 
     That is an attribute under accelerate's `device_map`, and a closure under tensor parallelism.
     """
@@ -200,27 +178,24 @@ def _kept_forwards(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[Ca
                     places.append((cell.cell_contents, partial(setattr, cell, "cell_contents")))
 
 
-def _routing(stock: type[nn.Module]) -> _Routing | None:
-    """A subclass with a `forward` of its own is left alone."""
+def _forward_for(stock: type[nn.Module]) -> Callable[..., torch.Tensor] | None:
+    """Returns our forward for a class of linear layer, or None if the class has a `forward` of its own."""
     if issubclass(stock, nn.modules.lazy.LazyModuleMixin):  # which sets its own class on its first call
         return None
     if stock.forward is nn.Linear.forward:
-        return _Routing(_forward, LINEAR, (None, None))
-    if forward := foreign.forward_for(stock):
-        return _Routing(forward)
-    is_conv1d = conv1d() and stock.forward is conv1d().forward
-    return _Routing(_conv1d_forward, AFFINE, ()) if is_conv1d else None
+        return _forward
+    return _conv1d_forward if conv1d() and stock.forward is conv1d().forward else foreign.forward_for(stock)
 
 
 @cache
 def _routed(stock: type) -> type[nn.Module]:
-    routing = _routing(stock) or _Routing(_router_forward)
+    forward = _forward_for(stock) or _router_forward
     members = {
-        "forward": routing.forward,
+        "forward": forward,
         "__module__": stock.__module__,  # by which torch.fx knows a leaf
         "__qualname__": stock.__qualname__,
         "__reduce_ex__": lambda self, protocol: (_new_routed, (stock,), _state(self)),
-        "_lt_tuner_call": (routing.function, routing.options),
+        "_lt_tuner_call": AFFINE_CALL if forward is _conv1d_forward else LINEAR_CALL,
         "_lt_tuner_weight": "" if _computes_attributes(stock) else "weight",  # its name in `_parameters`
         _LAST: NO_FAST_PATH,
         _STOCK: stock,
@@ -239,12 +214,14 @@ def _state(layer: nn.Module) -> dict[str, Any]:
 
 
 def _new_routed(stock: type) -> nn.Module:
-    """Pickles name this function, so it keeps its name and place."""
     return object.__new__(_routed(stock))
 
 
+_new_routed.__module__ = "lt_tuner"  # where pickles look for it
+
+
 def _class_of(layer: nn.Module) -> type:
-    """A parametrised layer has a class to itself, whose base torch goes back to afterwards."""
+    """Returns the layer's class, or if it is parametrised, the one that torch goes back to afterwards."""
     return type(layer).__bases__[0] if is_parametrized(layer) else type(layer)
 
 

@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 
+from lt_tuner.dispatcher import FP8Weight, NVFP4Weight
 from lt_tuner.errors import InputError
-from lt_tuner.nn.base import multiply
-from lt_tuner.nn.linear import fp8_function
-from lt_tuner.ops.fp8_linear.call import scale_mode_of
-from lt_tuner.ops.quantized.call import NVFP4_LINEAR
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.nn.linear import multiply
 
 _FORWARD, _HOOK = "_lt_tuner_stock_forward", "_lt_tuner_stock_hook"
 
 
-def is_quantised(layer: Any) -> bool:
+def is_quantized(layer: Any) -> bool:
     return "quantization_scheme" in vars(layer)
 
 
@@ -27,10 +26,10 @@ def is_routed(layer: Any) -> bool:
 
 
 def route(modules: Iterable[Any]) -> None:
-    """All of a model's layers or none, since the hook must go."""
+    """Gives our forward to the quantised layers of each compressed model among the modules."""
     for model in (each for each in modules if "ct_decompress_hook" in vars(each) and _HOOK not in vars(each)):
-        layers = [each for each in model.modules() if is_quantised(each) and each.quantization_scheme.weights]
-        if all(map(_can_be_routed, layers)):
+        layers = [each for each in model.modules() if is_quantized(each) and each.quantization_scheme.weights]
+        if all(map(_can_be_routed, layers)):  # all or none, since the hook that decompresses them must go
             vars(model)[_HOOK] = model._forward_pre_hooks.pop(model.ct_decompress_hook.id)
             for layer in layers:
                 vars(layer).update({_FORWARD: layer.forward, "forward": MethodType(forward, layer)})
@@ -47,12 +46,10 @@ def restore(module: Any) -> None:
 
 def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     if "weight_packed" not in self._parameters:
-        function = fp8_function(getattr(self, "_lt_tuner_quantize_x", False))
-        return multiply(function, (), input, self.weight, self.weight_scale, self.bias)
+        quantize_x = getattr(self, "_lt_tuner_quantize_x", False)
+        return multiply(input, FP8Weight(self.weight, self.weight_scale, quantize_x), self.bias)
     alpha = self.weight_global_scale.float().reciprocal()
-    return multiply(
-        NVFP4_LINEAR, ("plain", None), input, self.weight_packed, self.weight_scale, self.bias, alpha
-    )
+    return multiply(input, NVFP4Weight(self.weight_packed, self.weight_scale, alpha), self.bias)
 
 
 def _rounds_to_fp8(activations: Any) -> bool:
@@ -70,6 +67,6 @@ def _can_be_routed(layer: Any) -> bool:
     if tensors != {"weight", "weight_scale"} or scheme.block_structure not in (None, [128, 128]):
         return False
     try:
-        return bool(scale_mode_of(layer.weight, layer.weight_scale))
+        return bool(FORMATS["fp8"].check(layer.weight, layer.weight_scale, "plain"))
     except InputError:
         return False

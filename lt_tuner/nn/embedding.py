@@ -1,4 +1,4 @@
-"""An embedding whose table stays in GGML's blocks."""
+"""An embedding whose table stays quantised."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from lt_tuner.nn.linear import Q4KLinear, Q6KLinear
+from lt_tuner.nn.linear import QuantizedLinear
 
 
-class KQuantEmbedding(nn.Embedding):
-    """It decodes the rows that it looks up. A tied head is its `table` itself."""
+class QuantizedEmbedding(nn.Embedding):
+    """An embedding that decodes the rows that it looks up. A tied head is its `table` itself."""
 
+    __module__ = "lt_tuner"
     max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
 
-    def __init__(self, table: Q4KLinear | Q6KLinear, padding_idx: int | None = None) -> None:
+    def __init__(self, table: QuantizedLinear, padding_idx: int | None = None) -> None:
         nn.Module.__init__(self)  # nn.Embedding's would make a weight
         self.table, self.padding_idx = table, padding_idx
         self.num_embeddings, self.embedding_dim = table.out_features, table.in_features
@@ -32,7 +33,7 @@ class KQuantEmbedding(nn.Embedding):
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
-        """Among distinct modules, the table shows only as its buffers.
+        """Lists only the table's buffers among distinct modules, and not the table itself.
 
         Otherwise PEFT would adapt it as a linear layer, and would not find a tied head under its own name.
         """
@@ -46,15 +47,16 @@ class KQuantEmbedding(nn.Embedding):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         # An index would wrap a negative id around, where nn.Embedding refuses it.
         ids = input.where(input >= 0, self.num_embeddings).flatten()
-        return self.table._decoded(ids).to(self.table.dtype).view(*input.shape, self.embedding_dim)
+        return self.table._operand().rows(ids).to(self.table.dtype).view(*input.shape, self.embedding_dim)
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
-        """Under the key that nn.Embedding has."""
+        """Returns the table's tensors as the embedding's own, as nn.Embedding does."""
         return self.table.state_dict(*arguments, **keywords)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        if f"{prefix}weight" in state_dict:
-            state_dict[f"{prefix}table.weight"] = state_dict.pop(f"{prefix}weight")
+        for name in self.table.stored_names(self.table.format)[0]:
+            if prefix + name in state_dict:
+                state_dict[f"{prefix}table.{name}"] = state_dict.pop(prefix + name)
         super()._load_from_state_dict(state_dict, prefix, *others)
 
 

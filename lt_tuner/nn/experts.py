@@ -1,52 +1,44 @@
-"""Reads transformers' layers of experts. `gate_of` and `plain_obstacle` are also traced by torch.compile."""
+"""Reads transformers' layers of experts. `glu_of` and `plain_obstacle` are also traced by torch.compile."""
 
-import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from lt_tuner.adapters.huggingface import has_default_glu
 from lt_tuner.adapters.pytorch import is_plain
 from lt_tuner.formats.spec import HALVES
-from lt_tuner.nn.experts_probe import computes_plain_gate
-
-MODULE = "transformers.integrations.moe"
+from lt_tuner.nn.experts_probe import computes_plain_glu
 
 # By the names of the activations' classes.
-_GATES = {
+_GLUS = {
     **dict.fromkeys(("SiLUActivation", "SiLU"), "silu"),
     "GELUActivation": "gelu",
     **dict.fromkeys(
         ("GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"), "gelu_tanh"
     ),
 }
-_OTHER_GATE = "its experts' gate is not plain SiLU or GELU"
+_OTHER_GLU = "its experts' gate is not plain SiLU or GELU"
 
 
-def is_experts(layer: object) -> bool:
-    """Whether its `forward` is the one that asks transformers' `ExpertsInterface` for an implementation."""
-    names = getattr(getattr(type(layer), "forward", None), "__globals__", {})
-    return MODULE in sys.modules and names is vars(sys.modules[MODULE])
-
-
-def gate_of(layer: Any) -> str | None:
+def glu_of(layer: Any) -> str | None:
     activation = getattr(layer, "act_fn", None)
-    return "silu" if activation is F.silu else _GATES.get(type(activation).__name__)
+    return "silu" if activation is F.silu else _GLUS.get(type(activation).__name__)
 
 
 def is_fp8(layer: Any) -> bool:
-    """Whether it is transformers' own `FP8Experts`."""
+    """Whether the layer is transformers' own `FP8Experts`."""
     return hasattr(layer, "gate_up_proj_scale_inv")
 
 
 def other_formula(layer: Any) -> str:
-    """How it differs from what `dispatcher.experts` computes. Empty if it does not."""
+    """Says how the layer differs from what `dispatcher.experts` computes, or else is empty."""
     if reason := _declared_formula(layer):
         return reason
     for name, _ in (*layer.named_parameters(), *layer.named_buffers()):
         if not any(stack in name for stack in ("gate_up_proj", "down_proj")) or "bias" in name:
             return f"its experts also have {name!r}"
-    return "" if computes_plain_gate(layer, str(gate_of(layer))) else f"{_OTHER_GATE}, or is capped or scaled"
+    return "" if computes_plain_glu(layer, str(glu_of(layer))) else f"{_OTHER_GLU}, or is capped or scaled"
 
 
 def _declared_formula(layer: Any) -> str:
@@ -56,18 +48,16 @@ def _declared_formula(layer: Any) -> str:
         return "its experts have biases, or are transposed or interleaved"
     if getattr(layer, "has_post_expert_norm", False):
         return "its experts have a norm"
-    # FP8Experts has one `_apply_gate` for every formula, so only running it tells.
-    is_usual = is_fp8(layer) or type(layer)._apply_gate.__name__ == "_default_apply_gate"
-    return "" if is_usual and "_apply_gate" not in vars(layer) and gate_of(layer) else _OTHER_GATE
+    return "" if has_default_glu(layer, is_fp8(layer)) and glu_of(layer) else _OTHER_GLU
 
 
 def obstacle(layer: Any) -> str:
-    """Why it is left to transformers. Empty if it is not."""
+    """Says why the layer is left to transformers, or else is empty."""
     return plain_obstacle(layer) or other_formula(layer)
 
 
 def plain_obstacle(layer: Any) -> str:
-    """The part of `obstacle` that shows without running the layer, and so is quick enough for each call."""
+    """Returns any `obstacle` that shows without running the layer, and is quick enough for each call."""
     if reason := _declared_formula(layer):
         return reason
     weight = layer.gate_up_proj
@@ -76,8 +66,5 @@ def plain_obstacle(layer: Any) -> str:
     if not is_fp8(layer):
         return "" if weight.dtype in HALVES else "its experts are not fp16 or bf16"
     is_blockwise = tuple(layer.block_size or ()) == (128, 128) and layer.intermediate_dim % 128 == 0
-    return (
-        ""
-        if weight.dtype == torch.float8_e4m3fn and is_blockwise
-        else "its experts are not FP8 in blocks of 128x128"
-    )
+    is_taken = weight.dtype == torch.float8_e4m3fn and is_blockwise
+    return "" if is_taken else "its experts are not FP8 in blocks of 128x128"

@@ -3,43 +3,32 @@
 import sys
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
-from inspect import unwrap
 from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from lt_tuner import dispatcher
+from lt_tuner.adapters.huggingface import ExpertsConfig, experts_interface
 from lt_tuner.adapters.pytorch import needs_grad
-from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.plans import warn_once
 from lt_tuner.formats.spec import HALVES
 from lt_tuner.nn import experts
-from lt_tuner.ops.experts.call import EXPERTS
 
 NAME = "lt_tuner"
 _TRACEABLE = ("grouped_mm", "batched_mm", "auto")
-_FP8_MODULE = "transformers.integrations.finegrained_fp8"
 _SCALARS = frozenset((bool, int, float, str, type(None)))
 
 
-class RoutedConfig:
-    """A layer's config, but for its implementation. Other models may share the config itself."""
-
-    _experts_implementation = NAME
+class RoutedConfig(ExpertsConfig):
+    __module__ = "lt_tuner"
     # The layer's settings when its formula was last tried, and whether that was not ours.
     tried: list[object] | None = None
     has_other_formula = False
 
     def __init__(self, stock: Any) -> None:
-        import_module(experts.MODULE).ExpertsInterface.register(NAME, _forward)
-        if fp8 := sys.modules.get(_FP8_MODULE):
-            fp8.FP8ExpertsInterface.register(NAME, _forward)
-        self.stock = stock
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stock, name)
+        super().__init__(stock, NAME, _forward)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RoutedConfig, (self.stock,)
@@ -61,7 +50,7 @@ def is_routed(layer: nn.Module) -> bool:
 
 
 def route_under_backend() -> None:
-    """A backend sees only the finished graph, so the implementations must ask who is tracing them."""
+    """Makes transformers' implementations call ours while they are traced for our backend."""
     if "transformers" in sys.modules:
         _wrap_implementations()
 
@@ -69,7 +58,7 @@ def route_under_backend() -> None:
 @cache
 def _wrap_implementations() -> None:
     try:
-        interface = import_module(experts.MODULE).ExpertsInterface
+        interface = experts_interface()
     except ImportError:  # before version 5
         return
     for name, stock in interface().items():
@@ -78,12 +67,12 @@ def _wrap_implementations() -> None:
 
 
 def _unless_ours_compiles(stock: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    # A backend sees only the finished graph, so the implementation must ask who is tracing it.
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def is_ours(obstacle: str) -> bool:
-        from torch._dynamo.symbolic_convert import InstructionTranslator
+        from lt_tuner.adapters.pytorch.dynamo import current_backend
 
-        compiler = InstructionTranslator.current_tx().output.compiler_fn
-        if (is_named := getattr(compiler, "compiler_name", None) == NAME) and obstacle:
+        if (is_named := current_backend() == NAME) and obstacle:
             warn_once(f"the backend leaves a layer to transformers, since {obstacle}")
         return is_named and not obstacle
 
@@ -108,13 +97,7 @@ def _forward(
         is_fp8 or not _trains(self, *arguments)
     ):
         return _multiply(self, *arguments)
-    interface = (
-        sys.modules[_FP8_MODULE].ALL_FP8_EXPERTS_FUNCTIONS
-        if is_fp8
-        else sys.modules[experts.MODULE].ALL_EXPERTS_FUNCTIONS
-    )
-    name = config.stock._experts_implementation
-    return (interface[name] if name in interface else unwrap(type(self).forward))(self, *arguments)
+    return config.stock_forward(self, is_fp8)(self, *arguments)
 
 
 def _settings(layer: Any) -> list[object]:
@@ -127,7 +110,11 @@ def _trains(layer: Any, *arguments: torch.Tensor) -> bool:
 
 def _multiply(layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     gate_up, down = layer.gate_up_proj, layer.down_proj
-    scales = (layer.gate_up_proj_scale_inv, layer.down_proj_scale_inv) if experts.is_fp8(layer) else ()
-    dtype = gate_up.dtype if not scales else x.dtype if x.dtype in HALVES else torch.bfloat16
-    tensors = x.to(dtype), gate_up, down, ids, weights, *scales
-    return DISPATCHER.dispatch(EXPERTS, (experts.gate_of(layer),), tensors, None).to(x.dtype)
+    if experts.is_fp8(layer):
+        gate_up = dispatcher.FP8Weight(gate_up, layer.gate_up_proj_scale_inv)
+        down = dispatcher.FP8Weight(down, layer.down_proj_scale_inv)
+        dtype = x.dtype if x.dtype in HALVES else torch.bfloat16
+    else:
+        dtype = gate_up.dtype
+    glu = str(experts.glu_of(layer))
+    return dispatcher.experts(x.to(dtype), gate_up, down, ids, weights, activation=glu).to(x.dtype)

@@ -4,21 +4,24 @@ from inspect import unwrap
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from lt_tuner.adapters.huggingface import apply_glu
 from lt_tuner.adapters.pytorch import autocast_off
-from lt_tuner.ops.product import combined
 
 # From where an activation bends to beyond any cap or clamp.
 _SIZES = (0.1, 1.0, 3.0, 30.0, 1e6)
 
 
-def computes_plain_gate(layer: Any, gate: str) -> bool:
-    """Both its own `forward` and its `_apply_gate`, which transformers' other implementations call."""
+def computes_plain_glu(layer: Any, glu: str) -> bool:
+    """Whether both the layer's own `forward` and transformers' other implementations compute that GLU."""
     with torch.device("cpu"), torch.no_grad(), autocast_off("cpu"):
         values = torch.tensor([sign * size for size in _SIZES for sign in (1, -1)], dtype=torch.float64)
         pairs = torch.cartesian_prod(values, values)
-        x = torch.stack([pairs, pairs.flip(0)], 2).flatten(1)  # two gates, and then two ups
-        gated, experts = combined(x.chunk(2, 1), gate, None), len(layer.down_proj)
+        x = torch.stack([pairs, pairs.flip(0)], 2).flatten(1)
+        (gate_proj, up), approximate = x.chunk(2, 1), "none" if glu == "gelu" else "tanh"
+        gated = up * (F.silu(gate_proj) if glu == "silu" else F.gelu(gate_proj, approximate=approximate))
+        experts = len(layer.down_proj)
         down = torch.eye(4, 2, dtype=x.dtype)
         small = object.__new__(type(layer))
         vars(small).update(
@@ -32,7 +35,7 @@ def computes_plain_gate(layer: Any, gate: str) -> bool:
         expected = gated, weights.sum() * gated @ down.T
         try:
             found = (
-                small._apply_gate(x.clone()),
+                apply_glu(small, x.clone()),
                 unwrap(type(layer).forward)(small, x, ids.repeat(len(x), 1), weights.repeat(len(x), 1)),
             )
             return all(

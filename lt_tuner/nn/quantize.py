@@ -1,48 +1,36 @@
 """`lt_tuner.quantize`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from lt_tuner.adapters.huggingface import conv1d, is_experts, tied_weights, untie
 from lt_tuner.adapters.pytorch import is_plain
 from lt_tuner.errors import InputError, UnsupportedError
+from lt_tuner.formats.base import WeightFormat
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.formats.weight import QuantizedWeight
 from lt_tuner.nn import experts, roles
 from lt_tuner.nn.accelerate import restore, stock_class
-from lt_tuner.nn.base import QuantizedLinear
-from lt_tuner.nn.fp8_experts import FP8Experts
-from lt_tuner.nn.linear import FP8Linear, NVFP4Linear, Q4KLinear
-from lt_tuner.nn.packed import PackedModule
-from lt_tuner.nn.saving import QUANT_METHOD
-from lt_tuner.nn.survey import (
-    conv1d,
-    is_a_product,
-    layers_of,
-    matrix_of,
-    multiplied_by_owners,
-    warn_of,
-    weight_names,
-)
+from lt_tuner.nn.linear import linear_layer
+from lt_tuner.nn.module import QuantizedModule
+from lt_tuner.nn.quantized_experts import QuantizedExperts, stacked
+from lt_tuner.nn.survey import is_a_product, layers_of, matrix_of, multiplied_by_owners, warn_of, weight_names
 from lt_tuner.problems import spelling
-
-__all__ = ["QUANT_METHOD", "mark_quantized", "quantize", "untie"]
 
 Model = TypeVar("Model", bound=nn.Module)
 Choice = str | Sequence[str] | Callable[[str, nn.Module], bool]
 
-_FORMATS: dict[str, type[Q4KLinear | NVFP4Linear | FP8Linear]] = {
-    "q4k": Q4KLinear,
-    "nvfp4": NVFP4Linear,
-    "fp8": FP8Linear,
-}
-_LARGEST_Q4K = 2**14  # so that a group's scale and middle stay within fp16
+_CHOICES = {name: "" for name, each in FORMATS.items() if each.has_quantizer}
+_FOR_EXPERTS = " or ".join(f'"{name}"' for name in _CHOICES if FORMATS[name].has_experts)
 
 
 def quantize(model: Model, format: str, *, layers: Choice | None = None, quantize_x: bool = True) -> Model:
-    """Converts the model's linear layers to "q4k", "nvfp4" or "fp8", in place and one at a time.
+    """Converts the model's linear layers to a format such as "q4k", "nvfp4" or "fp8", in place.
 
     "fp8" also converts transformers' layers of experts.
     `layers` chooses them: by patterns of their names, such as "*.mlp.*", or by a function of (name, layer).
@@ -52,7 +40,7 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None, quantiz
     """
     if not isinstance(quantize_x, bool):
         raise InputError(f"quantize_x must be True or False, not {quantize_x!r}")
-    kind = _FORMATS[spelling.choose("format", format, dict.fromkeys(_FORMATS, ""))]
+    kind = FORMATS[spelling.choose("format", format, _CHOICES)]
     modules = layers_of(model)
     products = _chosen({name: each for name, each in modules.items() if is_a_product(each)}, layers)
     owners = Counter(id(each) for module in modules.values() for each in module.parameters(recurse=False))
@@ -76,7 +64,7 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None, quantiz
         for name in converted:
             _convert(kind, name or title, products[name], quantize_x)
     finally:
-        mark_quantized(model)
+        untie_quantized(model)
     if by_reason or not converted:
         warn_of(
             by_reason, f"{len(converted)} of {title}'s {len(products)} linear layers are quantised", title
@@ -84,23 +72,11 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None, quantiz
     return model
 
 
-def mark_quantized(model: nn.Module) -> None:
-    """Tells each transformers model in it not to tie its quantised layers again."""
-    for each in model.modules():
-        if "all_tied_weights_keys" in vars(each):
-            layers = each.named_modules(remove_duplicate=False)
-            untie(each, (name for name, layer in layers if isinstance(layer, PackedModule)))
-
-
-def untie(model: Any, layers: Iterable[str]) -> None:
-    weights = {f"{name}.weight" for name in layers}
-    kept = {
-        tied: source
-        for tied, source in model.all_tied_weights_keys.items()
-        if weights.isdisjoint((tied, source))
-    }
-    if kept != model.all_tied_weights_keys:
-        model.all_tied_weights_keys, model._tied_weights_keys = kept, dict(kept)
+def untie_quantized(model: nn.Module) -> None:
+    """Tells each transformers model in the module not to tie its quantised layers again."""
+    for each in filter(tied_weights, model.modules()):
+        layers = each.named_modules(remove_duplicate=False)
+        untie(each, {f"{name}.weight" for name, layer in layers if isinstance(layer, QuantizedModule)})
 
 
 def _chosen(products: dict[str, nn.Module], layers: Choice | None) -> dict[str, nn.Module]:
@@ -117,12 +93,16 @@ def _chosen(products: dict[str, nn.Module], layers: Choice | None) -> dict[str, 
     return {name: each for name, each in products.items() if any(fnmatchcase(name, one) for one in patterns)}
 
 
-def _obstacle(kind: type[QuantizedLinear], layer: Any) -> str:
-    """Why it cannot be converted. Empty if it can."""
-    if isinstance(layer, PackedModule) or experts.is_fp8(layer):
+def _obstacle(kind: WeightFormat, layer: Any) -> str:
+    """Says why the layer cannot be converted, or else is empty."""
+    if isinstance(layer, QuantizedModule) or experts.is_fp8(layer):
         return "it is quantised already"
-    if experts.is_experts(layer):
-        if reason := experts.other_formula(layer) if kind is FP8Linear else 'experts take only "fp8"':
+    if is_experts(layer):
+        if (
+            reason := experts.other_formula(layer)
+            if kind.has_experts
+            else f"experts take only {_FOR_EXPERTS}"
+        ):
             return reason
     elif stock_class(layer) not in (nn.Linear, conv1d()):
         return f"{type(layer).__name__} is no plain nn.Linear or Conv1D"
@@ -133,8 +113,9 @@ def _obstacle(kind: type[QuantizedLinear], layer: Any) -> str:
         return "its weight is no plain floating-point parameter"
     if not weight.numel():
         return "it is empty"
-    if kind.k_multiple > 1 and matrix_of(layer).shape[1] % kind.k_multiple:
-        return f"its number of inputs is no multiple of {kind.k_multiple}"
+    matrices = _weights_of(layer) if is_experts(layer) else [matrix_of(layer)]
+    if any(each.shape[-1] % kind.spec.block for each in matrices):
+        return f"its number of inputs is no multiple of {kind.spec.block}"
     return ""
 
 
@@ -142,25 +123,25 @@ def _weights_of(layer: nn.Module) -> list[Any]:
     return [layer._parameters.get(name) for name in weight_names(layer)]
 
 
-def _check_values(kind: type[QuantizedLinear], name: str, weight: Any) -> None:
-    largest = _LARGEST_Q4K if kind is Q4KLinear else torch.finfo().max
-    if not float(torch.linalg.vector_norm(weight.detach(), torch.inf)) <= largest:
+def _check_values(kind: WeightFormat, name: str, weight: Any) -> None:
+    if not float(torch.linalg.vector_norm(weight.detach(), torch.inf)) <= (largest := kind.largest_weight):
         raise InputError(f"{name} has weights that are NaN or beyond {largest:.5g}, so nothing was converted")
 
 
-def _convert(
-    kind: type[Q4KLinear | NVFP4Linear | FP8Linear], name: str, layer: nn.Module, quantize_x: bool
-) -> None:
+def _convert(kind: WeightFormat, name: str, layer: nn.Module, quantize_x: bool) -> None:
+    quantized: QuantizedModule
     try:
-        stacks = [each.detach() for each in _weights_of(layer)]
-        quantized = (
-            FP8Experts.quantize(*stacks) if experts.is_experts(layer) else kind.quantize(matrix_of(layer))
-        )
+        if is_experts(layer):
+            stacks = (stacked(map(kind.quantize, each.detach()), len(each)) for each in _weights_of(layer))
+            quantized = QuantizedExperts(
+                *(QuantizedWeight.from_stored(kind.spec.name, *each) for each in stacks)
+            )
+        else:
+            quantized = linear_layer(QuantizedWeight.quantize(matrix_of(layer), kind.spec.name))
     except torch.OutOfMemoryError:
         raise UnsupportedError(
             f"there is too little memory to quantise {name}. The layers before it are converted: "
             "free some, and call quantize again"
         ) from None
-    if isinstance(quantized, FP8Linear | FP8Experts):
-        quantized.quantize_x = quantize_x
+    quantized.quantize_x = quantize_x and bool(kind.spec.plain_op)
     quantized.take_place_of(restore(layer))

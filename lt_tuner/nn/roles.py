@@ -6,19 +6,21 @@ from typing import Any
 
 from torch import nn
 
-from lt_tuner.nn.experts import is_experts
-from lt_tuner.nn.fp8_experts import FP8Experts
+from lt_tuner.adapters.huggingface import fp32_patterns, is_experts
+from lt_tuner.nn.quantized_experts import QuantizedExperts
 
 _ROUTER = re.compile(r"(^|_)router($|_)")
 _ROUTER_CLASS = re.compile(r"(Router|Gating|(Mo[Ee]|Top[Kk\d])\w*Gate)$")
-_GATE = re.compile(r"(\w*(expert|shared|moe)\w*_)?(gate|gating)(_(layer|linear|net|network))?|w_?g(ate)?")
+_ROUTER_BESIDE_EXPERTS = re.compile(
+    r"(\w*(expert|shared|moe)\w*_)?(gate|gating)(_(layer|linear|net|network))?|w_?g(ate)?"
+)
 _ADAPTER = re.compile(r"(^|_)(lora[ab]?|adapters?)($|_|\d)", re.IGNORECASE)
 # PEFT's names for what it wraps.
 _WRAPPED = ("base_layer", "original_module", "base_model", "model")
 
 
 def protected(modules: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
-    """The modules that are never quantised, each with the reason."""
+    """Finds the modules that are never quantised, each with the reason."""
     finders = {
         "transformers keeps it in fp32": _kept_in_fp32,
         "it is a router, or a gate of shared experts": _routers,
@@ -31,7 +33,7 @@ def protected(modules: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
 
 
 def heads(modules: Mapping[str, Any]) -> list[nn.Module]:
-    """A language model's, and what a transformers model has directly beside its base, as a classifier is."""
+    """Finds the output heads: a language model's, and whatever a model has beside its base model."""
     found = [each for name, each in modules.items() if name.rpartition(".")[2] == "lm_head"]
     for model in modules.values():
         if hasattr(model, "get_output_embeddings"):
@@ -43,11 +45,8 @@ def heads(modules: Mapping[str, Any]) -> list[nn.Module]:
 
 
 def _kept_in_fp32(model: nn.Module) -> Iterator[nn.Module]:
-    """Whatever the model's type is now, since it may be converted or loaded in fp16 later."""
-    lists = (
-        vars(model).get(name) or () for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-    )
-    if pattern := "|".join(glob.replace("*", ".*") for each in lists for glob in each):
+    # Whatever the model's type is now, since it may be converted or loaded in fp16 later.
+    if pattern := "|".join(fp32_patterns(model)).replace("*", ".*"):
         for name, layer in model.named_modules():
             if any(re.search(pattern, f"{name}.{own}") for own, _ in layer.named_parameters(recurse=False)):
                 yield layer
@@ -58,14 +57,16 @@ def _routers(block: nn.Module) -> Iterator[nn.Module]:
     # A router has an output for each expert, and the gate of shared experts has one.
     widths = {1, *map(_count, stacks)}
     for name, child in block.named_children():
-        is_gate = stacks and (_GATE.fullmatch(name) or getattr(child, "out_features", 0) in widths)
+        is_router = stacks and (
+            _ROUTER_BESIDE_EXPERTS.fullmatch(name) or getattr(child, "out_features", 0) in widths
+        )
         is_named = _ROUTER.search(name) or _ROUTER_CLASS.search(type(child).__name__)
-        if (is_gate or is_named) and not _is_more_than_a_part(child):
+        if (is_router or is_named) and not _is_model_or_mixture(child):
             yield from child.modules()
 
 
 def _holds_experts(name: str, module: nn.Module) -> bool:
-    return name.endswith("experts") or is_experts(module) or isinstance(module, FP8Experts)
+    return name.endswith("experts") or is_experts(module) or isinstance(module, QuantizedExperts)
 
 
 def _count(experts: nn.Module) -> int | None:
@@ -76,18 +77,18 @@ def _count(experts: nn.Module) -> int | None:
 def _adapters(owner: nn.Module) -> Iterator[nn.Module]:
     is_pefts = any(each.__module__.startswith("peft.") for each in type(owner).__mro__)
     for name, child in owner.named_children():
-        if (is_pefts and name not in _WRAPPED) or (_ADAPTER.search(name) and not _is_more_than_a_part(child)):
+        if (is_pefts and name not in _WRAPPED) or (_ADAPTER.search(name) and not _is_model_or_mixture(child)):
             yield from child.modules()
 
 
 def _read_by_adapters(owner: Any) -> Iterator[nn.Module]:
-    """PEFT has noted that a Conv1D's weight is (K, N), or adds to a parameter such as the experts'."""
+    # PEFT has noted that a Conv1D's weight is (K, N), or adds to a parameter such as the experts'.
     if "base_layer" in owner._modules and any(map(vars(owner).get, ("fan_in_fan_out", "parameter_name"))):
         yield from owner.base_layer.modules()
 
 
-def _is_more_than_a_part(module: nn.Module) -> bool:
-    """A whole model or mixture may have such a name too, as sentence-transformers' `Router` has."""
+def _is_model_or_mixture(module: nn.Module) -> bool:
+    # These may be named like a router or an adapter too, as sentence-transformers' `Router` is.
     return any(
         isinstance(each, nn.Embedding) or "base_layer" in each._modules or _holds_experts(name, each)
         for name, each in module.named_modules()

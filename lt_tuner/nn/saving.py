@@ -4,17 +4,19 @@ Models share configs, so the mark is put on a copy, and only while a model is sa
 """
 
 import copy
-import sys
 from functools import cache, wraps
 from typing import Any
+
+from lt_tuner.adapters.huggingface import imported_class
+from lt_tuner.formats.table import FORMATS
 
 QUANT_METHOD = "lt_tuner"
 
 
 def mark_when_saving(kind: type) -> None:
-    """From now on, a model that has layers of that kind is saved as quantised."""
-    if module := sys.modules.get("transformers.modeling_utils"):
-        _wrap_save(module.PreTrainedModel, kind)
+    """Makes every model that has layers of that class save itself as quantised."""
+    if base := imported_class("transformers.modeling_utils", "PreTrainedModel"):
+        _wrap_save(base, kind)
 
 
 @cache
@@ -46,7 +48,7 @@ def _wrap_save(base: Any, kind: type) -> None:
 
 
 def _activations(layers: dict[str, Any]) -> dict[str, bool | list[str]]:
-    """The FP8 layers' `quantize_x`, or if they differ, the names of those that keep 16 bits."""
-    choices = {name: each.quantize_x for name, each in layers.items() if hasattr(each, "quantize_x")}
+    """Returns the layers' `quantize_x`, or if they differ, the names of those that keep 16 bits."""
+    choices = {name: each.quantize_x for name, each in layers.items() if FORMATS[each.format].spec.plain_op}
     kept = [name for name, rounds in choices.items() if not rounds]
     return {"quantize_x": kept if 0 < len(kept) < len(choices) else not kept} if choices else {}

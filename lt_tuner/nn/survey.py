@@ -1,7 +1,6 @@
 """Finds a model's linear layers, and tells the user about those that were left as they are."""
 
 import re
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from lt_tuner.adapters.huggingface import conv1d, is_experts
 from lt_tuner.errors import InputError, LtTunerWarning, printable
 from lt_tuner.nn import foreign
-from lt_tuner.nn.experts import is_experts
-from lt_tuner.nn.fp8_experts import FP8Experts
-from lt_tuner.nn.packed import PackedModule
+from lt_tuner.nn.module import QuantizedModule
+from lt_tuner.nn.quantized_experts import QuantizedExperts
 
 _MOST_NAMES = 8
 
@@ -25,13 +24,8 @@ def layers_of(model: object) -> dict[str, nn.Module]:
     return dict(model.named_modules())
 
 
-def conv1d() -> Any:
-    """transformers' class, if a model could have it."""
-    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
 def is_a_product(layer: nn.Module) -> bool:
-    is_known = isinstance(layer, (nn.Linear, PackedModule, conv1d() or nn.Linear)) or is_experts(layer)
+    is_known = isinstance(layer, (nn.Linear, QuantizedModule, conv1d() or nn.Linear)) or is_experts(layer)
     return is_known or any(map(foreign.forward_for, type(layer).__mro__[:2]))
 
 
@@ -40,17 +34,17 @@ def weight_names(layer: nn.Module) -> tuple[str, ...]:
 
 
 def matrix_of(layer: Any) -> torch.Tensor:
-    """Its weight as (N, K), which Conv1D stores the other way round."""
+    """Returns the layer's weight as (N, K), which Conv1D stores the other way round."""
     weight: torch.Tensor = layer.weight.detach()
     return weight.T if isinstance(layer, conv1d() or ()) else weight
 
 
 def routers_in(layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """The modules beside a layer of experts that hold a matrix, but are no linear layers."""
+    """Finds the modules beside a layer of experts that hold a matrix, but are no linear layers."""
     blocks = {
         name.rpartition(".")[0]
         for name, each in layers.items()
-        if is_experts(each) or isinstance(each, FP8Experts)
+        if is_experts(each) or isinstance(each, QuantizedExperts)
     }
     return {
         name: layer
@@ -67,7 +61,7 @@ def multiplied_by_owners(layers: Mapping[str, nn.Module]) -> list[nn.Module]:
 
 
 def listed(names: Sequence[str]) -> str:
-    """Names that differ only in their numbers count as one."""
+    """Lists names for a message. Those that differ only in their numbers count as one."""
     alike: dict[str, list[str]] = {}
     for name in names:
         alike.setdefault(re.sub(r"\d+", "", name), []).append(name)

@@ -98,7 +98,7 @@ def test_copies_pickles_hooks_and_tracing(cpu_dispatcher):
 def test_a_pickle_from_the_first_release_still_loads(cpu_dispatcher):
     layer, x = lt_tuner.accelerate(nn.Linear(4, 3)), torch.randn(2, 4)
     today = pickle.dumps(layer, protocol=2)  # in which a module's name is a line of text
-    then = today.replace(b"lt_tuner.nn.accelerate\n", b"lt_tuner.dispatcher.modules\n")
+    then = today.replace(b"lt_tuner\n", b"lt_tuner.dispatcher.modules\n")
     assert then != today
     assert torch.equal(pickle.loads(then)(x), layer(x))
     assert calls() == 2

@@ -7,7 +7,7 @@ from torch import nn
 
 import lt_tuner
 from lt_tuner import LtTunerWarning, UnsupportedError, quantize
-from lt_tuner.nn.base import QuantizedLinear
+from lt_tuner.nn.linear import QuantizedLinear
 from tests.checkpoint_data import IDS, assert_near, by_transformers, write_gguf
 from tests.experts_data import tiny_mixture
 from tests.models import tiny_model, wide_model

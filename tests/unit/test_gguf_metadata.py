@@ -14,7 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from benchmarks import gguf_files
 from lt_tuner import load
-from lt_tuner.checkpoints.gguf_architectures import ARCHITECTURES
+from lt_tuner.checkpoints.gguf.architectures import ARCHITECTURES
 from tests.checkpoint_data import assert_near
 from tests.models import tiny_model
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lt_tuner import InputError, UnsupportedError, load
-from lt_tuner.formats.gguf_file import read_header
+from lt_tuner.checkpoints.gguf.file import read_header
 from tests.checkpoint_data import IDS, Kind, write_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are widened")

@@ -13,9 +13,9 @@ from torch import nn
 
 import lt_tuner
 from lt_tuner import InputError, UnsupportedError, dispatcher
-from lt_tuner.formats import k_quant
-from lt_tuner.nn.embedding import KQuantEmbedding
-from lt_tuner.nn.fp8_experts import FP8Experts
+from lt_tuner.formats import blocks
+from lt_tuner.nn.embedding import QuantizedEmbedding
+from lt_tuner.nn.quantized_experts import QuantizedExperts
 from tests.checkpoint_data import LAYERS, assert_near, layer_of, same_bits
 
 EVERY_LAYER = pytest.mark.parametrize("kind", LAYERS)
@@ -30,7 +30,7 @@ def as_saved(tensors):
 @pytest.fixture(autouse=True)
 def few_rows_at_a_time(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(k_quant, "_WEIGHTS_AT_ONCE", 2**15)
+    monkeypatch.setattr(blocks, "_WEIGHTS_AT_ONCE", 2**15)
 
 
 @EVERY_LAYER
@@ -184,13 +184,17 @@ WRITES = [
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_every_write_to_a_weight_raises(write, mode):
     linear, new = layer_of("q4k", 8)[0], torch.ones(8, 512)
-    for layer in (linear, KQuantEmbedding(linear)):
+    for layer in (linear, QuantizedEmbedding(linear)):
         with mode(), pytest.raises((UnsupportedError, ValueError), match=r"cannot be written|read-only"):
             exec(write, {"layer": layer, "new": new, "torch": torch, "nn": nn, "np": np})
 
 
+def fp8_stack(*shape, scales=None):
+    return dispatcher.FP8Weight(torch.randn(shape).to(torch.float8_e4m3fn), torch.ones(scales or shape[:2]))
+
+
 def test_stored_names_and_the_experts_plain_ones_cannot_be_written():
-    experts, new = FP8Experts.quantize(torch.randn(2, 8, 4), torch.randn(2, 4, 4)), torch.ones(2, 4, 4)
+    experts, new = QuantizedExperts(fp8_stack(2, 8, 4), fp8_stack(2, 4, 4)), torch.ones(2, 4, 4)
     for write in (
         lambda: setattr(experts, "down_proj", nn.Parameter(new)),
         lambda: setattr(experts, "down", new),
@@ -205,7 +209,7 @@ def test_stored_names_and_the_experts_plain_ones_cannot_be_written():
 
 def test_an_embedding_lists_its_tables_buffers():
     table = layer_of("q6k", bias=False)[0]
-    assert dict(KQuantEmbedding(table).named_buffers()).keys() == {"table.codes", "table.scales"}
+    assert dict(QuantizedEmbedding(table).named_buffers()).keys() == {"table.codes", "table.scales"}
 
 
 @pytest.mark.parametrize(("quantize_x", "op"), [(True, "fp8_linear"), (False, "w8a16_linear")])

@@ -116,7 +116,7 @@ def test_a_model_whose_import_asks_for_a_kernel_does_without(tmp_path, monkeypat
         getattr(import_utils, f"is_flash_attn_{version}_available").cache_clear()
     monkeypatch.delitem(sys.modules, name := type(model).__module__)
     monkeypatch.setattr(
-        "lt_tuner.checkpoints.model.named_class",
+        "lt_tuner.checkpoints.configs.named_class",
         lambda names: getattr(import_module(name), *names),
     )
     assert_near(lt_tuner.load(tmp_path, "cpu")(IDS).logits, model(IDS).logits, 1e-5)

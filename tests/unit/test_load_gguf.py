@@ -127,7 +127,7 @@ def test_too_little_memory_is_a_clear_error(path, monkeypatch):
     def full(*arguments, **keywords):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(lt_tuner.Q6KWeight, "from_blocks", full)
+    monkeypatch.setattr(lt_tuner.QuantizedWeight, "from_stored", full)
     with pytest.raises(UnsupportedError, match=r"too little free memory .* 0\.000\d+ GB"):
         load(write_gguf(path), "cpu")
 

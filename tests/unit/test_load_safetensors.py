@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Gemma2Config
 
 from lt_tuner import InputError, UnsupportedError, load, quantize
-from lt_tuner.nn.packed import PackedModule
+from lt_tuner.nn.module import QuantizedModule
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.workloads import Workload
 from tests.checkpoint_data import IDS, MAKERS, assert_near, write_safetensors
@@ -234,7 +234,7 @@ RELEASED = Path(__file__).parents[1] / "data" / "released_folders"
 def test_a_folder_that_the_first_release_saved_opens_whole(name, layers):
     model, outputs = load(RELEASED / name, "cpu"), load_file(RELEASED / name / "outputs.safetensors")
     assert_near(model(outputs["ids"]).logits, outputs["logits"], 1e-5)
-    found = [each for each in model.modules() if isinstance(each, PackedModule)]
+    found = [each for each in model.modules() if isinstance(each, QuantizedModule)]
     assert len(found) == layers
     assert all(getattr(each, "quantize_x", True) for each in found)
 
@@ -243,7 +243,7 @@ def test_layers_that_transformers_keeps_in_fp32_have_its_range_although_quantise
     """The results of this T5's `wo` are beyond fp16."""
     outputs = load_file(RELEASED / "fp8_t5" / "outputs.safetensors")
     model = load(RELEASED / "fp8_t5", "cpu", torch.float16)
-    assert isinstance(model.encoder.block[0].layer[1].DenseReluDense.wo, PackedModule)
+    assert isinstance(model.encoder.block[0].layer[1].DenseReluDense.wo, QuantizedModule)
     assert_near(model(outputs["ids"], decoder_input_ids=outputs["ids"]).logits, outputs["logits"], 0.02)
 
 

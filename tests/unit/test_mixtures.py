@@ -17,7 +17,7 @@ import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, UnsupportedError, dispatcher
 from lt_tuner.dispatcher import plans
 from lt_tuner.nn.experts_interface import is_routed, route_under_backend
-from lt_tuner.nn.fp8_experts import FP8Experts
+from lt_tuner.nn.quantized_experts import QuantizedExperts
 from tests.checkpoint_data import IDS, MAKERS, same_bits, stored
 from tests.experts_data import E4M3, assert_logits_near, in_fp8, problems_run, tiny_mixture
 from tests.helpers import python
@@ -127,7 +127,7 @@ def test_quantised_experts_compute_their_decoded_weights_and_are_stored_whole(tm
     model = lt_tuner.quantize(tiny_mixture(family, torch.float32), "fp8", layers="*.experts")
     expected = model(IDS).logits
     layer = model.model.layers[1].mlp.experts
-    assert type(layer) is FP8Experts
+    assert type(layer) is QuantizedExperts
     torch.testing.assert_close(
         expected, with_experts_of(tiny_mixture(family, torch.float32), model)(IDS).logits
     )
@@ -145,7 +145,7 @@ def test_only_fp8_converts_experts():
     with pytest.warns(LtTunerWarning, match='experts take only "fp8"'):
         model = lt_tuner.quantize(lt_tuner.accelerate(tiny_mixture("mixtral")), "nvfp4")
     with pytest.warns(LtTunerWarning, match="2 of .* layers are quantised"):
-        assert type(lt_tuner.quantize(model, "fp8").model.layers[0].mlp.experts) is FP8Experts
+        assert type(lt_tuner.quantize(model, "fp8").model.layers[0].mlp.experts) is QuantizedExperts
 
 
 def write_mixture(folder, family, maker, change=None, **sizes):
@@ -184,7 +184,7 @@ def write_mixture(folder, family, maker, change=None, **sizes):
 def test_a_checkpoints_fp8_experts_give_the_logits_of_their_values(tmp_path, family, maker, sizes):
     expected = write_mixture(tmp_path, family, maker, **sizes)(IDS).logits
     model = lt_tuner.load(tmp_path, "cpu", "float32")
-    assert type(model.model.layers[0].mlp.experts) is FP8Experts
+    assert type(model.model.layers[0].mlp.experts) is QuantizedExperts
     torch.testing.assert_close(model(IDS).logits, expected, rtol=1e-4, atol=1e-4)
 
 

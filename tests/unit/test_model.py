@@ -333,7 +333,9 @@ def test_a_kernel_named_in_the_config_is_not_fetched(read, capfd):
     ("config", "arguments", "message"),
     [
         ('{"model_type": ', {}, "not valid JSON"),
-        ("[]", {}, "no model_type"),
+        ("[]", {}, "no JSON object"),
+        ("{}", {}, "no model_type"),
+        ({**SMALL, "quantization_config": "fp8"}, {}, "no sense"),
         ({"model_type": "nothing"}, {}, "model type 'nothing'"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, {}, "needs remote code"),
         ({**SMALL, "architectures": ["Mine"], "auto_map": {"AutoModel": "a.Mine"}}, {}, "needs remote code"),

@@ -8,7 +8,7 @@ from torch import nn
 
 import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, UnsupportedError, quantize
-from lt_tuner.nn.base import QuantizedLinear
+from lt_tuner.nn.linear import QuantizedLinear
 from tests.checkpoint_data import IDS, assert_near, same_bits
 from tests.models import tiny_model, wide_model
 
@@ -157,15 +157,15 @@ def test_a_weight_that_cannot_be_held_leaves_the_whole_model_as_it_was(format, v
 
 
 def test_too_little_memory_leaves_a_model_that_works_and_can_be_finished(monkeypatch):
-    model, real = wide_model("llama"), lt_tuner.FP8Linear.quantize
+    model, real = wide_model("llama"), lt_tuner.QuantizedWeight.quantize
 
-    def scarce(weights):
+    def scarce(weights, format):
         if len(weights) == 512:
             raise torch.OutOfMemoryError
-        return real(weights)
+        return real(weights, format)
 
     with monkeypatch.context() as patch:
-        patch.setattr(lt_tuner.FP8Linear, "quantize", scarce)
+        patch.setattr(lt_tuner.QuantizedWeight, "quantize", scarce)
         with pytest.raises(UnsupportedError, match=r"too little memory to quantise .*0\.mlp\.gate_proj"):
             quantize(model, "fp8")
     assert torch.equal(quantize(model, "fp8")(IDS).logits, quantize(wide_model("llama"), "fp8")(IDS).logits)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lt_tuner
 from benchmarks import gguf_files
-from lt_tuner.formats.gguf_file import read_header
+from lt_tuner.checkpoints.gguf.file import read_header
 from tests.checkpoint_data import assert_near, by_transformers
 
 TEXT = "The capital of France is Paris, and the capital of Germany is Berlin. The capital of Italy is"

@@ -31,7 +31,7 @@ def model_demands(
     merged: bool = False,
     fused: bool = False,
 ) -> list[WorkloadEntry]:
-    """For each range of M, each layer's problem once, counted by the layers that have it."""
+    """Returns each problem once for each range of M, counted by the layers that have it."""
     tokens = list(dict.fromkeys(tokens))
     _check_request(tokens, tp, options)
     if fused and (merged or tp > 1):
@@ -70,7 +70,7 @@ def model_demands(
 
 
 def _check_request(tokens: Sequence[range], tp: int, options: ProblemOptions) -> None:
-    """Before the seconds that building a model takes."""
+    """Refuses bad options before the seconds that building a model takes."""
     if not 1 <= len(tokens) <= MAX_TOKEN_COUNTS:
         raise InputError(f"--model needs --tokens, with at most {MAX_TOKEN_COUNTS:,} counts or ranges")
     if tp < 1:
@@ -113,7 +113,7 @@ def _with_formats(
 
 
 def _dtype(own: str, is_named: bool, options: ProblemOptions, findings: Findings) -> str | None:
-    """The model's own, or None where the operation's default must stand in."""
+    """Returns the type of x, or None where the operation's default must stand in."""
     taken = RULES[parse_op(options.op)].x_dtypes
     if FP4 in taken or (not taken and parse_scale_mode(options.scale_mode or "none") != "none"):
         return None
@@ -175,8 +175,8 @@ def _options_for(layer: Layer, options: ProblemOptions, own_dtype: str | None) -
 
 
 def _in_a_mixture(layer: Layer, options: ProblemOptions, own_dtype: str | None) -> ProblemOptions:
-    """Routers are never quantised, and experts only to FP8."""
-    sizes = {"experts": layer.experts, "top_k": layer.top_k, "fusion": layer.gate}
+    """Returns the options of a router, which is never quantised, or of experts, which may be in FP8."""
+    sizes = {"experts": layer.experts, "top_k": layer.top_k, "fusion": layer.glu}
     if RULES[parse_op(options.op)].has_experts:
         return replace(options, **sizes)
     others = make_problem("1x256x256", options)  # as the model's other layers are
@@ -193,5 +193,4 @@ def _in_a_mixture(layer: Layer, options: ProblemOptions, own_dtype: str | None) 
 
 
 def _takes_bias(problem: Problem) -> bool:
-    """Otherwise the caller adds it afterwards."""
     return problem.dtype != "int8" and RULES[problem.op].x_dtypes != (FP4,)

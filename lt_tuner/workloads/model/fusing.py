@@ -26,7 +26,7 @@ _EDGES = (0, MOST_TOKENS, MOST_DENSE_TOKENS, MOST_SIBLING_ROWS, 2**63)
 def fused_problems(
     model: Any, dtype: str, singles: Mapping[str, Problem], tokens: Sequence[range], source: str
 ) -> Iterator[tuple[Problem, int]]:
-    """With their counts. `singles` has each layer's own problem at one token."""
+    """Yields the fused problems and their counts. `singles` has each layer's own problem at one token."""
     model.to(TORCH_DTYPES[dtype])
     for name, problem in singles.items():
         if problem.op not in (*FUSED, "fp8_linear"):

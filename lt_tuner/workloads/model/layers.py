@@ -6,6 +6,7 @@ from copy import deepcopy
 from inspect import signature
 from typing import Any, NamedTuple
 
+from lt_tuner.adapters.huggingface import is_experts
 from lt_tuner.problems import Problem
 from lt_tuner.workloads.findings import Findings
 from lt_tuner.workloads.model.quantization import Format
@@ -22,16 +23,16 @@ class Layer(NamedTuple):
     has_bias: bool
     is_router: bool = False
     is_fp32: bool = False  # whatever the model's type, as some routers are
-    experts: int = 0  # with which N and K are those of one expert's gate and up
+    experts: int = 0  # with which N and K are those of one expert's gate and up projections
     top_k: int = 0
-    gate: str | None = None
+    glu: str | None = None
     is_head: bool = False
     format: Format | None = None
 
 
 def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:
     from torch import nn
-    from transformers.pytorch_utils import Conv1D
+    from transformers import Conv1D
 
     from lt_tuner.nn import experts, survey
 
@@ -40,13 +41,13 @@ def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:
     for name, module in modules.items():
         if name in routers:
             yield from _router(name, module, findings)
-        elif experts.is_experts(module):
+        elif is_experts(module):
             top_k = _top_k(modules[name.rpartition(".")[0]], module.config)
             if reason := experts.other_formula(module) or ("" if top_k else "its config has no top_k"):
                 findings.skip("layer", f"of experts left to transformers, since {reason}", example=name)
             else:
                 count, n, k = module.get_parameter("gate_up_proj").shape
-                yield Layer(name, n, k, "nt", False, experts=count, top_k=top_k, gate=experts.gate_of(module))
+                yield Layer(name, n, k, "nt", False, experts=count, top_k=top_k, glu=experts.glu_of(module))
         elif isinstance(module, nn.Linear | Conv1D) and module.weight.dim() == 2:
             rows, columns = module.weight.shape
             sizes = (columns, rows, "nn") if isinstance(module, Conv1D) else (rows, columns, "nt")
@@ -68,7 +69,7 @@ def _with_own_forward(layer: Layer, module: Any, findings: Findings) -> Iterator
 
 
 def _router(name: str, module: Any, findings: Findings) -> Iterator[Layer]:
-    """Its own `forward` says whether it adds a bias, and whether it widens its operands."""
+    # Only its own `forward` tells whether it adds a bias, and whether it widens its operands.
     products = _products(module, module.weight.shape[1])
     for each in products:
         yield Layer(name, each.n, each.k, each.layout, each.has_bias, True, each.dtype != "bf16")

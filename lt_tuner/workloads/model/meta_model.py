@@ -1,28 +1,25 @@
 """Builds a transformers model from its config alone, with no weights and no code from elsewhere."""
 
-import json
 import logging
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lt_tuner.adapters.huggingface import from_config
+from lt_tuner.checkpoints.json_files import parse_json
 from lt_tuner.errors import InputError, UnsupportedError, first_line, quoted
+from lt_tuner.problems.formats import FORMAT_SPECS
 from lt_tuner.workloads.findings import Findings
-from lt_tuner.workloads.model.quantization import GGUF, Format, Formats, formats_in
+from lt_tuner.workloads.model.quantization import Format, Formats, formats_in
 from lt_tuner.workloads.text import TextFile
 
-MAX_LAYERS = 1024
-
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
-_DEPTH = re.compile(r"(.*_)?(layers?|blocks|depth)")
-# These can name kernels or weights for transformers to fetch, and change no layer's size.
-_FETCHING = re.compile(r"_?(attn|experts)_implementation(_internal)?|use_pretrained_backbone")
 
 
 class MetaModel(NamedTuple):
@@ -37,58 +34,66 @@ def build_model(source: str, findings: Findings) -> MetaModel:
     local = None if is_gguf else _local_config(source)
     with quiet():
         try:
-            import transformers
+            import transformers  # noqa: F401
         except ImportError as error:
             raise InputError(
                 f"--model needs transformers ({first_line(error)}): pip install 'lt-tuner[transformers]'"
             ) from None
-        if is_gguf:
-            return _from_gguf(path, findings)
-        values = _tamed(source, _hub_config(source) if local is None else local)
-        dtype, settings = _nested(values, "dtype", "torch_dtype"), _nested(values, "quantization_config")
-        settings = settings or _modelopt_settings(source, is_local=local is not None)
-        kind = _config_class(source, values, transformers, findings)
-        return MetaModel(
-            _built(lambda: kind.from_dict(values), findings),
-            dtype,
-            _formats(source, settings) if settings else None,
+        try:
+            return _from_gguf(path, findings) if is_gguf else _from_config(source, local, findings)
+        except UnsupportedError as error:
+            raise InputError(str(error)) from None
+
+
+def _from_config(source: str, local: dict[str, Any] | None, findings: Findings) -> MetaModel:
+    from transformers import CONFIG_MAPPING
+
+    from lt_tuner.checkpoints.configs import blaming, checked, config_class, named_class
+
+    values = _hub_config(source) if local is None else local
+    model_type, names = values.get("model_type"), values.get("architectures")
+    is_unknown = str(model_type) not in CONFIG_MAPPING and isinstance(names, list)
+    if is_unknown and (named := named_class(values["architectures"])) and named.config_class:
+        findings.note(
+            f"transformers has no model type {quoted(model_type)}, so this is its own {named.__name__}"
         )
-
-
-def _built(config: Callable[[], Any], findings: Findings) -> Any:
-    import torch
-
-    from lt_tuner.checkpoints.no_fetching import no_hub_kernels
-
-    try:
-        with torch.device("meta"), no_hub_kernels():
-            made = config()
-            return _architecture(made, findings)._from_config(made, attn_implementation="eager").eval()
-    except InputError:
-        raise
-    except Exception as error:  # each model checks its config in its own way
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise InputError(f"transformers cannot build {findings.name}: {cause}") from None
+        values["model_type"] = named.config_class.model_type
+    with blaming(f"transformers cannot build {findings.name}"):
+        config = config_class(values, source).from_dict(checked(values, source))
+    settings = _nested(values, "quantization_config") or _modelopt_settings(source, local is not None)
+    read = cache(lambda: formats_in(settings))  # only if they are needed
+    formats = (lambda name, is_head: read()(name, is_head)) if settings else None
+    return MetaModel(_built(config, findings), _nested(values, "dtype", "torch_dtype"), formats)
 
 
 def _from_gguf(path: Path, findings: Findings) -> MetaModel:
-    """As `load` would make it."""
-    from lt_tuner.checkpoints.gguf_checkpoint import GgufCheckpoint
+    from lt_tuner.checkpoints.gguf.checkpoint import GgufCheckpoint
     from lt_tuner.checkpoints.source import Source
 
     if not path.is_file():
         raise InputError(f"there is no file {path}")
-    try:
-        checkpoint = GgufCheckpoint(Source(str(path.parent)), path.name)
-        _tamed(findings.name, checkpoint.config.to_dict())
-        kinds = checkpoint.quantised_layers(model := _built(lambda: checkpoint.config, findings))
-    except UnsupportedError as error:
-        raise InputError(str(error)) from None
-    return MetaModel(model, None, lambda name, _: GGUF.get(kinds.get(name, "")))
+    checkpoint = GgufCheckpoint(Source(str(path.parent)), path.name)
+    kept = checkpoint.quantized_layers(model := _built(checkpoint.config, findings))
+    formats = {name: Format(FORMAT_SPECS[each].title, FORMAT_SPECS[each].op) for name, each in kept.items()}
+    return MetaModel(model, None, lambda name, _: formats.get(name))
+
+
+def _built(config: Any, findings: Findings) -> Any:
+    import torch
+    from transformers import MODEL_MAPPING
+
+    from lt_tuner.checkpoints.configs import blaming, model_class
+    from lt_tuner.checkpoints.no_fetching import no_hub_kernels
+
+    with blaming(f"transformers cannot build {findings.name}"), torch.device("meta"), no_hub_kernels():
+        kind, names = model_class(config, findings.name, MODEL_MAPPING), config.architectures
+        if names and kind.__name__ not in names:
+            findings.note(f"transformers has no {str(names[0])[:60]}, so this is a {kind.__name__}")
+        return from_config(kind, config).eval()
 
 
 def _nested(values: dict[str, Any], *keys: str) -> Any:
-    """The config's own value, or else its text model's, or else that of another of its parts."""
+    """Returns the config's own value, or else its text model's, or else that of another of its parts."""
     parts = (values.get("text_config"), *(value for key, value in values.items() if "config" in key))
     own = (values.get(key) for key in keys)
     inner = (_nested(part, *keys) for part in parts if isinstance(part, dict) and "quant_method" not in part)
@@ -96,7 +101,7 @@ def _nested(values: dict[str, Any], *keys: str) -> Any:
 
 
 def _modelopt_settings(source: str, is_local: bool) -> dict[str, Any] | None:
-    from lt_tuner.checkpoints.safetensors_checkpoint import MODELOPT_SETTINGS
+    from lt_tuner.checkpoints.safetensors.checkpoint import MODELOPT_SETTINGS
     from lt_tuner.checkpoints.source import Source
 
     path = Path(source).expanduser()
@@ -109,22 +114,8 @@ def _modelopt_settings(source: str, is_local: bool) -> dict[str, Any] | None:
     return _read_json(file) if file and file.exists() else None
 
 
-def _formats(source: str, settings: Any) -> Formats:
-    read = cache(lambda: formats_in(settings))  # only if they are needed
-
-    def format_of(name: str, is_head: bool) -> Format | None:
-        try:
-            return read()(name, is_head)
-        except (AttributeError, LookupError, TypeError, re.error) as error:
-            raise InputError(
-                f"{source} has quantisation settings that make no sense: {first_line(error)}"
-            ) from None
-
-    return format_of
-
-
 def _local_config(source: str) -> dict[str, Any] | None:
-    """None for what can only be a name on the hub."""
+    """Reads a local config, and returns None for what can only be a name on the Hub."""
     path = Path(source).expanduser()
     try:
         if _HUB_NAME.fullmatch(source) and not path.exists():
@@ -136,12 +127,7 @@ def _local_config(source: str) -> dict[str, Any] | None:
 
 def _read_json(path: Path) -> dict[str, Any]:
     file = TextFile(path)
-    content = file.whole(file.blocks())
-    try:
-        values = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {first_line(error)}") from None
-    return values if isinstance(values, dict) else {}
+    return parse_json(file.whole(file.blocks()), path)
 
 
 def _hub_config(name: str) -> dict[str, Any]:
@@ -155,66 +141,9 @@ def _hub_config(name: str) -> dict[str, Any]:
         ) from None
 
 
-def _config_class(source: str, values: dict[str, Any], transformers: Any, findings: Findings) -> Any:
-    from lt_tuner.checkpoints.base import named_class
-
-    model_type, names = values.get("model_type"), values.get("architectures")
-    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
-        return transformers.CONFIG_MAPPING[model_type]
-    if (named := named_class(names if isinstance(names, list) else [])) and named.config_class:
-        findings.note(
-            f"transformers has no model type {quoted(model_type)}, so this is its own {named.__name__}"
-        )
-        values["model_type"] = named.config_class.model_type
-        return named.config_class
-    if "auto_map" in values:
-        raise _needs_remote_code(source)
-    if model_type is None:
-        raise InputError(f"{source} is no transformers config: it has no model_type")
-    raise InputError(
-        f"{source} has model type {quoted(model_type)}, which this version of transformers does not know"
-    )
-
-
-def _needs_remote_code(source: str) -> InputError:
-    return InputError(f"{source} needs remote code, which is never run: read a trace or a log of the model")
-
-
-def _tamed(source: str, values: dict[str, Any]) -> dict[str, Any]:
-    for key, value in values.items():
-        if _DEPTH.fullmatch(str(key)) and isinstance(value, int) and value > MAX_LAYERS:
-            raise InputError(f"{source} has {key} {value:,}, more than the limit of {MAX_LAYERS:,}")
-    return {
-        key: _tamed(source, value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if not _FETCHING.fullmatch(str(key))
-    }
-
-
-def _architecture(config: Any, findings: Findings) -> Any:
-    """The class that the config names, or else its type's language model, or else its bare model."""
-    import transformers
-
-    from lt_tuner.checkpoints.base import named_class
-
-    names = config.architectures or []
-    if found := named_class(names):
-        return found
-    if names and getattr(config, "auto_map", None):
-        raise _needs_remote_code(findings.name)
-    for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
-        if type(config) in mapping:
-            classes: Any = mapping[type(config)]
-            found = classes[0] if isinstance(classes, tuple | list) else classes
-            if names:
-                findings.note(f"transformers has no {str(names[0])[:60]}, so this is a {found.__name__}")
-            return found
-    raise InputError(f"{findings.name} names no architecture that transformers has")
-
-
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Advice on running the model is beside the point, and stdout may be wanted for JSON."""
+    """Silences transformers' advice on running the model, and keeps stdout free for JSON."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

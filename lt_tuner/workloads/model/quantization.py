@@ -1,10 +1,10 @@
 """The operation that multiplies each of a checkpoint's layers, by its settings alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lt_tuner.checkpoints.schemes import NVFP4, OURS, schemes_in
-from lt_tuner.errors import InputError
+from lt_tuner.checkpoints.safetensors.schemes import NVFP4, OURS, schemes_in
+from lt_tuner.errors import InputError, quoted
 
 
 class Format(NamedTuple):
@@ -16,11 +16,11 @@ class Format(NamedTuple):
 # (a layer's name, whether it is the head) -> its format, or None if it is not quantised.
 Formats = Callable[[str, bool], Format | None]
 
-GGUF = {"Q4_K": Format("Q4_K", "q4k_linear"), "Q6_K": Format("Q6_K", "q6k_linear")}
 
-
-def formats_in(settings: Mapping[str, Any]) -> Formats:
-    """Of a `quantization_config`, or of ModelOpt's own file."""
+def formats_in(settings: Any) -> Formats:
+    """Reads a `quantization_config`, or ModelOpt's own file."""
+    if not isinstance(settings, dict):
+        raise InputError(f"the model's quantisation settings make no sense: they are {quoted(settings)}")
     if settings.get("quant_method") == OURS:
         raise InputError(
             "the model was saved by lt-tuner, and its config names no format: pass --op, or use autotune"

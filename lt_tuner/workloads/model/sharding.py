@@ -16,7 +16,7 @@ _KEYS_AND_VALUES = ("k_proj", "v_proj")
 def sharded(
     model: Any, layers: Sequence[Layer], tp: int, findings: Findings, as_engines: bool
 ) -> list[Layer]:
-    """A layer that does not divide evenly comes once for each size of share."""
+    """Returns one card's layers. One that does not divide evenly comes once for each size of share."""
     plan = model.tp_plan or {}
     names = (layer.name + ".gate_up_proj" * bool(layer.experts) for layer in layers)
     styles = [plan.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), "") for name in names]
@@ -48,7 +48,7 @@ def sharded(
 
 
 def _shares(layer: Layer, style: str, cards: int) -> Iterator[Layer]:
-    """Variants differ in how inputs and outputs travel. Every other style keeps a layer whole."""
+    # Variants of a style differ in how inputs and outputs travel. Every other style keeps a layer whole.
     if "colwise" in style:
         sides = 2 if layer.experts or "packed" in style else 1  # gate and up are each divided
         yield from (layer._replace(n=sides * size) for size in _chunks(layer.n // sides, cards))
@@ -60,6 +60,6 @@ def _shares(layer: Layer, style: str, cards: int) -> Iterator[Layer]:
 
 
 def _chunks(size: int, cards: int) -> list[int]:
-    """The different sizes that `torch.chunk` gives, as DTensor does."""
+    """Returns the different sizes that `torch.chunk` gives, as DTensor does."""
     most = ceil_div(size, cards)
     return [each for each in (most, size % most) if each]

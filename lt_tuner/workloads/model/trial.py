@@ -7,11 +7,10 @@ from math import prod
 from typing import Any, NoReturn
 
 import torch
-from torch._functorch.aot_autograd import aot_function
-from torch._subclasses import FakeTensorMode
 
+from lt_tuner.adapters.huggingface import is_experts
+from lt_tuner.adapters.pytorch.dynamo import FakeTensorMode, aot_function
 from lt_tuner.errors import InputError, first_line
-from lt_tuner.nn.experts import is_experts
 from lt_tuner.workloads.findings import Findings
 from lt_tuner.workloads.model.layers import Layer
 from lt_tuner.workloads.model.meta_model import quiet
@@ -56,9 +55,8 @@ def check_rows(model: Any, layers: Sequence[Layer], findings: Findings) -> None:
 
 
 def decode_graph(model: Any, tokens: int, source: str) -> torch.fx.Graph:
-    """One step of so many sequences, in the operators in which the backend's pass finds it."""
-    from torch._inductor import config
-    from torch._inductor.decomposition import select_decomp_table
+    """Traces one decode step of so many sequences to the operators that the backend's pass sees."""
+    from lt_tuner.adapters.pytorch.inductor import config, select_decomp_table
 
     if reason := _obstacle(model):
         raise InputError(f"--fused cannot follow {source}, since {reason}: {ADVICE}")
@@ -94,7 +92,7 @@ def _obstacle(model: Any) -> str:
 
 @contextmanager
 def _without_experts(model: Any) -> Iterator[None]:
-    """Their own ways need a real routing."""
+    """Replaces the forwards of the layers of experts, which need a real routing."""
     layers = list(filter(is_experts, model.modules()))
     for layer in layers:
         layer.forward = lambda x, ids, weights: x * weights.sum(-1, keepdim=True).to(x.dtype)

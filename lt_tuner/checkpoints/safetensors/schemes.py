@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lt_tuner.checkpoints.json_files import field
 from lt_tuner.errors import InputError, quoted
 
-OURS = "lt_tuner"  # the quant_method of what `quantize` and `load` make
+OURS = "lt_tuner"  # as `QUANT_METHOD` in nn/saving.py, which needs torch
 
 
 class Scheme(NamedTuple):
@@ -64,18 +64,15 @@ def schemes_in(settings: Mapping[str, Any], title: str) -> Schemes:
 
 
 def _ours(settings: Mapping[str, Any], title: str) -> Schemes:
-    """They name no format, which the tensors tell."""
+    """Reads the settings that lt-tuner saves. They name no format, since the tensors tell."""
     given = field(settings, "quantize_x", bool | list[str], title)
     kept = set(given) if isinstance(given, list) else set()
     return Schemes([], lambda name, _: Scheme(OURS, quantize_x=given is not False and name not in kept))
 
 
 def _transformers_fp8(settings: Mapping[str, Any], title: str) -> Scheme:
-    if (kind := field(settings, "fmt", str, title) or "e4m3").lower() not in (
-        "e4m3",
-        "e4m3fn",
-        "float8_e4m3fn",
-    ):
+    kind = field(settings, "fmt", str, title) or "e4m3"
+    if kind.lower() not in ("e4m3", "e4m3fn", "float8_e4m3fn"):
         return Scheme(f"FP8 of type {quoted(kind)}")
     activations = field({"activation_scheme": "dynamic", **settings}, "activation_scheme", str, title) or ""
     return _fp8_blocks(settings, "weight_block_size", title, activations.lower() in ("dynamic", "static"))
@@ -135,9 +132,8 @@ def _compressed_tensors(settings: Mapping[str, Any], title: str) -> Schemes:
 
 def _group(group: Mapping[str, Any], title: str) -> Scheme | None:
     def kind_of(values: Mapping[str, Any]) -> tuple[str, int]:
-        return (field(values, "type", str, title) or "int").lower(), field(
-            values, "num_bits", int, title
-        ) or 8
+        kind, bits = field(values, "type", str, title), field(values, "num_bits", int, title)
+        return (kind or "int").lower(), bits or 8
 
     quantize_x = kind_of(field(group, "input_activations", dict, title) or {}) == ("float", 8)
     if not (weights := field(group, "weights", dict, title)):
@@ -154,7 +150,7 @@ def _group(group: Mapping[str, Any], title: str) -> Scheme | None:
 
 
 def _matcher(settings: Mapping[str, Any], title: str, *keys: str) -> Callable[[str], bool]:
-    """For the lists under those keys: of names, wildcards and, after "re:", regular expressions.
+    """Returns a test of a layer's name against lists of names, wildcards and "re:" expressions.
 
     One matches a layer or any module that holds it, under any prefix, which differs between file and model.
     """
@@ -177,7 +173,7 @@ def _matcher(settings: Mapping[str, Any], title: str, *keys: str) -> Callable[[s
 
 
 def _owners(name: str) -> list[str]:
-    """The name itself comes first."""
+    """Returns the name, and then those of the modules that hold it."""
     parts = name.split(".")
     return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
 

@@ -8,9 +8,9 @@ import torch
 from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from lt_tuner.checkpoints.gguf_metadata import Metadata
+from lt_tuner.checkpoints.gguf.file import Entry
+from lt_tuner.checkpoints.gguf.metadata import Metadata
 from lt_tuner.errors import InputError
-from lt_tuner.formats.gguf_file import Entry
 
 Parameters = dict[str, Any]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from lt_tuner.checkpoints.gguf_metadata import Metadata
-from lt_tuner.checkpoints.gguf_rope import FREQUENCIES, SHORT_AND_LONG, frequency_base
+from lt_tuner.checkpoints.gguf.metadata import Metadata
+from lt_tuner.checkpoints.gguf.rope import FREQUENCIES, SHORT_AND_LONG, frequency_base
 
 Settings = dict[str, Any]
 

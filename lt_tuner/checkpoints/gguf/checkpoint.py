@@ -12,25 +12,26 @@ from typing import Any
 import numpy
 import torch
 from numpy.typing import NDArray
-from torch import nn
 
-from lt_tuner.checkpoints.base import Contents, ReadLayer, is_plain_linear
-from lt_tuner.checkpoints.gguf_config import architecture_of, config_of
-from lt_tuner.checkpoints.gguf_generation import generation_config_of
-from lt_tuner.checkpoints.gguf_metadata import Metadata
+from lt_tuner.adapters.huggingface import conv1d, tied_weights
+from lt_tuner.checkpoints.base import Contents, StoredWeight, is_replaceable
+from lt_tuner.checkpoints.gguf.config import architecture_of, config_of
+from lt_tuner.checkpoints.gguf.file import Entry, read_header
+from lt_tuner.checkpoints.gguf.generation import generation_config_of
+from lt_tuner.checkpoints.gguf.metadata import Metadata
 from lt_tuner.checkpoints.source import Source
 from lt_tuner.errors import InputError, LtTunerWarning, UnsupportedError, quoted
-from lt_tuner.formats.gguf_file import Entry, read_header
-from lt_tuner.nn.base import QuantizedLinear
-from lt_tuner.nn.linear import Q4KLinear, Q6KLinear
-from lt_tuner.nn.survey import conv1d, listed
+from lt_tuner.formats.ggml import GgmlFormat
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.nn.survey import listed
 
 PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 
-_KEPT: dict[str, type[Q4KLinear | Q6KLinear]] = {"Q4_K": Q4KLinear, "Q6_K": Q6KLinear}
+_KEPT = {each.spec.title: each for each in FORMATS.values() if isinstance(each, GgmlFormat)}
 _FLOATS = ("F32", "F16", "BF16")
-# All that llama.cpp puts in a Q4_K_M file, and the byte of a block at which its scale starts.
-_SCALE_AT = {"Q4_K": 0, "Q6_K": 208, "Q5_K": 0, "Q5_0": 0, "Q5_1": 0, "Q8_0": 0}
+# Those, and whatever else llama.cpp puts in a Q4_K_M file: the byte of a block at which its scale starts.
+_SCALE_AT = {name: each.scale_at for name, each in _KEPT.items()}
+_SCALE_AT |= dict.fromkeys(("Q5_K", "Q5_0", "Q5_1", "Q8_0"), 0)
 _KINDS = (*_SCALE_AT, *_FLOATS)
 
 
@@ -61,7 +62,7 @@ class GgufCheckpoint:
             if entry.kind not in _KINDS:
                 raise UnsupportedError(
                     f"{quoted(key)} in {self._title} is {entry.kind}. lt-tuner reads {', '.join(_KINDS)}: "
-                    "choose a Q4_K_M or Q6_K file"
+                    "choose a file of those types, such as a Q4_K_M one"
                 )
         self.config = config_of(self._architecture, fields, self._entries, self._title)
         self.generation_config = generation_config_of(fields, self._title, self.config)
@@ -69,7 +70,7 @@ class GgufCheckpoint:
             self._entries.pop(key, None)
 
     def contents(self, model: Any, dtype: torch.dtype) -> Contents:
-        keys, layers, readers = self._keys(model), {}, dict[str, ReadLayer]()
+        keys, layers, weights = self._keys(model), {}, dict[str, StoredWeight]()
         tensors = {
             name: _Unread(partial(torch.zeros, model.get_parameter(name).shape))
             for name in self._omitted_biases(model)
@@ -77,26 +78,25 @@ class GgufCheckpoint:
         # The largest first, while the card has room for their blocks beside them.
         for name, key in sorted(keys.items(), key=lambda each: -prod(self._entries[each[1]].stored_shape)):
             if self._keeps_blocks(model, name, key):
-                layers[name.rpartition(".")[0]] = readers.setdefault(key, partial(self._layer, key))
+                layers[name.rpartition(".")[0]] = (weights.setdefault(key, self._stored(key)),)
             else:
                 tensors[name] = _Unread(partial(self._values, key, _is_transposed(model, name), dtype))
         self._warn_of_widening([key for name, key in keys.items() if name in tensors], dtype)
         return Contents(tensors, layers)
 
-    def quantised_layers(self, model: Any) -> dict[str, str]:
-        """The type of each module that keeps its blocks."""
+    def quantized_layers(self, model: Any) -> dict[str, str]:
+        """Returns the format's name for each module that keeps its blocks."""
         kept = {name: key for name, key in self._keys(model).items() if self._keeps_blocks(model, name, key)}
-        return {name.rpartition(".")[0]: self._entries[key].kind for name, key in kept.items()}
+        return {name.rpartition(".")[0]: self._stored(key).format for name, key in kept.items()}
 
     def _keeps_blocks(self, model: Any, name: str, key: str) -> bool:
         path, _, member = name.rpartition(".")
-        module = model.get_submodule(path)
-        can_hold_them = member == "weight" and (is_plain_linear(module) or type(module) is nn.Embedding)
-        return can_hold_them and self._entries[key].kind in _KEPT
+        is_layer = member == "weight" and is_replaceable(model.get_submodule(path))
+        return is_layer and self._entries[key].kind in _KEPT
 
     def _keys(self, model: Any) -> dict[str, str]:
-        """The file's name for each of the model's tensors, once the two are known to match."""
-        absent = {*model.all_tied_weights_keys, *self._omitted_biases(model)}
+        """Checks that the file matches the model, and returns its name for each of the model's tensors."""
+        absent = {*tied_weights(model), *self._omitted_biases(model)}
         keys = {name: self._architecture.key_of(name) for name in model.state_dict() if name not in absent}
         if stray := sorted(self._entries.keys() - keys.values()):
             raise UnsupportedError(
@@ -114,24 +114,23 @@ class GgufCheckpoint:
                     f"in {self._title}, the metadata gives another shape to {name!r}: "
                     f"{name.rpartition('.')[0]} takes {shape}, and {key!r} is {self._entries[key].shape}"
                 )
-        for tied, source in model.all_tied_weights_keys.items():
+        for tied, source in tied_weights(model).items():
             if self._entries[keys[source]].kind in _KEPT:
                 keys[tied] = keys[source]
         return keys
 
     def _omitted_biases(self, model: Any) -> list[str]:
-        """One setting gives several modules a bias. It is zero for those that have none in any layer."""
+        """Returns the biases that the file lacks in every layer, though a shared setting gives them."""
         optional = {each for modules in self._architecture.optional_biases.values() for each in modules}
         omitted = optional - {key.split(".")[-2] for key in self._entries if key.endswith(".bias")}
         biases = (name for name in model.state_dict() if name.endswith(".bias"))
         return [name for name in biases if self._architecture.key_of(name).split(".")[-2] in omitted]
 
-    def _layer(self, key: str, device: torch.device) -> QuantizedLinear:
-        blocks = torch.from_numpy(self._in_order(key, self._read(key))).to(device)
-        try:  # repacking checks every scale, on the device
-            return _KEPT[self._entries[key].kind](blocks)
-        except InputError as error:
-            raise InputError(f"in {key!r}, {error}") from None
+    def _stored(self, key: str) -> StoredWeight:
+        def read(device: torch.device) -> list[torch.Tensor]:
+            return [torch.from_numpy(self._in_order(key, self._read(key))).to(device)]
+
+        return StoredWeight(_KEPT[self._entries[key].kind].spec.name, (key,), read)
 
     def _values(self, key: str, is_transposed: bool, dtype: torch.dtype) -> torch.Tensor:
         import gguf

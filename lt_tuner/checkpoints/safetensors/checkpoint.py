@@ -2,26 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
+from lt_tuner.adapters.huggingface import is_experts
 from lt_tuner.checkpoints import configs
-from lt_tuner.checkpoints.base import Contents, ReadLayer, is_plain_linear
-from lt_tuner.checkpoints.fp8_experts import Place, experts_reader
+from lt_tuner.checkpoints.base import Contents, StoredWeight, is_replaceable
 from lt_tuner.checkpoints.json_files import field, read_json
-from lt_tuner.checkpoints.names import Names
-from lt_tuner.checkpoints.safetensors_files import Unread, tensors_in
-from lt_tuner.checkpoints.schemes import OURS, schemes_in
+from lt_tuner.checkpoints.safetensors.conventions import (
+    Members,
+    format_of,
+    is_quantized,
+    saved_format,
+    stored_weight,
+)
+from lt_tuner.checkpoints.safetensors.experts import Place, gathered
+from lt_tuner.checkpoints.safetensors.files import Unread, tensors_in
+from lt_tuner.checkpoints.safetensors.names import Names
+from lt_tuner.checkpoints.safetensors.schemes import OURS, schemes_in
 from lt_tuner.checkpoints.source import Source
-from lt_tuner.checkpoints.stored_layers import format_of, is_quantised, read_layer
 from lt_tuner.errors import InputError, UnsupportedError, quoted
-from lt_tuner.nn.experts import is_experts, other_formula
-from lt_tuner.nn.fp8_experts import FP8Experts
-from lt_tuner.nn.linear import FP8Linear, KQuantLinear
-from lt_tuner.nn.packed import PackedModule
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.nn.experts import other_formula
+from lt_tuner.nn.quantized_experts import QuantizedExperts
 from lt_tuner.nn.survey import listed, matrix_of
 
 MODELOPT_SETTINGS = "hf_quant_config.json"
@@ -30,7 +34,7 @@ _METHODS = ("fp8", "compressed-tensors", "modelopt", OURS)
 
 
 def quantization_of(source: Source) -> tuple[Mapping[str, Any], str] | None:
-    """Its settings and the name of their file, if it is quantised."""
+    """Returns a checkpoint's quantisation settings and their title in messages, if it has any."""
     if not (file := source.find("config.json")):
         return None
     config = read_json(file)
@@ -59,11 +63,11 @@ class SafetensorsCheckpoint:
         for key in filter(names.is_needed, self._tensors):
             owner, _, member = key.rpartition(".")
             by_owner[owner][member] = self._tensors[key]
-        tensors, layers = dict[str, Unread](), dict[str, ReadLayer]()
+        tensors, layers = dict[str, Unread](), dict[str, tuple[StoredWeight, ...]]()
         of_experts = defaultdict[str, dict[Place, list[Unread]]](dict)
         for owner, members in by_owner.items():
             keys = [each.key for each in members.values()]
-            if not any(map(is_quantised, members.values())):
+            if not any(map(is_quantized, members.values())):
                 tensors |= dict(zip(keys, members.values(), strict=True))
             elif found := names.place_among_experts(owner):
                 of_experts[found[0]][found[1]] = self._expert_matrix(owner, members)
@@ -72,13 +76,13 @@ class SafetensorsCheckpoint:
             elif (path := names.module_for(owner)) in layers:
                 raise InputError(f"{self._title} has the tensors of {path!r} twice, once as {owner!r}")
             else:
-                read = self._reader(owner, members, model.get_submodule(path) if path else None)
-                layers[path] = partial(self._with_scheme, read, (path, owner))
+                weights = self._weights(owner, members, model.get_submodule(path) if path else None)
+                layers[path] = self._with_scheme(weights, path, owner)
                 tensors |= {each.key: each for name, each in members.items() if name == "bias"}
         for path, matrices in of_experts.items():
             title, owner = f"{path} of {self._title}", min(matrices.items())[1][0].key.rpartition(".")[0]
-            read = experts_reader(title, _usual_experts(title, model.get_submodule(path)), matrices)
-            layers[path] = partial(self._with_scheme, read, (f"{path}.0.gate_proj", owner))
+            weights = gathered(title, _usual_experts(title, model.get_submodule(path)), matrices)
+            layers[path] = self._with_scheme(weights, f"{path}.0.gate_proj", owner)
         self._check_plain(tensors, names)
         return Contents(tensors, layers)
 
@@ -101,7 +105,7 @@ class SafetensorsCheckpoint:
             )
 
     def _check_plain(self, tensors: Mapping[str, Unread], names: Names) -> None:
-        """Before transformers allocates a tensor of the config's shape in place of one that does not fit."""
+        """Refuses plain tensors that do not fit, before transformers allocates others in their place."""
         seen, misfits = dict[str, str](), list[str]()
         for key, tensor in tensors.items():
             name, converter = names.renamed(key)
@@ -115,39 +119,40 @@ class SafetensorsCheckpoint:
         if misfits:
             raise InputError(f"in {self._title}, the config gives another shape to {listed(misfits)}")
 
-    def _with_scheme(self, read: ReadLayer, names: Sequence[str], device: torch.device) -> PackedModule:
-        """The settings may know a layer by the model's name for it, or by the file's."""
-        if isinstance(layer := read(device), FP8Linear | FP8Experts):
-            schemes = filter(None, (self._schemes.of(name, False) for name in names))
-            layer.quantize_x = {each.quantize_x for each in schemes} == {True}
-        return layer
+    def _with_scheme(self, weights: Sequence[StoredWeight], *names: str) -> tuple[StoredWeight, ...]:
+        """Sets `quantize_x` by the settings, which may know a layer by the model's name or by the file's."""
+        schemes = filter(None, (self._schemes.of(name, False) for name in names))
+        rounds = bool(FORMATS[weights[0].format].spec.plain_op) and {each.quantize_x for each in schemes} == {
+            True
+        }
+        return tuple(each._replace(quantize_x=rounds) for each in weights)
 
-    def _reader(self, owner: str, members: dict[str, Unread], module: Any) -> ReadLayer:
+    def _weights(self, owner: str, members: Members, module: Any) -> list[StoredWeight]:
         is_ours = self._method == OURS
         if is_ours and is_experts(module):
-            _usual_experts(f"{owner} of {self._title}", module)
-            stacks = self._picked(owner, members, FP8Experts.stored, FP8Experts.misfit)
-            return partial(read_layer, FP8Experts, stacks)
-        if is_plain_linear(module) or (is_ours and type(module) is nn.Embedding):
-            kind, wanted = format_of(members, matrix_of(module).shape[1], self._method, self._title)
-            if is_plain_linear(module) or issubclass(kind, KQuantLinear):
-                return partial(read_layer, kind, self._picked(owner, members, wanted, "bias"))
+            k = _usual_experts(f"{owner} of {self._title}", module).gate_up_proj.shape[-1]
+            # Tensors that fit no format are refused as FP8's, which names the one at fault.
+            format = saved_format(QuantizedExperts, members, k, self._title) or "fp8"
+            first, second = QuantizedExperts.stored_names(format)
+            self._picked(owner, members, [*first, *second], QuantizedExperts.misfit)
+            return [stored_weight(format, [members[name] for name in names]) for names in (first, second)]
+        if is_replaceable(module) and (is_ours or type(module) is not torch.nn.Embedding):
+            format, wanted = format_of(members, matrix_of(module).shape[1], self._method, self._title)
+            return [stored_weight(format, self._picked(owner, members, wanted, "bias"))]
         raise UnsupportedError(
             f"{owner!r} of {self._title} is quantised, but is no plain linear layer of the model. "
             "Quantised embeddings cannot be loaded, and nor can experts that are stored in one tensor"
         )
 
-    def _expert_matrix(self, owner: str, members: dict[str, Unread]) -> list[Unread]:
-        kind, wanted = format_of(members, 0, self._method, self._title)
-        if kind is not FP8Linear:
+    def _expert_matrix(self, owner: str, members: Members) -> list[Unread]:
+        format, wanted = format_of(members, 0, self._method, self._title)
+        if format != "fp8":
             raise UnsupportedError(
                 f"{self._title} has 4-bit experts, such as {owner!r}; only FP8 ones can be loaded"
             )
         return self._picked(owner, members, wanted)
 
-    def _picked(
-        self, owner: str, members: dict[str, Unread], wanted: Sequence[str], *others: str
-    ) -> list[Unread]:
+    def _picked(self, owner: str, members: Members, wanted: Sequence[str], *others: str) -> list[Unread]:
         if absent := [f"{owner}.{name}" for name in wanted if name not in members]:
             raise InputError(f"{self._title} lacks {' and '.join(absent)}; that layer has {sorted(members)}")
         if unknown := [name for name in members if name not in (*wanted, *others)]:

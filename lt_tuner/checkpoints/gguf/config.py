@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from lt_tuner.checkpoints.gguf_architectures import ARCHITECTURES, Architecture, Settings
-from lt_tuner.checkpoints.gguf_generation import special_tokens
-from lt_tuner.checkpoints.gguf_metadata import Metadata
-from lt_tuner.checkpoints.gguf_rope import rope_parameters
+from lt_tuner.checkpoints.gguf.architectures import ARCHITECTURES, Architecture, Settings
+from lt_tuner.checkpoints.gguf.file import Entry
+from lt_tuner.checkpoints.gguf.generation import special_tokens
+from lt_tuner.checkpoints.gguf.metadata import Metadata
+from lt_tuner.checkpoints.gguf.rope import rope_parameters
 from lt_tuner.errors import InputError, UnsupportedError
-from lt_tuner.formats.gguf_file import Entry
 
 _MOST_LAYERS = 1024
 

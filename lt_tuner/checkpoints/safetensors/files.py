@@ -60,9 +60,11 @@ def _tensors_of(file: Path) -> list[Unread]:
 
 
 def read(tensors: Iterable[Unread], device: torch.device) -> Iterator[torch.Tensor]:
-    """A file is mapped anew for each call, or its pages would stay in the process's memory."""
+    # A file is mapped anew for each call, or its pages would stay in the process's memory.
     for file, neighbours in groupby(tensors, lambda each: each.file):
         with safe_open(file, "pt") as opened:
             for each in neighbours:
                 tensor = opened.get_tensor(each.key).to(device, copy=True)
+                if tensor.dim() == 4 and "weight_scale" in each.key:  # as ModelOpt stores those of blocks
+                    tensor = tensor.squeeze((1, 3))
                 yield tensor.view(torch.float8_e8m0fnu) if each.is_e8m0 else tensor

@@ -5,7 +5,6 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from functools import lru_cache
 from itertools import pairwise
 from math import prod
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
-import torch
 from numpy.typing import NDArray
 
 from lt_tuner.errors import InputError, UnsupportedError, quoted
@@ -38,7 +36,7 @@ class Entry(NamedTuple):
     offset: int
 
     def read(self) -> NDArray[Any]:
-        """Not through a memory map, whose pages would stay in the process's memory."""
+        # Not through a memory map, whose pages would stay in the process's memory.
         with _reading(self.file):
             values = numpy.fromfile(self.file, self.dtype, prod(self.stored_shape), offset=self.offset)
         if values.size < prod(self.stored_shape):
@@ -66,24 +64,8 @@ def read_header(path: str | os.PathLike[str]) -> Header:
         return _header(file, status.st_mtime_ns, status.st_size)
 
 
-def read_blocks(path: str | os.PathLike[str], name: str, kind: str) -> torch.Tensor:
-    """A matrix of that quantised type, as N rows of bytes."""
-    if not isinstance(path, str | os.PathLike) or not isinstance(name, str):
-        raise InputError("a GGUF tensor is given by the file's path and the tensor's name")
-    entries = read_header(path).tensors
-    if name not in entries:
-        near = get_close_matches(name, entries)
-        raise InputError(f"{path} has no tensor {name!r}{'; the nearest are ' * bool(near)}{', '.join(near)}")
-    if (entry := entries[name]).kind != kind:
-        raise InputError(f"{name} in {path} is {entry.kind}, not {kind}; even a Q4_K_M file mixes types")
-    if len(entry.shape) != 2:
-        raise InputError(f"{name} in {path} has {len(entry.shape)} dimensions, and a weight matrix has 2")
-    return torch.from_numpy(entry.read())
-
-
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=4)  # since a model has hundreds of tensors
 def _header(file: Path, modified_ns: int, size: int) -> Header:
-    """Kept, since a model has hundreds of tensors."""
     with file.open("rb") as stream:
         if stream.read(4) != b"GGUF":
             raise InputError(f"{file} is cut short, or is no GGUF file: it does not start with 'GGUF'")
@@ -92,7 +74,7 @@ def _header(file: Path, modified_ns: int, size: int) -> Header:
 
 
 class _Parser:
-    """gguf's own reader trusts every count, and takes many seconds over a tokeniser."""
+    """Parses a header. gguf's own reader trusts every count, and takes many seconds over a tokeniser."""
 
     def __init__(self, file: Path, data: mmap.mmap) -> None:
         self._file, self._data, self._size = file, data, len(data)
@@ -113,7 +95,7 @@ class _Parser:
         return Header(fields, self._placed(tensors, fields.get("general.alignment", 32)))
 
     def _placed(self, tensors: dict[str, Entry], alignment: object) -> dict[str, Entry]:
-        """The same entries, with offsets from the start of the file."""
+        """Checks where the tensors lie, and returns them with offsets from the start of the file."""
         if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
             raise InputError(f"'general.alignment' of {self._file} is {quoted(alignment)}, and no power of 2")
         start = self._at + -self._at % alignment

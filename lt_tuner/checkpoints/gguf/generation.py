@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from lt_tuner.checkpoints.gguf_metadata import Metadata
+from lt_tuner.checkpoints.gguf.metadata import Metadata
 
 _TOKENIZER = "tokenizer.ggml."
 _NO_TOKEN = (-1, 2**32 - 1)
