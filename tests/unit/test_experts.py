@@ -52,7 +52,7 @@ def test_fp8_weights_with_scales_in_each_of_their_shapes(mode):
     (gate_up, first), (down, second) = (in_fp8(each, mode) for each in stacks)
     expected = expected_layer(x, first, second, ids, weights)
     for change in (torch.clone, torch.squeeze, torch.Tensor.bfloat16):
-        given = (each._replace(scale=change(each.scale)) for each in (gate_up, down))
+        given = (dispatcher.FP8Weight(each.codes, change(each.scales)) for each in (gate_up, down))
         assert torch.equal(dispatcher.experts(x, *given, ids, weights), expected)
 
 
@@ -81,7 +81,7 @@ def fp8(stack, *shape):
         (lambda given: {"ids": [[0, 1]]}, "ids must be a tensor"),
         (lambda given: {"activation": "relu"}, "activation must be one of"),
         (lambda given: {"down": given["down"].to("meta")}, "on one device"),
-        (lambda given: {"down": fp8(given["down"], 2)}, "or each an FP8Weight"),
+        (lambda given: {"down": fp8(given["down"], 2)}, "or both be quantised"),
         (lambda given: {name: given[name].to(E4M3) for name in ("gate_up", "down")}, "each be an FP8Weight"),
         (
             lambda given: {"gate_up": fp8(given["gate_up"], 2, 6), "down": fp8(given["down"], 2)},
