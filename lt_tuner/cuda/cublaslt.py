@@ -2,11 +2,10 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p, sizeof
 from typing import Any
 
-from lt_tuner.cuda.cublaslt_abi import PROTOTYPES, Algo, Attribute, Compute, DataType, Status
+from lt_tuner.cuda.cublaslt_abi import PROTOTYPES, Algo, Attribute, Status
 from lt_tuner.errors import CudaError, NoGpuError
 
 
@@ -64,9 +63,9 @@ class CublasLt:
 
 
 class Resource:
-    """Something that cuBLASLt allocated. It is freed with its last reference."""
+    """What `cublasLt<kind>Create` makes, by default the current device's handle. Freed when unreferenced."""
 
-    def __init__(self, library: CublasLt, kind: str, arguments: Sequence[int] = ()) -> None:
+    def __init__(self, library: CublasLt, kind: str = "", *arguments: int) -> None:
         self.library = library
         self._prefix = f"cublasLt{kind}"
         created = c_void_p()
@@ -80,23 +79,6 @@ class Resource:
 
     def get(self, attribute: Attribute) -> int:
         return self.library.get(f"{self._prefix}GetAttribute", self.address, attribute)
-
-
-def create_handle(library: CublasLt) -> Resource:
-    """A cuBLASLt handle for the current device."""
-    return Resource(library, "")
-
-
-def create_operation(library: CublasLt, compute: Compute, scale: DataType) -> Resource:
-    return Resource(library, "MatmulDesc", (compute, scale))
-
-
-def create_layout(library: CublasLt, dtype: DataType, rows: int, columns: int, ld: int) -> Resource:
-    return Resource(library, "MatrixLayout", (dtype, rows, columns, ld))
-
-
-def create_preference(library: CublasLt) -> Resource:
-    return Resource(library, "MatmulPreference")
 
 
 def _file_of(function: Any) -> str:

@@ -12,7 +12,7 @@ from lt_tuner.errors import printable
 from lt_tuner.problems import Problem
 
 Config = dict[str, JsonValue]
-Verdict = Literal["right", "less_precise", "wrong", "unavailable"]
+RivalVerdict = Literal["right", "less_precise", "wrong", "unavailable"]
 
 TORCH = "torch"
 
@@ -76,7 +76,7 @@ class Target(_Model):
 class Rival(_Model):
     """How torch's own operation, or the heuristic's first pick, fared. Only what is exact is timed."""
 
-    verdict: Verdict
+    verdict: RivalVerdict
     detail: str = ""
     time_us: float | None = Field(default=None, gt=0)
     host_us: float | None = Field(default=None, gt=0)

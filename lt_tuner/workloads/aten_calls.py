@@ -10,7 +10,7 @@ from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.problem import EPILOGUE_NAMES, FP4
 from lt_tuner.problems.scale_modes import RECIPES, Scale, fitting_modes, modes_for
 from lt_tuner.problems.spelling import parse_layout
-from lt_tuner.workloads.operands import Matrix, known_dtype, product_of
+from lt_tuner.workloads.operands import Matrix, known_dtype, problem_of
 
 _PLAIN = ("aten::mm", "aten::bmm", "aten::_int_mm")
 _ADDING = ("aten::addmm", "aten::baddbmm", "aten::_addmm_activation")
@@ -69,7 +69,7 @@ def aten_problem(name: str, recorded: Mapping[str, Any], options: ProblemOptions
         and (not scalars or scalars[0] is None or float(scalars[0] or 1) == 1)
     )
     epilogue = EPILOGUE_NAMES[has_bias, activation]
-    return product_of(a, b, ProblemOptions(out_dtype=out_dtype, epilogue=epilogue))
+    return problem_of(a, b, ProblemOptions(out_dtype=out_dtype, epilogue=epilogue))
 
 
 def _matrix(tensor: _Input, letter: str, tf32: bool) -> Matrix:
@@ -113,7 +113,7 @@ def _scaled(name: str, a: Matrix, b: Matrix, rest: list[_Input], options: Proble
         fast_accum=fast_accum.value or options.fast_accum,
         epilogue="bias" if bias.sizes else None,
     )
-    return product_of(a, b, said)
+    return problem_of(a, b, said)
 
 
 def _unpacked(matrix: Matrix) -> Matrix:

@@ -8,7 +8,7 @@ from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions
 from lt_tuner.problems.problem import EPILOGUES
 from lt_tuner.workloads.findings import Findings
-from lt_tuner.workloads.operands import Matrix, known_dtype, product_of
+from lt_tuner.workloads.operands import Matrix, known_dtype, problem_of
 from lt_tuner.workloads.text import count_lines, line_blocks
 
 IF_EMPTY = "it has no Trace line of a product that can be tuned; log with CUBLASLT_LOG_LEVEL=2"
@@ -105,7 +105,7 @@ def _problem(
         fast_accum=a.dtype.startswith("fp8")
         and operation.get("fastaccumulationflag", "0") not in ("0", "false"),
     )
-    return product_of(a, b, options)
+    return problem_of(a, b, options)
 
 
 def _matrix(layout: dict[str, str]) -> Matrix:

@@ -46,7 +46,7 @@ def known_dtype(name: str, names: Mapping[str, str]) -> str:
     return names[name]
 
 
-def product_of(a: Matrix, b: Matrix, options: ProblemOptions) -> Problem:
+def problem_of(a: Matrix, b: Matrix, options: ProblemOptions) -> Problem:
     """The problem of `a @ b`. The matrices give sizes, types and layout, and `options` the rest."""
     if a.columns != b.rows:
         raise InputError("sizes that do not match")

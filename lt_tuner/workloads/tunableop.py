@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions
 from lt_tuner.workloads.findings import Findings
-from lt_tuner.workloads.operands import Matrix, known_dtype, product_of
+from lt_tuner.workloads.operands import Matrix, known_dtype, problem_of
 from lt_tuner.workloads.text import line_blocks
 
 IF_EMPTY = "it has no TunableOp row of a product that can be tuned"
@@ -99,7 +99,7 @@ def _problem(row: re.Match[str], fields: dict[str, re.Match[str]], options: Prob
     # The row describes the column-major product b.T @ a.T, so b comes first.
     letter_b, letter_a = row["transa"], row["transb"]
     a, b = _matrix(dtype, m, k, letter_a, ld_a, batch), _matrix(dtype_b, k, n, letter_b, ld_b, batch)
-    return product_of(a, b, said)
+    return problem_of(a, b, said)
 
 
 def _matrix(dtype: str, rows: int, columns: int, letter: str, ld: int | None, batch: int) -> Matrix:

@@ -9,18 +9,21 @@ import pytest
 
 from lt_tuner import CacheError
 from lt_tuner.cuda import cublaslt_abi as abi
-from lt_tuner.cuda.cublaslt import CublasLt, CublasLtError, create_layout, create_operation, create_preference
+from lt_tuner.cuda.cublaslt import CublasLt, CublasLtError, Resource
 from lt_tuner.solvers.cublaslt.algorithm import ATTRIBUTES, Fields, from_config, to_config
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
 from tests.helpers import ROOT, problem, python
 
 KINDS = {
-    "MatrixLayout": (abi.LayoutAttribute, lambda lt: create_layout(lt, abi.DataType.R_16F, 8, 8, 8)),
+    "MatrixLayout": (
+        abi.LayoutAttribute,
+        lambda lt: Resource(lt, "MatrixLayout", abi.DataType.R_16F, 8, 8, 8),
+    ),
     "MatmulDesc": (
         abi.MatmulAttribute,
-        lambda lt: create_operation(lt, abi.Compute.COMPUTE_32F, abi.DataType.R_32F),
+        lambda lt: Resource(lt, "MatmulDesc", abi.Compute.COMPUTE_32F, abi.DataType.R_32F),
     ),
-    "MatmulPreference": (abi.PreferenceAttribute, create_preference),
+    "MatmulPreference": (abi.PreferenceAttribute, lambda lt: Resource(lt, "MatmulPreference")),
 }
 FIELDS = Fields(66, 20, split_k=3, reduction=2, swizzle=1, custom=5, stages=35, inner_shape=4, cluster=7)
 
@@ -57,13 +60,13 @@ def test_attributes_have_the_librarys_widths_and_keep_their_own_values(library, 
 
 
 def test_algorithm_fields_have_the_librarys_widths_and_order(library):
-    assert list(ATTRIBUTES) == attributes(abi.AlgoAttribute)
+    assert [each.number for each in ATTRIBUTES] == list(range(len(Fields._fields)))
     for attribute in ATTRIBUTES:
         assert width(library, "MatmulAlgoConfig", byref(abi.Algo()), attribute) == sizeof(attribute.ctype)
 
 
 def test_a_layout_takes_sizes_beyond_32_bits(library):
-    layout = create_layout(library, abi.DataType.R_16BF, 2**33, 2**34, 2**35)
+    layout = Resource(library, "MatrixLayout", abi.DataType.R_16BF, 2**33, 2**34, 2**35)
     names = ("TYPE", "ROWS", "COLS", "LD")
     assert [layout.get(getattr(abi.LayoutAttribute, name)) for name in names] == [14, 2**33, 2**34, 2**35]
 
@@ -89,8 +92,8 @@ def test_statuses_are_named_as_the_library_names_them(library):
 def test_a_handle_with_no_gpu_is_a_named_error(library):
     script = """
 import ctypes, sys
-from lt_tuner.cuda.cublaslt import CublasLt, create_handle
-create_handle(CublasLt(ctypes.CDLL(sys.argv[1])))
+from lt_tuner.cuda.cublaslt import CublasLt, Resource
+Resource(CublasLt(ctypes.CDLL(sys.argv[1])))
 """
     done = python("-c", script, library.path, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1
@@ -112,7 +115,7 @@ def test_each_resource_is_destroyed_once_with_its_last_reference(library):
         return sorted(call[1:] for call in calls if call[0] == verb)
 
     watched = Watched(ctypes.CDLL(library.path))
-    held = [Descriptors(watched, problem("16x32x64", epilogue="bias")), create_preference(watched)]
+    held = [Descriptors(watched, problem("16x32x64", epilogue="bias")), Resource(watched, "MatmulPreference")]
     gc.collect()
     assert (len(seen("Create")), seen("Destroy")) == (5, [])
     held.clear()

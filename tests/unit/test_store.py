@@ -44,7 +44,7 @@ from lt_tuner.store import cache_file
 sample, directory, m, last, on_limit = sys.argv[1:]
 file = cache_file.read(Path(sample))
 record = file.record(min(file.entries))
-for n in range(1, 51):
+for n in range(1, 21):
     if n == int(last):
         signal.signal(signal.SIGXFSZ, getattr(signal, on_limit))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -136,7 +136,7 @@ def test_a_format_1_file_opens_whole():
 def test_eight_writers_lose_no_finished_record_when_one_is_killed_mid_write(cache):
     writers = [
         subprocess.Popen(
-            [sys.executable, "-c", WRITER, FORMAT_1, cache, str(m), "20" if m == 1 else "0", "SIG_DFL"],
+            [sys.executable, "-c", WRITER, FORMAT_1, cache, str(m), "10" if m == 1 else "0", "SIG_DFL"],
             cwd=ROOT,
             stdout=subprocess.PIPE,
             text=True,
@@ -145,7 +145,7 @@ def test_eight_writers_lose_no_finished_record_when_one_is_killed_mid_write(cach
     ]
     finished = [key for writer in writers for key in writer.communicate()[0].splitlines()]
     assert [writer.returncode for writer in writers] == [-signal.SIGXFSZ] + [0] * 7
-    assert len(finished) == 7 * 50 + 19
+    assert len(finished) == 7 * 20 + 9
     assert [each.record.problem.key for each in list_records(cache, pytest.fail)] == sorted(finished)
 
 

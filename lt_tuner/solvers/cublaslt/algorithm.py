@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lt_tuner.cuda import cublaslt_shapes
 from lt_tuner.cuda.cublaslt import CublasLt
-from lt_tuner.cuda.cublaslt_abi import Algo, AlgoAttribute, Reduction
+from lt_tuner.cuda.cublaslt_abi import Algo, AlgoAttribute, Attribute, Reduction
 from lt_tuner.errors import CacheError
 from lt_tuner.store.record import Config
 
@@ -47,17 +47,7 @@ class Fields(NamedTuple):
         return ", ".join(words)
 
 
-ATTRIBUTES = (
-    AlgoAttribute.ID,
-    AlgoAttribute.TILE_ID,
-    AlgoAttribute.SPLITK_NUM,
-    AlgoAttribute.REDUCTION_SCHEME,
-    AlgoAttribute.CTA_SWIZZLING,
-    AlgoAttribute.CUSTOM_OPTION,
-    AlgoAttribute.STAGES_ID,
-    AlgoAttribute.INNER_SHAPE_ID,
-    AlgoAttribute.CLUSTER_SHAPE_ID,
-)
+ATTRIBUTES = sorted(each for each in vars(AlgoAttribute).values() if isinstance(each, Attribute))
 
 
 def to_config(algo: Algo, fields: Fields) -> Config:

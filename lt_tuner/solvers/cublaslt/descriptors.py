@@ -7,7 +7,7 @@ problem, out.T = b.T @ a.T: its A is our b, its rows are our N, and the scales s
 from ctypes import c_float, c_int32
 from typing import NamedTuple
 
-from lt_tuner.cuda.cublaslt import CublasLt, Resource, create_layout, create_operation
+from lt_tuner.cuda.cublaslt import CublasLt, Resource
 from lt_tuner.cuda.cublaslt_abi import (
     Attribute,
     Compute,
@@ -78,7 +78,7 @@ class Descriptors:
         self.b = self._layout(b, b_shape, strides.b, problem.batch, strides.b_batch)
         self.out = self._layout(out, (n, m), strides.out, problem.batch)
 
-        self.operation = create_operation(library, compute, scale)
+        self.operation = Resource(library, "MatmulDesc", compute, scale)
         # The operands after a and b, whose addresses live in the descriptor.
         self.pointers: list[Attribute] = []
         self._describe(problem)
@@ -91,7 +91,7 @@ class Descriptors:
     def _layout(
         self, dtype: DataType, shape: tuple[int, int], ld: int, batch: int, stride: int | None = None
     ) -> Resource:
-        layout = create_layout(self.library, dtype, *shape, ld)
+        layout = Resource(self.library, "MatrixLayout", dtype, *shape, ld)
         if batch > 1:
             layout.set(LayoutAttribute.BATCH_COUNT, batch)
             layout.set(LayoutAttribute.STRIDED_BATCH_OFFSET, ld * shape[1] if stride is None else stride)

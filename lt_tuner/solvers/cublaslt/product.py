@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from lt_tuner.cuda.cublaslt import CublasLtError, Resource, create_handle, create_preference
+from lt_tuner.cuda.cublaslt import CublasLtError, Resource
 from lt_tuner.cuda.cublaslt_abi import (
     Algo,
     HeuristicResult,
@@ -31,7 +31,7 @@ _MOST_IDS = 256
 @cache
 def _handle(index: int) -> Resource:
     with torch.cuda.device(index):
-        return create_handle(cublaslt())
+        return Resource(cublaslt())
 
 
 class Product:
@@ -51,7 +51,7 @@ class Product:
         self._latest: dict[int, tuple[Algo, Fields]] = {}
 
     def heuristic(self) -> list[tuple[Algo, Fields]]:
-        preference = create_preference(self.library)
+        preference = Resource(self.library, "MatmulPreference")
         preference.set(PreferenceAttribute.MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT)
         for operand in "ABCD":
             preference.set(getattr(PreferenceAttribute, f"MIN_ALIGNMENT_{operand}_BYTES"), ALIGNMENT)

@@ -6,10 +6,10 @@ from operator import attrgetter
 
 import torch
 
-from lt_tuner.store.record import Effort, Reason, Record, Rejection, Rival, Verdict, revision_of
+from lt_tuner.store.record import Effort, Reason, Record, Rejection, Rival, RivalVerdict, revision_of
 from lt_tuner.tuning.messages import Job, SearchOptions
 
-_VERDICTS: dict[str, Verdict] = {
+_VERDICTS: dict[str, RivalVerdict] = {
     Reason.LESS_PRECISE: "less_precise",
     Reason.NOT_REPEATABLE: "less_precise",
     Reason.DIFFERS: "right",
@@ -17,7 +17,7 @@ _VERDICTS: dict[str, Verdict] = {
 }
 
 
-def verdict(rejection: Rejection | None) -> Verdict:
+def verdict(rejection: Rejection | None) -> RivalVerdict:
     return "right" if rejection is None else _VERDICTS.get(rejection.reason, "wrong")
 
 
