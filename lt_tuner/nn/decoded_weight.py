@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lt_tuner.adapters import pytorch
+from lt_tuner.adapters.pytorch import is_alias_of, make_wrapper_subclass, tree_leaves, tree_map_only
 from lt_tuner.errors import UnsupportedError
 
 
@@ -20,16 +21,15 @@ class DecodedWeight(torch.Tensor):
     """A read-only tensor. An operator gets the layer's `dequantize()`, and its views are read-only too."""
 
     _source: Any  # the layer, or the values of a view
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = pytorch.no_torch_function
 
     def __new__(cls, source: Any) -> "DecodedWeight":
-        make: Any = torch.Tensor._make_wrapper_subclass
         if isinstance(source, torch.Tensor):
             layout = source.shape, source.stride(), source.storage_offset()
-            weight = make(cls, *layout, dtype=source.dtype, device=source.device)
+            weight = make_wrapper_subclass(cls, *layout, dtype=source.dtype, device=source.device)
         else:
             shape = source.out_features, source.in_features
-            weight = make(cls, shape, dtype=source.dtype, device=source.codes.device)
+            weight = make_wrapper_subclass(cls, shape, dtype=source.dtype, device=source.codes.device)
         weight._source = source
         return weight  # type: ignore[no-any-return]
 
@@ -52,9 +52,8 @@ class DecodedWeight(torch.Tensor):
         result = operator(*given, **named)
         if not (args and isinstance(args[0], cls)):
             return result
-        is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
         return tree_map_only(
-            torch.Tensor, lambda each: view(each) if is_alias(each, given[0]) else each, result
+            torch.Tensor, lambda each: view(each) if is_alias_of(each, given[0]) else each, result
         )
 
     # None of the rest passes through an operator.
@@ -94,7 +93,7 @@ def is_weight_of(layer: object, value: object) -> bool:
 
 
 def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
-    schema = operator._schema
+    schema = pytorch.schema_of(operator)
     if schema.name == "aten::set_":  # which would give a writable alias
         yield from args
     for at, argument in enumerate(schema.arguments):
