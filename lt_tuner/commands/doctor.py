@@ -7,6 +7,7 @@ from typing import Any
 import lt_tuner
 from lt_tuner.commands import options
 from lt_tuner.errors import CacheError, NoGpuError, printable
+from lt_tuner.reports.units import plural
 
 
 def doctor(cache: options.Cache = None, device: options.Device = "0", as_json: options.Json = False) -> None:
@@ -95,4 +96,4 @@ def _gather(cache: Path | None, device: str) -> dict[str, Any]:
 
 def _cache_line(cache: dict[str, Any]) -> str:
     usable = f", of which this installation can use {cache['usable']}" if cache["records"] else ""
-    return f"{cache['path']}: {cache['records']} record{'s' * (cache['records'] != 1)}{usable}"
+    return f"{cache['path']}: {plural(cache['records'], 'record')}{usable}"

@@ -89,7 +89,7 @@ def _refuse_deterministic_modes(command: Sequence[str]) -> None:
 
 def _summarise(totals: "Totals", entries: Sequence[WorkloadEntry]) -> None:
     if not totals.processes:
-        say("lt-tuner: no Python process used torch on a GPU, so nothing was routed")
+        say("lt-tuner: no Python process used torch on a GPU, so no winner was used")
         return
     say(
         f"lt-tuner: {totals.hits:,} hits and {totals.reasons.total():,} misses, "

@@ -5,6 +5,7 @@ import typer
 
 from lt_tuner.commands import options
 from lt_tuner.errors import InputError
+from lt_tuner.problems.workload_entry import costliest_first
 
 
 @options.takes_problems
@@ -18,7 +19,6 @@ def shapes(
     Each FILE is read as by --from. A share is of the workload's GPU time.
     """
     from lt_tuner.commands.tables import print_json, print_table
-    from lt_tuner.problems.workload_entry import costliest_first
 
     entries = costliest_first(options.workload(context).entries(options.problem_options(context)))
     if not entries:
