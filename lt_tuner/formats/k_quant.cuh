@@ -2,7 +2,9 @@
 // lane. The two halves of a register hold the even and the odd values.
 #pragma once
 
-template <u32 COUNT> struct KQuant {
+// A row's step has COUNT vectors. Those after each lane's first are shared out as its Step's `rest`.
+template <class Step, u32 COUNT> struct KQuant {
+    using Packed = Step;
     using Scales = u32;
     static constexpr u32 ROW_VECTORS = COUNT;
     const char *codes, *scales;
@@ -26,10 +28,17 @@ template <u32 COUNT> struct KQuant {
     __device__ static u64 codes_after(const Matrix&, u32 vectors) { return 16 * vectors; }
     __device__ static u64 scales_below(const Matrix&, u32, u32 count) { return 16 * count; }
 
-    // The lane's own, in the step at K = at.
-    __device__ const char* own_codes(u32 at) const { return codes + ROW_VECTORS * (u64(at / 8) * rows); }
-    __device__ u32 load_scales(u32 at) const {
-        return at < k ? *reinterpret_cast<const u32*>(scales + u64(at / 8) * rows) : 0;
+    __device__ Packed load(u32 at) const {
+        const u64 before = u64(at / 8) * rows;
+        const char* const own = codes + ROW_VECTORS * before;
+        Packed packed{{::load<16, true>(own, at < k)}};
+        if constexpr (COUNT > 4) {
+            using Rest = decltype(packed.rest);
+            constexpr u32 BACK = 16 - sizeof(Rest);
+            if (at < k) packed.rest = *reinterpret_cast<const Rest*>(own + 64 - threadIdx.x % 4 * BACK);
+        }
+        packed.scales = at < k ? *reinterpret_cast<const u32*>(scales + before) : 0;
+        return packed;
     }
 
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {

@@ -35,7 +35,11 @@ template <int EXPONENT_BITS> struct Fp8 {
     }
 
     template <class Codes> __device__ static Packed from_stage(Codes codes, const Scales*, u32 member) {
-        return {{codes(member), codes(4 + member)}, 0};
+        Packed packed;
+#pragma unroll
+        for (int vector = 0; vector < 2; ++vector) packed.codes[vector] = codes(4 * vector + member);
+        packed.scales = 0;
+        return packed;
     }
 
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {

@@ -2,13 +2,8 @@
 #pragma once
 #include "k_quant.cuh"
 
-struct Q4K : KQuant<4> {
+struct Q4K : KQuant<PackedStep<1>, 4> {
     using KQuant::KQuant;
-    using Packed = PackedStep<1>;
-
-    __device__ Packed load(u32 at) const {
-        return {{::load<16, true>(own_codes(at), at < k)}, load_scales(at)};
-    }
 
     template <class Codes>
     __device__ static Packed from_stage(Codes codes, const Scales* scales, u32 member) {

@@ -17,17 +17,8 @@ struct SixBitStep {
 };
 
 // A weight is (code - 32) * scale * d. A lane's word of scales has an int8 scale for each 16 values, and d.
-struct Q6K : KQuant<6> {
+struct Q6K : KQuant<SixBitStep, 6> {
     using KQuant::KQuant;
-    using Packed = SixBitStep;
-
-    __device__ Packed load(u32 at) const {
-        const char* const own = own_codes(at);
-        Packed packed{{::load<16, true>(own, at < k)}};
-        if (at < k) packed.rest = *reinterpret_cast<const Pack<u32, 2>*>(own + 64 - threadIdx.x % 4 * 8);
-        packed.scales = load_scales(at);
-        return packed;
-    }
 
     template <class Codes>
     __device__ static Packed from_stage(Codes codes, const Scales* scales, u32 member) {

@@ -4,7 +4,7 @@
 //
 // Weights go from global memory to registers, a turn of UNROLL steps before they are decoded, and only x
 // passes through shared memory. A lane's rows are neighbouring columns of the output, of each matrix in turn,
-// so that it can gate and store them by itself. WHOLE says that n is a multiple of their number.
+// so that it can apply SwiGLU and store them by itself. WHOLE says that n is a multiple of their number.
 #include "epilogue.cuh"
 #include "tile_pipeline.cuh"
 
