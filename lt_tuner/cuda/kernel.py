@@ -52,8 +52,7 @@ class Kernel:
         packed, sources = self._arguments(names)
         arguments = ctypes.create_string_buffer(packed)
         pack = struct.Struct("".join("8x" if each is None else "Q" for each in sources)).pack_into
-        order = [each for each in sources if each is not None]
-        in_order = itemgetter(*order) if len(order) > 1 else itemgetter(slice(order[0], order[0] + 1))
+        in_order = _getter([each for each in sources if each is not None])
         parameters = ctypes.c_void_p(ctypes.addressof(arguments))
         address, config, lock = ctypes.addressof(parameters), self._config(overlaps), threading.Lock()
         name, last_stream = self.variant.path.stem, 0
@@ -105,6 +104,12 @@ class Kernel:
         config.sharedMemBytes = self.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
+
+
+def _getter(indices: list[int]) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+    # A slice is quicker, and gives a tuple for a single index too.
+    start, stop = indices[0], indices[-1] + 1
+    return itemgetter(slice(start, stop)) if indices == list(range(start, stop)) else itemgetter(*indices)
 
 
 @cache

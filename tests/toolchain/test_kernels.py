@@ -1,24 +1,27 @@
-"""NVRTC, its disk cache, and a launch's arguments. None of it needs a GPU."""
+"""NVRTC and its disk cache. None of it needs a GPU."""
 
-import ctypes
 import re
-import struct
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lt_tuner.cuda import nvrtc
+from lt_tuner.cuda.argument_layout import layout_of
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import CudaError, UnsupportedError
+from lt_tuner.formats.table import FORMATS
 from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.kernels.decoding_solver import DecodingSolver
 from lt_tuner.kernels.fp8_cublaslt import fp8_operands
 from lt_tuner.kernels.skinny.gemv import gemv_kernel
 from lt_tuner.kernels.tiled.launch import stage_kernel
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.matmul.rewrites.recipes import Copy, Rows, copy_kernel
 from lt_tuner.solvers.base import Bindings
+from lt_tuner.solvers.kernel import KernelSolver
 from lt_tuner.tuning.worker.probe import streaming_kernel
 from tests.helpers import ROOT, python
 from tests.kernel_cases import (
@@ -41,11 +44,35 @@ def disk(tmp_path, monkeypatch):
     return tmp_path / "kernels"
 
 
+WORD_TYPES = """
+template <class T> constexpr char CODE = __is_enum(T) ? 'q' : '?';
+template <class T> constexpr char CODE<T*> = 'P';
+template <> constexpr char CODE<i64> = 'q';
+template <> constexpr char CODE<u64> = 'Q';
+template <> constexpr char CODE<double> = 'd';
+template <class T> constexpr char CODE<T&> = CODE<T>;
+"""
+
+
+def layout_assertions(variant):
+    """C++ that compiles only if each word lies where the host puts it, and has the type that it packs."""
+    layout = layout_of(variant)
+    words = (
+        f"static_assert(__INTADDR__(&((Arguments*)0)->{name}) == {8 * at});"
+        f"static_assert(CODE<decltype(((Arguments*)0)->{name})> == '{code}');"
+        for at, (name, code) in enumerate(zip(layout.names, layout.codes, strict=True))
+    )
+    return "\n".join([WORD_TYPES, *words, f"static_assert(sizeof(Arguments) == {8 * len(layout.names)});"])
+
+
 @pytest.mark.parametrize(("card", "arch"), [(AMPERE, "sm_80"), (HOPPER, "sm_90a"), (BLACKWELL, "sm_100a")])
-def test_every_kernel_compiles_with_no_warning_and_takes_the_bytes_that_it_is_given(card, arch):
+def test_every_kernel_compiles_with_no_warning_and_has_the_arguments_that_the_host_reads(card, arch):
     assert nvrtc.architecture(card.capability) == arch
     row = Rows(1, 4, 4)
-    kernels = [Kernel(CLEAR, 1, 32, 1, (1,)), *(copy_kernel([Copy(row, row)], size) for size in (1, 2, 4))]
+    kernels = [
+        Kernel(CLEAR, 1, 32, {"count": 1}),
+        *(copy_kernel([Copy(row, row)], size) for size in (1, 2, 4)),
+    ]
     kernels += [streaming_kernel(2**20, copies) for copies in (False, True)]
     kernels += [fp8_operands.kernel(tuned, Bindings()) for tuned in FP8_OPERANDS]
     gemv = OPERATIONS["matmul"].solvers["gemv"]
@@ -57,28 +84,25 @@ def test_every_kernel_compiles_with_no_warning_and_takes_the_bytes_that_it_is_gi
         solver = OPERATIONS[tuned.op].solvers[name]
         configs = some_configs(name, tuned, card, 1)[1:]
         kernels += [each for config in configs for each in solver.kernels(tuned, card, config)]
-        if name in ("four_bit", "fp8") and not tuned.fusion:
+        if isinstance(solver, DecodingSolver) and not tuned.fusion:
             kernels.append(stage_kernel(Arguments(tuned, Bindings()), configs[-1]))
     assert {kernel.variant.path for kernel in kernels} == set((ROOT / "lt_tuner").rglob("*.cu"))
 
-    def check(kernel):
-        size = 8 * (kernel.pointers + len(kernel.constants))
-        binary, log = nvrtc.compile_source(kernel.variant, arch, f"-DARGUMENT_BYTES={size}")
+    assertions = {kernel.variant: layout_assertions(kernel.variant) for kernel in kernels}
+    texts, own = nvrtc.sources, threading.local()
+
+    def with_assertions(path):
+        found = texts(path)
+        return {**found, path.name: found[path.name] + own.assertions} if path.suffix == ".cu" else found
+
+    def check(variant):
+        own.assertions = assertions[variant]
+        binary, log = nvrtc.compile_source(variant, arch)
         assert (binary[:4], log) == (b"\x7fELF", "")
 
-    texts = nvrtc.sources
-
-    def with_assertion(path):
-        return {
-            **texts(path),
-            path.name: texts(path)[path.name] + "static_assert(sizeof(Arguments) == ARGUMENT_BYTES);",
-        }
-
-    for kernel in kernels:
-        texts(kernel.variant.path)
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(4) as pool:
-        patch.setattr(nvrtc, "sources", with_assertion)
-        list(pool.map(check, kernels))
+        patch.setattr(nvrtc, "sources", with_assertions)
+        list(pool.map(check, assertions))
 
 
 def test_no_copy_with_a_cache_hint_gets_the_descriptor_that_ptxas_miscompiles(tmp_path, monkeypatch):
@@ -99,7 +123,7 @@ def test_no_copy_with_a_cache_hint_gets_the_descriptor_that_ptxas_miscompiles(tm
         listing = subprocess.run([nvdisasm, cubin], capture_output=True, text=True, check=True).stdout
         return re.findall(r"LDGSTS.*desc\[UR\d*[13579]\]", listing)
 
-    sound = nvrtc.sources(variant.path)
+    sound = {name: text for path in variant.paths for name, text in nvrtc.sources(path).items()}
     assert not miscompiled()
     if not miscompiled(("? opaque_address(", "? shared_address(")):
         pytest.skip("this NVRTC does not have the bug")
@@ -153,43 +177,38 @@ print(hashlib.sha256(b"".join(binaries)).hexdigest())
     assert [path.suffix for path in disk.iterdir()] == [".bin"] * 6
 
 
-def test_a_change_to_an_included_file_changes_the_fingerprint(tmp_path, monkeypatch):
-    for path in nvrtc.source_files().values():
-        (tmp_path / path.name).write_text(path.read_text() + "\n" * (path.name == "scan.cuh"))
-    names = ("scan_flat.cu", "gemv_mma.cu")
-    before = [nvrtc.fingerprint(nvrtc.source_files()[name]) for name in names]
-    monkeypatch.setattr(nvrtc, "source_files", lambda: {path.name: path for path in tmp_path.glob("*.cu*")})
-    assert [nvrtc.fingerprint(tmp_path / name) == old for name, old in zip(names, before, strict=True)] == [
-        False,
-        True,
-    ]
+@pytest.mark.parametrize(
+    ("edited", "changed"),
+    [("scan.cuh", {"scan"}), ("q6k/decoder.cuh", {"four_bit"}), ("fp8/decoder.cuh", {"fp8", "experts"})],
+)
+def test_an_edit_changes_the_versions_of_the_solvers_that_compile_it(tmp_path, monkeypatch, edited, changed):
+    solvers = [each for op in OPERATIONS.values() for each in op.solvers.values()]
+    solvers = [each for each in solvers if isinstance(each, KernelSolver)]
+    before = [each.version for each in solvers]
+    (copy := tmp_path / "edited.cuh").write_text(nvrtc.source_files()[edited].read_text() + "\n")
+    files = nvrtc.source_files() | {edited: copy}
+    monkeypatch.setattr(nvrtc, "source_files", lambda: files)
+    monkeypatch.setattr(nvrtc, "sources", nvrtc.sources.__wrapped__)
+    after = [type(each).version.func(each) for each in solvers]
+    assert {each.name for each, old, new in zip(solvers, before, after, strict=True) if old != new} == changed
 
 
-def test_sources_have_unique_names_and_shared_headers_include_only_each_other():
-    assert len(nvrtc.source_files()) == len(list((ROOT / "lt_tuner").rglob("*.cu*")))
-    shared = list((ROOT / "lt_tuner/kernels").glob("*.cuh"))
-    assert {name for path in shared for name in nvrtc.sources(path)} == {path.name for path in shared}
+def test_the_disk_cache_tells_an_edited_decoder_from_the_old(disk, monkeypatch):
+    variant, sources = Variant.of("clear", DECODER="q4k/decoder.cuh"), nvrtc.sources
+    nvrtc.cubin(variant, "sm_80")
+    monkeypatch.setattr(
+        nvrtc, "sources", lambda path: {"q4k/decoder.cuh": ""} if "q4k" in path.parts else sources(path)
+    )
+    nvrtc.cubin(variant, "sm_80")
+    assert len(list(disk.iterdir())) == 2
 
 
-def test_a_launch_passes_its_shape_stream_and_64_bit_arguments():
-    seen = []
-
-    def enqueue(config, function, parameters, extra):
-        arguments = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, 40)
-        shape = config.gridDimX, config.blockDimX, config.sharedMemBytes, config.attrs[1].value.clusterDim.x
-        seen.append((shape, int(config.hStream), struct.unpack("3Qqd", arguments)))
-        return (0,)
-
-    launch = Kernel(CLEAR, 2**31 - 8, 64, 3, (2**40, 0.5), 1024, 8).bound_to(enqueue, None, overlaps=True)
-    launch(2**45, 2**47, 2, 3)
-    launch(0, 4, 5)
-    shape = (2**31 - 8, 64, 1024, 8)
-    assert seen == [(shape, 2**45, (2**47, 2, 3, 2**40, 0.5)), (shape, 0, (4, 5, 0, 2**40, 0.5))]
-
-
-def test_too_many_blocks_are_refused():
-    with pytest.raises(UnsupportedError, match="more than CUDA allows"):
-        Kernel(CLEAR, 2**31, 32, 1, ())
+def test_every_source_has_its_own_name_and_no_main_loop_includes_a_decoder():
+    files, kernels = nvrtc.source_files(), ROOT / "lt_tuner/kernels"
+    assert set(files.values()) == set((ROOT / "lt_tuner").rglob("*.cu*"))
+    assert {f"{name}/decoder.cuh" for name in FORMATS} <= files.keys()
+    included = {name for path in kernels.rglob("*.cu*") for name in nvrtc.sources(path)}
+    assert {name for name in included if kernels not in files[name].parents} == {"scale_grid.cuh"}
 
 
 @pytest.mark.parametrize(

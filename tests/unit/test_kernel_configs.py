@@ -124,7 +124,8 @@ def test_batch_strides_decide_how_wide_the_nvfp4_loads_are(strides, access):
         Bindings({"alpha": 2.0}, dict(zip(("a", "b", "scale_a", "scale_b"), strides or (), strict=False))),
     )
     assert dict(kernel.variant.defines)["ACCESS"] == access
-    assert kernel.constants[:6] == (2.0, 128, *(strides or (4096, 32, 512, 4)))
+    names = "alpha", "m", "stride_a", "stride_x", "stride_scale_a", "stride_scale_x"
+    assert [kernel.constants[name] for name in names] == [2.0, 128, *(strides or (4096, 32, 512, 4))]
 
 
 @pytest.mark.parametrize(
@@ -155,18 +156,20 @@ def test_every_four_bit_product_has_a_default_that_its_solver_accepts(op, m, n, 
 
 
 @pytest.mark.parametrize(
-    ("numbers", "addresses"),
+    ("numbers", "on_device", "alphas"),
     [
-        ({}, (7, 8)),
-        ({"alpha_b": 2.0}, (0, 7)),
-        ({"alpha_b2": 0.0}, (7, 0)),
-        ({"alpha_b": 2.0, "alpha_b2": 0.0}, (0, 0)),
+        ({}, ["ALPHA_B", "ALPHA_B2"], [1, 1]),
+        ({"alpha_b": 2.0}, ["ALPHA_B2"], [2, 1]),
+        ({"alpha_b2": 0.0}, ["ALPHA_B"], [1, 0]),
+        ({"alpha_b": 2.0, "alpha_b2": 0.0}, [], [2, 0]),
     ],
 )
-def test_an_alpha_that_is_a_number_has_no_address(numbers, addresses):
-    arguments = Arguments(problem("8x8x16", op="nvfp4_dual_gemm"), Bindings(numbers))
-    assert arguments.picker(*arguments.alphas)([*range(1, 9 - len(numbers)), 0]) == addresses
-    assert arguments.alpha_numbers == [numbers.get(name, 1.0) for name in arguments.alphas]
+def test_an_alpha_that_is_a_number_has_no_address(numbers, on_device, alphas):
+    tuned = problem("8x8x16", op="nvfp4_dual_gemm")
+    arguments = Arguments(tuned, Bindings(numbers))
+    fields = {name: name.upper() for name in OPERATIONS[tuned.op].operand_specs(tuned)}
+    assert arguments.fields(fields) == ["A", "B", "B2", "SCALE_A", "SCALE_B", "SCALE_B2", *on_device]
+    assert arguments.alphas == alphas
 
 
 def test_too_long_a_k_is_refused_by_the_four_bit_kernels():

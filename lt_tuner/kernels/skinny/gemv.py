@@ -82,15 +82,19 @@ class GemvSolver(KernelSolver):
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return gemv_kernel(problem, settings, Bindings())
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings, **row_strides: int) -> Plan:
-        kernel = gemv_kernel(problem, settings, Bindings(), **row_strides)
-        launch = kernel.launcher(device, None, "out", "x", "weights", *["bias"] * problem.has_bias)
-        return Plan.of_launch(launch, device, summary_of(settings))
+    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+        return _plan(problem, device, settings, {})
 
     def build_padded(
         self, problem: Problem, config: Config, device: torch.device, row_strides: Mapping[str, int]
     ) -> Plan:
-        return self.plan(problem, device, self.checked(problem, card(device.index), config), **row_strides)
+        return _plan(problem, device, self.checked(problem, card(device.index), config), row_strides)
+
+
+def _plan(problem: Problem, device: torch.device, settings: Settings, row_strides: Mapping[str, int]) -> Plan:
+    kernel = gemv_kernel(problem, settings, Bindings(), **row_strides)
+    launch = kernel.launcher(device, None, "out", "x", "weights", *["bias"] * problem.has_bias)
+    return Plan.of_launch(launch, device, summary_of(settings))
 
 
 def gemv_kernel(problem: Problem, settings: Settings, bindings: Bindings, a: int = 0, b: int = 0) -> Kernel:
