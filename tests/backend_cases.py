@@ -97,11 +97,11 @@ def late_weight(x, r, p):
 
 
 def fp8(x, weight):
-    return dispatcher.fp8_linear(x, weight.weight, weight.scale)
+    return dispatcher.fp8_linear(x, weight.codes, weight.scales)
 
 
 def nvfp4(x, weight):
-    return dispatcher.nvfp4_linear(x, weight.weight, weight.scale, alpha=weight.alpha)
+    return dispatcher.nvfp4_linear(x, weight.codes, weight.scales, alpha=weight.alpha)
 
 
 def quantised_gate(product, name):

@@ -33,7 +33,7 @@ class Ranks:
             store, self.rank, self.size = next(rendezvous("env://", timeout=_JOINING))
             # The store outlives a restart.
             prefix = f"lt-tuner/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-            self._store = distributed.PrefixStore(prefix, store)
+            self._store = distributed.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         self._own = session.target.file_name
         self._received = 0
         self._done: set[tuple[str, Problem]] = set()

@@ -84,9 +84,8 @@ def _grouped(a: _Input, b: _Input) -> Problem:
     if (len(a.sizes), len(b.sizes)) != (2, 3):
         raise InputError(f"{_GROUPED} of other than rows in groups")
     layout = "nt" if b.strides and b.strides[1] == 1 else "nn"
-    said = ProblemOptions(
-        op="grouped_matmul", dtype=known_dtype(a.type, _TYPES), layout=layout, experts=b.sizes[0]
-    )
+    dtype = known_dtype(a.type, _TYPES)
+    said = ProblemOptions(op="grouped_matmul", dtype=dtype, layout=layout, experts=b.sizes[0])
     return make_problem((a.sizes[0], b.sizes[2], a.sizes[1]), said)
 
 

@@ -98,12 +98,12 @@ def _problem(
     epilogue = operation.get("epilogue", "default").removeprefix("epilogue_")
     if epilogue not in _EPILOGUES:
         raise InputError(f"epilogue {epilogue.upper()}")
+    is_fast = operation.get("fastaccumulationflag", "0") not in ("0", "false")
     options = ProblemOptions(
         out_dtype=result.dtype,
         epilogue=None if epilogue == "default" else epilogue,
         scale_mode=_SCALE_MODES[modes],
-        fast_accum=a.dtype.startswith("fp8")
-        and operation.get("fastaccumulationflag", "0") not in ("0", "false"),
+        fast_accum=is_fast and a.dtype.startswith("fp8"),
     )
     return problem_of(a, b, options)
 

@@ -12,7 +12,7 @@ _LONGEST_EVENT = 2**20
 _LONGEST_START = 256
 _FIRST = re.compile(r'"traceevents"\s*:\s*\[|\A\s*\[(?=\s*\{)', re.IGNORECASE)
 _NEXT = re.compile(r'\{\s*"(?:ph|name)"')
-_BETWEEN = re.compile(r"[\s,]*")
+_LETTER = re.compile(r"[^\s,]")
 # The profiler writes names as they are, control characters included.
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -62,8 +62,6 @@ class _Window:
 
     def next_letter(self) -> str:
         """Moves past spaces and commas, and returns the next character, or "" at the end of the stream."""
-        while True:
-            between = _BETWEEN.match(self.text, self.at)
-            self.at = between.end() if between else self.at
-            if self.at < len(self.text) or not self.extend():
-                return self.text[self.at : self.at + 1]
+        found = self.find(_LETTER)
+        self.at = found.start() if found else len(self.text)
+        return self.text[self.at : self.at + 1]

@@ -39,7 +39,7 @@ import atexit, torch, lt_tuner
 
 def use():
     from lt_tuner.cuda.aside import aside
-    from lt_tuner.integrations import route_torch
+    from lt_tuner.integrations.torch import route_torch
 
     route_torch.BACKEND = "CPU"
     x = torch.ones(4, 8)

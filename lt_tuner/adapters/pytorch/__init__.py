@@ -68,7 +68,7 @@ schema_of: Callable[[Any], Any] = attrgetter("_schema")
 unregister: Callable[[torch.library.Library], None] = methodcaller("_destroy")
 
 # `torch.compiler.disable`, but it imports the compiler only when the function is first called.
-never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
+never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo  # type: ignore[attr-defined]
 
 
 def precision_switches(dtype: torch.dtype) -> Callable[[], object]:

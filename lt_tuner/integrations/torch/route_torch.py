@@ -100,9 +100,8 @@ def _redispatching(operator: str) -> bypass.Kernel:
     """
     name, _, overload = operator.partition(".")
     redispatch = getattr(getattr(torch.ops.aten, name), overload or "default").redispatch
-    return lambda keys, *arguments, **keywords: redispatch(
-        keys.remove(torch.DispatchKey.BackendSelect), *arguments, **keywords
-    )
+    select = torch.DispatchKey.BackendSelect
+    return lambda keys, *arguments, **keywords: redispatch(keys.remove(select), *arguments, **keywords)
 
 
 def _on_backend(kernel: bypass.Kernel, original: bypass.Kernel) -> bypass.Kernel:

@@ -65,6 +65,5 @@ def plan_of(product: Product, config: Config, device: torch.device, scalars: Sca
     if workspace_bytes is None:
         raise UnsupportedError(f"cuBLASLt refuses {fields} for this problem")
     alignment = max(ALIGNMENT, *(product.library.capability(algo, need) for need in _ALIGNMENTS))
-    return Plan.of_launch(
-        product.launcher(algo, workspace_bytes, scalars), device, str(fields), workspace_bytes, alignment
-    )
+    launch = product.launcher(algo, workspace_bytes, scalars)
+    return Plan.of_launch(launch, device, str(fields), workspace_bytes, alignment)

@@ -38,11 +38,8 @@ def host_us(
         call = function.describe(tensors, *options)
         context = CallContext(call, device.torch_device, Counts(), strict=False)
         for solver, plan in plans.items():
-            route = (
-                context.miss(Miss.NO_RECORD)
-                if solver == TORCH
-                else PlanRoute(context, LoadedPlan(problem, operation, plan))
-            )
+            loaded = LoadedPlan(problem, operation, plan)
+            route = context.miss(Miss.NO_RECORD) if solver == TORCH else PlanRoute(context, loaded)
             run = route.fast_path(tensors, lambda *_: True).run
             samplers[solver] = partial(device.timer.host_us, partial(run, *tensors), count)
         times = race.race(samplers, *_ROUNDS, deadline)

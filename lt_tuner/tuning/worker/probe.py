@@ -56,9 +56,8 @@ class GpuProbe(DeviceProbe):
         spin()
         self._spin_us = timer.sampler(spin, 1)
         rate = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
-        self._rated_mhz = (
-            driver.call("cuDeviceGetAttribute", rate, driver.call("cuDeviceGet", device.index)) / 1e3
-        )
+        handle = driver.call("cuDeviceGet", device.index)
+        self._rated_mhz = driver.call("cuDeviceGetAttribute", rate, handle) / 1e3
         self._full_mhz = 0.0
         self._limits: dict[str, float | None] = {}
         for _ in range(_SAMPLES):

@@ -235,9 +235,8 @@ class _Search:
     def _record(self, winner: Candidate, times: Times, exhausted: bool) -> Record:
         evaluator, problem = self._evaluator, self._job.point
         raced = evaluator.is_timed(TORCH_CANDIDATE)
-        host_us = evaluator.host_costs(
-            [winner, TORCH_CANDIDATE] if raced else [winner], self._deadline_at_share(0.3)
-        )
+        rivals = [winner, TORCH_CANDIDATE] if raced else [winner]
+        host_us = evaluator.host_costs(rivals, self._deadline_at_share(0.3))
         return Record(
             problem=problem,
             solver=winner.solver,
