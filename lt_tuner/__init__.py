@@ -67,26 +67,22 @@ __all__ = [
 ]
 
 # Loaded on first use, so that importing the package waits for neither torch nor pydantic.
+# Those that are not in `__all__` are here for pickles, which then survive the move of a file.
 _LAZY = {
-    "search": "lt_tuner.api",
-    "accelerate": "lt_tuner.nn.accelerate",
-    "autotune": "lt_tuner.programs.autotune",
-    "restore": "lt_tuner.nn.accelerate",
-    "record": "lt_tuner.integrations.torch.record",
-    "route_torch": "lt_tuner.integrations.torch.route_torch",
-    "load": "lt_tuner.checkpoints.load",
-    "quantize": "lt_tuner.nn.quantize",
-    **dict.fromkeys(
-        ("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear", "QuantizedLinear"), "lt_tuner.nn.linear"
-    ),
-    "Record": "lt_tuner.store.record",
-    **dict.fromkeys(("Q4KWeight", "Q6KWeight"), "lt_tuner.checkpoints.gguf.weights"),
-    "QuantizedWeight": "lt_tuner.formats.weight",
-    # Not public. Pickles name them here, as they do the layers, so that their files may move.
-    "QuantizedEmbedding": "lt_tuner.nn.embedding",
-    "QuantizedExperts": "lt_tuner.nn.quantized_experts",
-    "RoutedConfig": "lt_tuner.nn.experts_interface",
-    "_new_routed": "lt_tuner.nn.accelerate",
+    "api": ("search",),
+    "checkpoints.gguf.weights": ("Q4KWeight", "Q6KWeight"),
+    "checkpoints.load": ("load",),
+    "formats.weight": ("QuantizedWeight",),
+    "integrations.torch.record": ("record",),
+    "integrations.torch.route_torch": ("route_torch",),
+    "nn.accelerate": ("accelerate", "restore", "_new_routed"),
+    "nn.embedding": ("QuantizedEmbedding",),
+    "nn.experts_interface": ("RoutedConfig",),
+    "nn.linear": ("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear", "QuantizedLinear"),
+    "nn.quantize": ("quantize",),
+    "nn.quantized_experts": ("QuantizedExperts",),
+    "programs.autotune": ("autotune",),
+    "store.record": ("Record",),
 }
 
 serve_old_modules()
@@ -95,6 +91,7 @@ serve_old_modules()
 def __getattr__(name: str) -> Any:
     if name in ("dispatcher", "nvfp4"):
         return import_module(f"lt_tuner.{name}")
-    if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"lt_tuner.{module}"), name))
     raise AttributeError(f"module 'lt_tuner' has no attribute {name!r}")

@@ -17,14 +17,14 @@ def _current(name: str, module: str = "lt_tuner") -> Any:
     return getattr(import_module(module), name)
 
 
-def _upgrading(kind: Any, upgrade: Callable[[Any, State], None]) -> type:
-    """Returns a subclass whose instances become a `kind` when they are given their old state."""
+def _upgrading(upgrade: Callable[[Any, State], None], name: str) -> type:
+    """Returns a subclass whose instances become the current class when they are given their old state."""
 
     def restore(self: Any, state: State) -> None:
-        object.__setattr__(self, "__class__", kind)
+        object.__setattr__(self, "__class__", _current(name))
         upgrade(self, state)
 
-    return type(kind.__name__, (kind,), {"__setstate__": restore})
+    return type(name, (_current(name),), {"__setstate__": restore})
 
 
 def _upgrade_layer(layer: Any, state: State) -> None:
@@ -38,21 +38,11 @@ class LostScales:
     """Stands in for the `extra` of a weight that was pickled without one."""
 
     def __getitem__(self, rows: object) -> NoReturn:
-        raise UnsupportedError(
-            "a weight that lt-tuner 0.1 pickled lacks GGML's scales, so it cannot be stored"
-        )
+        raise UnsupportedError("lt-tuner 0.1 pickled this weight without the scales that GGML's blocks need")
 
 
 def _upgrade_weight(weight: Any, state: State) -> None:
     _current("QuantizedWeight").__init__(weight, weight.format, *state["_packed"], extra=LostScales())
-
-
-def _layer(name: str) -> type:
-    return _upgrading(_current(name), _upgrade_layer)
-
-
-def _weight(name: str) -> type:
-    return _upgrading(_current(name), _upgrade_weight)
 
 
 def _named_tuple(name: str) -> type:
@@ -61,19 +51,27 @@ def _named_tuple(name: str) -> type:
     return type(name, (), {"__new__": lambda _, *fields: kind(*fields)})
 
 
+def _in(module: str) -> Callable[[str], Any]:
+    return partial(_current, module=f"lt_tuner.{module}")
+
+
+_layer, _weight = partial(_upgrading, _upgrade_layer), partial(_upgrading, _upgrade_weight)
+
 # Each module under lt_tuner: how the names that pickles take from it end, and what finds them now.
+# cloudpickle and dill name the function of a bound `forward`.
 _MOVED: dict[str, tuple[str | tuple[str, ...], Callable[[str], Any]]] = {
     "dispatcher.fused": (("FP8Weight", "NVFP4Weight"), _named_tuple),
-    "dispatcher.modules": ("_new_routed", _current),
+    "dispatcher.modules": (("_new_routed", "_forward"), _in("nn.accelerate")),
     "formats.k_quant": ("KWeight", _weight),
     "formats.q4k_weight": ("KWeight", _weight),
-    "integrations.accelerate": ("_new_routed", _current),
+    "integrations.accelerate": (("_new_routed", "_forward"), _in("nn.accelerate")),
     "integrations.experts_interface": ("RoutedConfig", _current),
     "integrations.layers": ((), _current),
+    "integrations.layers.compressed_tensors": ("forward", _in("nn.compressed_tensors")),
     "integrations.layers.embedding": ("KQuantEmbedding", lambda _: _current("QuantizedEmbedding")),
+    "integrations.layers.foreign": (("_fp8", "_nvfp4"), _in("nn.foreign")),
     "integrations.layers.fp8_experts": ("FP8Experts", lambda _: _layer("QuantizedExperts")),
     "integrations.layers.linear": ("Linear", _layer),
-    "ops.fused.call": ("RMSNorm", partial(_current, module="lt_tuner.dispatcher")),
 }
 
 

@@ -10,13 +10,16 @@ from transformers import AutoModelForCausalLM
 
 import lt_tuner
 from benchmarks import gguf_files
-from tests.four_bit_data import nvfp4_matrix, q4k_blocks, q6k_blocks
+from lt_tuner.formats.table import FORMATS
+from tests.format_data import decoded_by_owner, random_stored
+from tests.four_bit_data import nvfp4_matrix
 from tests.fp8_data import dequantised
 from tests.models import wide_model
-from tests.nvfp4_data import decode
 
 Kind = gguf.GGMLQuantizationType
-LAYERS = ["q4k", "q6k", "nvfp4", "tensor", "row", "128x128"]
+FP8_MODES = FORMATS["fp8"].spec.scale_modes
+LAYERS = [*(name for name in FORMATS if name != "fp8"), *FP8_MODES]
+QUANTIZERS = [name for name, each in FORMATS.items() if each.has_quantizer]
 IDS = torch.tensor([[5, 100, 0, 17, 42, 8]])
 
 
@@ -26,35 +29,38 @@ def assert_near(result, expected, tolerance):
 
 
 def stored(kind, n, k):
-    """A layer's class, its `state_dict`, and its weights in float64."""
-    if kind == "q4k":
-        blocks, values = q4k_blocks(n, k, 8.1e-5, 6.1e-4)
-        return lt_tuner.Q4KLinear, {"weight": blocks}, values
-    if kind == "q6k":
-        blocks, values = q6k_blocks(n, k, 2.3e-5)
-        return lt_tuner.Q6KLinear, {"weight": blocks}, values
-    if kind == "nvfp4":
-        (codes, scales), alpha = nvfp4_matrix(n, k), (1 + torch.rand(())) / 300
-        tensors = {"weight": codes, "weight_scale": scales, "weight_scale_2": alpha}
-        return lt_tuner.NVFP4Linear, tensors, decode(codes, scales) * alpha.double()
-    shape = {"tensor": (), "row": (n, 1), "128x128": (-(-n // 128), -(-k // 128))}[kind]
-    codes, scales = (torch.randn(n, k) * 50).to(torch.float8_e4m3fn), (1 + torch.rand(shape)) / 4000
-    return lt_tuner.FP8Linear, {"weight": codes, "weight_scale": scales}, dequantised(codes, scales)
+    """The format of one of `LAYERS`, its standard tensors by name, and its weights in float64."""
+    if kind in FP8_MODES:
+        shape = {"tensor": (), "row": (n, 1), "128x128": (-(-n // 128), -(-k // 128))}[kind]
+        codes, scales = (torch.randn(n, k) * 50).to(torch.float8_e4m3fn), (1 + torch.rand(shape)) / 4000
+        return "fp8", {"weight": codes, "weight_scale": scales}, dequantised(codes, scales)
+    # For NVFP4, any codes and scales, and not only those that the quantiser gives.
+    tensors = (
+        (*nvfp4_matrix(n, k), (1 + torch.rand(())) / 300) if kind == "nvfp4" else random_stored(kind, n, k)
+    )
+    return kind, dict(zip(FORMATS[kind].stored, tensors, strict=True)), decoded_by_owner(kind, tensors)
 
 
 def layer_of(kind, n=200, k=512, bias=True):
     """A layer, its `state_dict`, and the same layer as a plain one in float64."""
-    layer, tensors, values = stored(kind, n, k)
+    format, tensors, values = stored(kind, n, k)
     plain = torch.nn.Linear(k, n, bias, dtype=torch.float64).requires_grad_(False)
     plain.weight.copy_(values)
     if bias:
         tensors["bias"] = plain.bias.bfloat16().half().float()  # exact in both, even where tiny
         plain.bias.copy_(tensors["bias"])
-    return layer(**copy.deepcopy(tensors), dtype=torch.float32), tensors, plain
+    named = getattr(lt_tuner, f"{format.upper()}Linear", None)
+    own, dtype = copy.deepcopy(tensors), torch.float32
+    layer = (
+        named(**own, dtype=dtype)
+        if named
+        else lt_tuner.QuantizedLinear.from_state_dict(format, own, dtype=dtype)
+    )
+    return layer, tensors, plain
 
 
 def same_bits(first, second):
-    """Of two `state_dict`s."""
+    """Whether two `state_dict`s are the same, bit for bit."""
 
     def bits(state):
         return {

@@ -8,6 +8,7 @@ from typing import Any
 
 _EXPERTS, _FP8 = "transformers.integrations.moe", "transformers.integrations.finegrained_fp8"
 
+QUANT_METHOD = "lt_tuner"  # our name among its quantisers, and so in the configs that we save
 GET_KERNEL = "transformers.integrations.hub_kernels.get_kernel"
 # The modules and names of its own quantised linear layers.
 FP8_LINEAR = _FP8, "FP8Linear"
@@ -48,11 +49,8 @@ class ExpertsConfig:
 
     def stock_forward(self, layer: Any, is_fp8: bool) -> Any:
         """Returns the implementation that the layer's own config chooses."""
-        functions = (
-            sys.modules[_FP8].ALL_FP8_EXPERTS_FUNCTIONS
-            if is_fp8
-            else sys.modules[_EXPERTS].ALL_EXPERTS_FUNCTIONS
-        )
+        fp8 = sys.modules[_FP8].ALL_FP8_EXPERTS_FUNCTIONS if is_fp8 else None
+        functions = sys.modules[_EXPERTS].ALL_EXPERTS_FUNCTIONS if fp8 is None else fp8
         name = self.stock._experts_implementation
         return functions[name] if name in functions else unwrap(type(layer).forward)
 
@@ -113,12 +111,8 @@ class Conversions:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-        mapping = get_model_conversion_mapping(model)
-        self.tensors, self._prefix, self._rename = (
-            model.state_dict(),
-            model.base_model_prefix,
-            rename_source_key,
-        )
+        mapping, self._rename = get_model_conversion_mapping(model), rename_source_key
+        self.tensors, self._prefix = model.state_dict(), model.base_model_prefix
         self._renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         self._converters = [each for each in mapping if isinstance(each, WeightConverter)]
 

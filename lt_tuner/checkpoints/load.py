@@ -23,7 +23,7 @@ def load(
     revision: str | None = None,
     quantize_x: bool | None = None,
 ) -> Any:
-    """A transformers model from a GGUF file, or from a folder or Hub repository of FP8 or NVFP4 safetensors.
+    """Opens a GGUF file, or a folder or Hub repository of quantised safetensors, as a transformers model.
 
     Its weights stay quantised. `gguf_file` chooses among several. `dtype` is that of the activations: by
     default the checkpoint's, or if it names none, bf16 on a GPU and fp32 on a CPU.

@@ -6,9 +6,8 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lt_tuner.adapters.huggingface import untie
+from lt_tuner.adapters.huggingface import QUANT_METHOD, untie
 from lt_tuner.errors import InputError
-from lt_tuner.nn.saving import QUANT_METHOD
 from lt_tuner.nn.survey import weight_names
 
 

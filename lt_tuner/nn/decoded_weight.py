@@ -87,6 +87,17 @@ class DecodedWeight(torch.Tensor):
         return repr(self._read())
 
 
+class TracedWeight(DecodedWeight):
+    """Decoded values that torch.compile can trace, so that a write raises there too."""
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_source"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, torch.Tensor], *_: object) -> DecodedWeight:
+        return TracedWeight(tensors["_source"])
+
+
 def is_weight_of(layer: object, value: object) -> bool:
     """Whether assigning the value to the layer's weight would change nothing."""
     return isinstance(value, DecodedWeight) and value._source is layer

@@ -40,9 +40,10 @@ class QuantizedEmbedding(nn.Embedding):
         for name, module in super().named_modules(memo, prefix, remove_duplicate):
             if remove_duplicate and module is self.table:
                 (memo or set()).discard(module)
-                yield name, _buffers_of(module)
-            else:
-                yield name, module
+                module = nn.Module()
+                for shared in ("_buffers", "_non_persistent_buffers_set"):
+                    vars(module)[shared] = vars(self.table)[shared]
+            yield name, module
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         # An index would wrap a negative id around, where nn.Embedding refuses it.
@@ -58,11 +59,3 @@ class QuantizedEmbedding(nn.Embedding):
             if prefix + name in state_dict:
                 state_dict[f"{prefix}table.{name}"] = state_dict.pop(prefix + name)
         super()._load_from_state_dict(state_dict, prefix, *others)
-
-
-def _buffers_of(layer: nn.Module) -> nn.Module:
-    holder = nn.Module()
-    vars(holder).update(
-        _buffers=layer._buffers, _non_persistent_buffers_set=layer._non_persistent_buffers_set
-    )
-    return holder

@@ -13,7 +13,7 @@ from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import TORCH_DTYPES
 from lt_tuner.formats.table import FORMATS, format_named
 from lt_tuner.formats.weight import QuantizedWeight
-from lt_tuner.nn.decoded_weight import DecodedWeight
+from lt_tuner.nn.decoded_weight import DecodedWeight, TracedWeight
 from lt_tuner.nn.module import QuantizedModule
 
 _X_DTYPES = {name: tuple(map(TORCH_DTYPES.get, each.spec.x_dtypes)) for name, each in FORMATS.items()}
@@ -67,7 +67,10 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
         """A read-only stand-in for model code that looks at it. Each use of its values decodes them anew."""
-        return self.dequantize(self.dtype) if torch.compiler.is_compiling() else DecodedWeight(self)
+        if not torch.compiler.is_compiling():
+            return DecodedWeight(self)
+        values = self.dequantize(self.dtype)
+        return values if torch.compiler.is_exporting() else TracedWeight(values)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Decodes the weights to (N, K)."""
@@ -117,9 +120,8 @@ class NVFP4Linear(QuantizedLinear):
         *,
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
-        super().__init__(
-            self.weight_from(self.format, [weight, weight_scale, weight_scale_2]), bias, dtype=dtype
-        )
+        stored = weight, weight_scale, weight_scale_2
+        super().__init__(self.weight_from(self.format, stored), bias, dtype=dtype)
 
 
 class FP8Linear(QuantizedLinear):

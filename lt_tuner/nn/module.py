@@ -50,7 +50,8 @@ class QuantizedModule(nn.Module):
             self._extras[prefix] = weight.extra
             for name in ("codes", "scales", "alpha"):
                 if (tensor := getattr(weight, name)) is not None:
-                    self.register_buffer(prefix + name, tensor.detach().contiguous(), persistent=False)
+                    tensor = torch.as_tensor(tensor, device=weight.device).detach().contiguous()
+                    self.register_buffer(prefix + name, tensor, persistent=False)
 
     @classmethod
     def stored_names(cls, format: str) -> list[list[str]]:
@@ -163,9 +164,8 @@ class QuantizedModule(nn.Module):
         elif given:
             given = {key: each if assign else each.to(self.codes.device) for key, each in given.items()}
             try:
-                self._copy(
-                    [self.weight_from(self.format, [given[key] for key in own]) for own in keys], assign
-                )
+                weights = [self.weight_from(self.format, [given[key] for key in own]) for own in keys]
+                self._copy(weights, assign)
             except InputError as error:
                 error_msgs.append(f"{keys[0][0]}: {error}")
 
@@ -173,10 +173,8 @@ class QuantizedModule(nn.Module):
         """Copies new weights in place unless `assign`, so that a captured graph sees them."""
         for own, new in zip(self.quantized_weights, weights, strict=True):
             for what, one, other in (("weights", own, new), ("scales", own.scales, new.scales)):
-                if (shape := tuple(one.shape)) != other.shape:
-                    raise InputError(
-                        f"size mismatch: the layer's {what} are {shape}, and these are {tuple(other.shape)}"
-                    )
+                if (shape := tuple(one.shape)) != (given := tuple(other.shape)):
+                    raise InputError(f"size mismatch: the layer's {what} are {shape}, and these are {given}")
         source = type(self).__new__(type(self))
         QuantizedModule.__init__(source, weights, self.dtype)
         self._extras = source._extras

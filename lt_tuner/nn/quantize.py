@@ -98,11 +98,9 @@ def _obstacle(kind: WeightFormat, layer: Any) -> str:
     if isinstance(layer, QuantizedModule) or experts.is_fp8(layer):
         return "it is quantised already"
     if is_experts(layer):
-        if (
-            reason := experts.other_formula(layer)
-            if kind.has_experts
-            else f"experts take only {_FOR_EXPERTS}"
-        ):
+        if not kind.has_experts:
+            return f"experts take only {_FOR_EXPERTS}"
+        if reason := experts.other_formula(layer):
             return reason
     elif stock_class(layer) not in (nn.Linear, conv1d()):
         return f"{type(layer).__name__} is no plain nn.Linear or Conv1D"
@@ -128,14 +126,16 @@ def _check_values(kind: WeightFormat, name: str, weight: Any) -> None:
         raise InputError(f"{name} has weights that are NaN or beyond {largest:.5g}, so nothing was converted")
 
 
+def _quantized_stack(kind: WeightFormat, matrices: torch.Tensor) -> QuantizedWeight:
+    stored = stacked(map(kind.quantize, matrices.detach()), len(matrices))
+    return QuantizedWeight.from_stored(kind.spec.name, *stored)
+
+
 def _convert(kind: WeightFormat, name: str, layer: nn.Module, quantize_x: bool) -> None:
     quantized: QuantizedModule
     try:
         if is_experts(layer):
-            stacks = (stacked(map(kind.quantize, each.detach()), len(each)) for each in _weights_of(layer))
-            quantized = QuantizedExperts(
-                *(QuantizedWeight.from_stored(kind.spec.name, *each) for each in stacks)
-            )
+            quantized = QuantizedExperts(*(_quantized_stack(kind, each) for each in _weights_of(layer)))
         else:
             quantized = linear_layer(QuantizedWeight.quantize(matrix_of(layer), kind.spec.name))
     except torch.OutOfMemoryError:

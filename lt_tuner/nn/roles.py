@@ -11,9 +11,7 @@ from lt_tuner.nn.quantized_experts import QuantizedExperts
 
 _ROUTER = re.compile(r"(^|_)router($|_)")
 _ROUTER_CLASS = re.compile(r"(Router|Gating|(Mo[Ee]|Top[Kk\d])\w*Gate)$")
-_ROUTER_BESIDE_EXPERTS = re.compile(
-    r"(\w*(expert|shared|moe)\w*_)?(gate|gating)(_(layer|linear|net|network))?|w_?g(ate)?"
-)
+_GATING = re.compile(r"(\w*(expert|shared|moe)\w*_)?(gate|gating)(_(layer|linear|net|network))?|w_?g(ate)?")
 _ADAPTER = re.compile(r"(^|_)(lora[ab]?|adapters?)($|_|\d)", re.IGNORECASE)
 # PEFT's names for what it wraps.
 _WRAPPED = ("base_layer", "original_module", "base_model", "model")
@@ -57,9 +55,7 @@ def _routers(block: nn.Module) -> Iterator[nn.Module]:
     # A router has an output for each expert, and the gate of shared experts has one.
     widths = {1, *map(_count, stacks)}
     for name, child in block.named_children():
-        is_router = stacks and (
-            _ROUTER_BESIDE_EXPERTS.fullmatch(name) or getattr(child, "out_features", 0) in widths
-        )
+        is_router = stacks and (_GATING.fullmatch(name) or getattr(child, "out_features", 0) in widths)
         is_named = _ROUTER.search(name) or _ROUTER_CLASS.search(type(child).__name__)
         if (is_router or is_named) and not _is_model_or_mixture(child):
             yield from child.modules()

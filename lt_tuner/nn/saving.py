@@ -7,10 +7,8 @@ import copy
 from functools import cache, wraps
 from typing import Any
 
-from lt_tuner.adapters.huggingface import imported_class
+from lt_tuner.adapters.huggingface import QUANT_METHOD, imported_class
 from lt_tuner.formats.table import FORMATS
-
-QUANT_METHOD = "lt_tuner"
 
 
 def mark_when_saving(kind: type) -> None:

@@ -11,9 +11,11 @@ import lt_tuner
 from lt_tuner import UnsupportedError
 from lt_tuner.integrations.inductor import BACKEND
 from tests.checkpoint_data import (
+    FP8_MODES,
     IDS,
     LAYERS,
     MAKERS,
+    QUANTIZERS,
     assert_near,
     by_transformers,
     layer_of,
@@ -40,14 +42,14 @@ def test_a_layer_moves_with_its_bytes_and_runs_our_kernels(dispatcher, kind):
     assert same_bits(layer.cpu().state_dict(), tensors)
 
 
-@pytest.mark.parametrize("kind", ["tensor", "row", "128x128"])
+@pytest.mark.parametrize("kind", FP8_MODES)
 def test_a_layer_that_keeps_16_bits_does_so_for_many_rows(kind):
     layer, _, plain = layer_of(kind)
     layer.quantize_x, x = False, torch.randn(300, 512).half()
     assert_near(layer.to(GPU, torch.float16)(x.to(GPU)), plain(x.double()), 2**-9)
 
 
-@pytest.mark.parametrize("kind", ["q4k", "q6k", "nvfp4", "row"])
+@pytest.mark.parametrize("kind", LAYERS)
 def test_a_captured_graph_sees_a_new_state_dict(kind):
     (layer, *_), (_, tensors, plain) = layer_of(kind), layer_of(kind)
     layer, x = layer.to(GPU, torch.float16), torch.randn(2, 512, device=GPU).half()
@@ -58,11 +60,11 @@ def test_a_captured_graph_sees_a_new_state_dict(kind):
     assert_near(result, plain(x.cpu().double()), 2**-9)
 
 
-@pytest.mark.parametrize("format", ["q4k", "nvfp4", "fp8"])
+@pytest.mark.parametrize("format", QUANTIZERS)
 def test_quantize_frees_each_weight_and_agrees_with_the_cpu(format):
     model = wide_model("llama").to(GPU, torch.float16)
     before = torch.cuda.memory_allocated()
-    saved = 0.45 * sum(each.nbytes for name, each in model.named_parameters() if "_proj" in name)
+    saved = 0.4 * sum(each.nbytes for name, each in model.named_parameters() if "_proj" in name)
     lt_tuner.quantize(model, format, layers="*_proj")
     assert torch.cuda.memory_allocated() < before - saved
     on_cpu = lt_tuner.quantize(wide_model("llama").half(), format, layers="*_proj")

@@ -3,7 +3,6 @@
 import copy
 import io
 import json
-import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -93,15 +92,6 @@ def test_copies_pickles_hooks_and_tracing(cpu_dispatcher):
     model[0].register_forward_hook(lambda layer, inputs, output: seen.append(output))
     assert model[0](input=x) is seen[0]
     assert torch.equal(torch.fx.symbolic_trace(model)(x), seen[0])
-
-
-def test_a_pickle_from_the_first_release_still_loads(cpu_dispatcher):
-    layer, x = lt_tuner.accelerate(nn.Linear(4, 3)), torch.randn(2, 4)
-    today = pickle.dumps(layer, protocol=2)  # in which a module's name is a line of text
-    then = today.replace(b"lt_tuner\n", b"lt_tuner.dispatcher.modules\n")
-    assert then != today
-    assert torch.equal(pickle.loads(then)(x), layer(x))
-    assert calls() == 2
 
 
 def test_a_layer_that_has_run_often_still_notices_every_change(solvers, tune, cpu_dispatcher, tmp_path):

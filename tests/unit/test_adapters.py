@@ -8,7 +8,7 @@ from torch import nn
 import lt_tuner
 from lt_tuner import LtTunerWarning, UnsupportedError, quantize
 from lt_tuner.nn.linear import QuantizedLinear
-from tests.checkpoint_data import IDS, assert_near, by_transformers, write_gguf
+from tests.checkpoint_data import IDS, QUANTIZERS, assert_near, by_transformers, write_gguf
 from tests.experts_data import tiny_mixture
 from tests.models import tiny_model, wide_model
 
@@ -42,7 +42,7 @@ def saved_adapter(model, config, folder):
     return after
 
 
-@pytest.mark.parametrize("format", ["q4k", "nvfp4", "fp8"])
+@pytest.mark.parametrize("format", QUANTIZERS)
 @pytest.mark.parametrize("way", ["from_pretrained", "load_adapter"])
 def test_a_saved_adapter_attaches_to_every_format(tmp_path, format, way):
     model, twin = with_twin(format)

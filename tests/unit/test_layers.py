@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load, save
 from torch import nn
+from torch.nn.utils import prune
 
 import lt_tuner
-from lt_tuner import InputError, UnsupportedError, dispatcher
+from lt_tuner import InputError, QuantizedLinear, UnsupportedError, dispatcher
 from lt_tuner.formats import blocks
 from lt_tuner.nn.embedding import QuantizedEmbedding
 from lt_tuner.nn.quantized_experts import QuantizedExperts
@@ -44,6 +45,37 @@ def test_a_layer_multiplies_x_of_any_type(kind, dtype, tolerance):
     result = layer.to(dtype)(x)
     assert result.dtype == dtype
     assert_near(result, plain(x.double()), tolerance)
+
+
+@EVERY_LAYER
+def test_a_layer_is_made_from_a_weight_or_from_a_state_dict(kind):
+    layer, tensors, _ = layer_of(kind)
+    again = QuantizedLinear.from_state_dict(layer.format, layer.state_dict())
+    plain = through_a_file(QuantizedLinear(*layer.quantized_weights, layer.bias))
+    assert (type(again), type(plain)) == (type(layer), QuantizedLinear)
+    for each in (again, plain):
+        assert same_bits(each.state_dict(), as_saved(tensors))
+        assert torch.equal(each(x := torch.randn(512).half()), layer(x))
+
+
+@EVERY_LAYER
+@torch.no_grad()
+def test_all_layers_of_a_format_trace_to_one_graph_of_one_operator(kind):
+    graphs, x = [], torch.randn(2, 512).half()
+    torch.compiler.reset()
+    run = torch.compile(
+        lambda layer: layer(x), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    for layer, *_ in (layer_of(kind, 8), layer_of(kind, 8)):
+        assert torch.equal(run(layer), layer(x))
+    calls = [str(node.target) for each in graphs for node in each.graph.nodes if node.op.startswith("call")]
+    assert calls == [f"lt_tuner.{layer.format}_linear"]
+
+
+def test_a_pruned_bias_is_still_added():
+    layer, x = layer_of("row")[0], torch.zeros(512).half()
+    prune.l1_unstructured(layer, "bias", 0.5)
+    assert torch.equal(layer(x), layer.bias.half())
 
 
 @EVERY_LAYER
@@ -189,6 +221,28 @@ def test_every_write_to_a_weight_raises(write, mode):
             exec(write, {"layer": layer, "new": new, "torch": torch, "nn": nn, "np": np})
 
 
+@pytest.mark.parametrize("write", WRITES[:4] + WRITES[4:11:3] + ["torch.neg(new, out=layer.weight)"])
+@torch.no_grad()
+def test_a_write_to_a_weight_raises_in_a_compiled_function_too(write):
+    names = {"torch": torch, "nn": nn}
+    exec(f"def function(layer, new):\n    {write}\n    return layer(new)", names)
+    torch.compiler.reset()
+    with pytest.raises((UnsupportedError, RuntimeError), match="cannot be written"):
+        torch.compile(names["function"], backend="eager")(layer_of("row", 8)[0], torch.ones(8, 512))
+
+
+def test_a_compiled_or_exported_model_reads_a_weight():
+    class Reading(nn.Sequential):
+        def forward(self, x):
+            return x @ self[0].weight.T
+
+    model, x = Reading(layer_of("row", 8)[0]), torch.randn(2, 512, requires_grad=True)
+    result = torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+    result.sum().backward()
+    torch.testing.assert_close(x.grad[0], model[0].dequantize().sum(0))
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), result)
+
+
 def fp8_stack(*shape, scales=None):
     return dispatcher.FP8Weight(torch.randn(shape).to(torch.float8_e4m3fn), torch.ones(scales or shape[:2]))
 
@@ -235,6 +289,13 @@ BYTES = torch.zeros(4, 8, dtype=torch.uint8)
         (lambda: lt_tuner.NVFP4Linear(BYTES, BYTES[:, :1], 1.0), "weight_scale_2 must be a tensor"),
         (lambda: lt_tuner.FP8Linear(BYTES.view(torch.float8_e4m3fn), torch.ones(3)), "take one scale"),
         (lambda: lt_tuner.FP8Linear(BYTES.view(torch.float8_e4m3fn), torch.ones(4), torch.ones(8)), "bias"),
+        (lambda: QuantizedLinear(BYTES), "must be a QuantizedWeight"),
+        (lambda: QuantizedLinear(fp8_stack(2, 8, 4)), "must have 2 dimensions"),
+        (lambda: QuantizedLinear(fp8_stack(8, 4, scales=3)), "take one scale"),
+        (lambda: QuantizedLinear(dispatcher.NVFP4Weight(BYTES, BYTES, 1.0, "tiled")), "plain scales"),
+        (lambda: QuantizedLinear.from_state_dict("fp8", {"weight": BYTES}), "has weight, weight_scale"),
+        (lambda: QuantizedExperts(fp8_stack(2, 8, 4), fp8_stack(2, 4, 8)), r"\(E, 2I, H\)"),
+        (lambda: QuantizedExperts(fp8_stack(2, 8, 4), fp8_stack(2, 4, 4, scales=2)), "of one kind"),
         (lambda: layer_of("row")[0](torch.ones(512, dtype=torch.int32)), "not torch.int32"),
         (lambda: layer_of("q4k")[0](torch.ones(256)), "need x of"),
     ],

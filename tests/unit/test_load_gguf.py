@@ -3,13 +3,20 @@
 import copy
 import shutil
 
+import gguf
 import pytest
 import torch
 
 import lt_tuner
+from benchmarks import gguf_files
 from lt_tuner import InputError, LtTunerWarning, NoGpuError, UnsupportedError, load
 from lt_tuner.checkpoints import source
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.problems import ProblemOptions
+from lt_tuner.workloads import Workload
 from tests.checkpoint_data import IDS, Kind, assert_near, by_transformers, mixed, same_bits, write_gguf
+from tests.format_data import GGML, random_stored
+from tests.models import wide_model
 
 CLOSE = 2e-3  # Q4_K's scales are rounded to fp16
 
@@ -37,6 +44,26 @@ def test_the_logits_are_those_of_transformers_and_no_matrix_is_widened(path, fam
     assert torch.equal(model.generate(IDS, **settings), reference.generate(IDS, **settings))
 
 
+@pytest.mark.parametrize("format", GGML)
+def test_every_ggml_format_stays_quantised_and_is_saved_so(path, tmp_path, format, recwarn):
+    config, kind = wide_model("llama", num_hidden_layers=1).config, Kind[FORMATS[format].spec.title]
+    tensors = []
+    for name, values, own in gguf_files.random_tensors(config, lambda *_: Kind.Q4_K):
+        if own:
+            values = random_stored(format, *gguf.quant_shape_from_byte_shape(values.shape, own))[0].numpy()
+        tensors.append((name, values, own and kind))
+    gguf_files.write(path, config, tensors)
+    model = load(path, "cpu")
+    assert {each.format for each in model.modules() if isinstance(each, lt_tuner.QuantizedLinear)} == {format}
+    assert all(each.dim() == 1 for each in model.parameters())
+    assert not [each for each in recwarn if each.category is LtTunerWarning]
+    assert_near(logits := model(IDS).logits, by_transformers(path)(IDS).logits, CLOSE)
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(load(tmp_path / "saved", "cpu")(IDS).logits, logits)
+    entries = Workload(model=path, tokens=5).entries(ProblemOptions())
+    assert {each.problem.op for each in entries} == {FORMATS[format].spec.op}
+
+
 def _gpt2s(name, layers):
     return Kind.Q6_K if "attn_qkv" in name else Kind.Q4_K
 
@@ -52,9 +79,9 @@ def test_a_scaled_embedding_is_widened_while_its_tied_head_is_not(path):
 
 
 def test_other_types_are_widened_and_their_cost_is_said(path):
-    kinds = {"attn_q": Kind.Q5_K, "attn_k": Kind.Q5_0, "token_embd": Kind.Q8_0}
+    kinds = {"attn_q": Kind.Q5_K, "attn_k": Kind.Q5_0, "token_embd": Kind.Q5_0}
     write_gguf(path, kind_of=lambda name, layers: kinds.get(name.split(".")[-2], Kind.Q4_K))
-    with pytest.warns(LtTunerWarning, match=r"2 Q5_0 and 2 Q5_K and 1 Q8_0 .* 0\.9 MB .* 0\.2 MB") as caught:
+    with pytest.warns(LtTunerWarning, match=r"3 Q5_0 and 2 Q5_K .* 0\.9 MB .* 0\.2 MB") as caught:
         model = load(path, "cpu")
     assert __file__ in [each.filename for each in caught]
     assert_near(model(IDS).logits, by_transformers(path)(IDS).logits, CLOSE)

@@ -236,7 +236,7 @@ def test_a_folder_that_the_first_release_saved_opens_whole(name, layers):
     assert_near(model(outputs["ids"]).logits, outputs["logits"], 1e-5)
     found = [each for each in model.modules() if isinstance(each, QuantizedModule)]
     assert len(found) == layers
-    assert all(getattr(each, "quantize_x", True) for each in found)
+    assert all(each.quantize_x == name.startswith("fp8") for each in found)
 
 
 def test_layers_that_transformers_keeps_in_fp32_have_its_range_although_quantised():

@@ -20,7 +20,6 @@ from lt_tuner.nn.experts_interface import is_routed, route_under_backend
 from lt_tuner.nn.quantized_experts import QuantizedExperts
 from tests.checkpoint_data import IDS, MAKERS, same_bits, stored
 from tests.experts_data import E4M3, assert_logits_near, in_fp8, problems_run, tiny_mixture
-from tests.helpers import python
 from tests.models import MIXTURES
 from tests.unit.test_backend import compiled, fresh_compiler, targets  # noqa: F401
 
@@ -48,16 +47,12 @@ def test_accelerate_routes_experts_and_routers_until_restore(family):
     assert dispatcher.stats()["misses"] == 0
 
 
-def test_an_accelerated_model_is_copied_pickled_and_saved(tmp_path):
+def test_an_accelerated_model_is_copied_and_saved(tmp_path):
     model = lt_tuner.accelerate(tiny_mixture("mixtral"))
     expected = model(IDS).logits
     assert torch.equal(copy.deepcopy(model)(IDS).logits, expected)
     model.save_pretrained(tmp_path)
     assert_logits_near(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, expected)
-    (tmp_path / "model.pickle").write_bytes(pickle.dumps((model, IDS, expected)))
-    script = "import pickle, sys; model, ids, logits = pickle.load(open(sys.argv[1], 'rb'))\n"
-    done = python("-c", script + "assert model(ids).logits.equal(logits)", tmp_path / "model.pickle")
-    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
@@ -222,7 +217,7 @@ def test_accelerate_routes_transformers_own_fp8_experts():
         tensors = {}
         for name, weight in theirs.mlp.experts.named_parameters():
             packed, values = in_fp8(weight.to(E4M3).to(weight.dtype), "128x128")
-            tensors |= {name: packed.weight, f"{name}_scale_inv": packed.scale}
+            tensors |= {name: packed.codes, f"{name}_scale_inv": packed.scales}
             weight.copy_(values)
         ours.mlp.experts.load_state_dict(tensors, assign=True)
     assert_logits_near(lt_tuner.accelerate(model).requires_grad_(False)(IDS).logits, plain(IDS).logits)

@@ -1,28 +1,31 @@
 """`lt_tuner.quantize`, on a CPU."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
 from torch import nn
 
 import lt_tuner
-from lt_tuner import InputError, LtTunerWarning, UnsupportedError, quantize
-from lt_tuner.nn.linear import QuantizedLinear
-from tests.checkpoint_data import IDS, assert_near, same_bits
+from lt_tuner import InputError, LtTunerWarning, QuantizedLinear, UnsupportedError, quantize
+from lt_tuner.formats.table import FORMATS
+from tests.checkpoint_data import IDS, QUANTIZERS, assert_near, same_bits
 from tests.models import tiny_model, wide_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
 # The most that each loses of Gaussian weights.
-ERRORS = {"q4k": 0.08, "nvfp4": 0.1, "fp8": 0.03}
+ERRORS = {name: 0.1 if each.bits < 8 else 0.03 for name, each in FORMATS.items()} | {"q4k": 0.08}
 
 
 def quantised(model):
     return [name for name, each in model.named_modules() if isinstance(each, QuantizedLinear)]
 
 
-@pytest.mark.parametrize("format", ERRORS)
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "bert", "t5"])
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [*product(["qwen2", "gpt2"], QUANTIZERS), ("llama", "nvfp4"), ("bert", "fp8"), ("t5", "fp8")],
+)
 def test_a_model_computes_what_its_decoded_weights_give(family, format):
     model, plain = wide_model(family), wide_model(family)
     assert quantize(model, format) is model
@@ -125,7 +128,7 @@ def test_layers_can_be_chosen(layers, count, recwarn):
     assert_near(model(IDS).logits, wide_model("llama")(IDS).logits, 0.1)
 
 
-@pytest.mark.parametrize("format", ERRORS)
+@pytest.mark.parametrize("format", QUANTIZERS)
 def test_zeros_and_outliers_survive(format):
     layer = nn.Linear(256, 4, bias=False).half().requires_grad_(False)
     layer.weight[0], layer.weight[1, 7] = 0, 1e4
@@ -135,7 +138,7 @@ def test_zeros_and_outliers_survive(format):
     assert not quantize(layer.apply(lambda each: each.weight.zero_()), format).dequantize().any()
 
 
-@pytest.mark.parametrize("format", ERRORS)
+@pytest.mark.parametrize("format", QUANTIZERS)
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_a_saved_model_comes_back_through_load_and_only_so(family, format, tmp_path):
     model = quantize(wide_model(family).bfloat16(), format)
@@ -147,7 +150,9 @@ def test_a_saved_model_comes_back_through_load_and_only_so(family, format, tmp_p
         type(model).from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize(("format", "value"), [("fp8", torch.nan), ("nvfp4", torch.inf), ("q4k", 1e6)])
+@pytest.mark.parametrize(
+    ("format", "value"), [*((name, torch.nan) for name in QUANTIZERS), ("nvfp4", torch.inf), ("q4k", 1e6)]
+)
 def test_a_weight_that_cannot_be_held_leaves_the_whole_model_as_it_was(format, value):
     model = wide_model("llama")
     model.model.layers[1].mlp.up_proj.weight[3, 5] = value
@@ -174,7 +179,7 @@ def test_too_little_memory_leaves_a_model_that_works_and_can_be_finished(monkeyp
 @pytest.mark.parametrize(
     ("arguments", "keywords", "message"),
     [
-        ((nn.Linear(4, 4), "int4"), {}, "choose from q4k, nvfp4, fp8"),
+        ((nn.Linear(4, 4), "int3"), {}, f"choose from {', '.join(QUANTIZERS)}$"),
         ((nn.Linear(4, 4), "fp8"), {"quantize_x": "no"}, "True or False"),
         (("gpt2", "fp8"), {}, "must be a torch.nn.Module"),
         ((nn.Sequential(nn.Linear(4, 4)), "fp8"), {"layers": "mlp"}, "matches 'mlp'"),

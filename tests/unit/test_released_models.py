@@ -1,6 +1,9 @@
 """Models and `state_dict`s that the release stored open whole, and give the outputs that they gave then."""
 
+import io
 import pickle
+import pickletools
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ from safetensors.torch import load_file
 import lt_tuner
 from lt_tuner import dispatcher
 from tests.checkpoint_data import same_bits
+from tests.helpers import python
 
 FOLDER = Path(__file__).parents[1] / "data" / "released"
 CALLS = torch.load(FOLDER / "calls.pt")
@@ -55,6 +59,54 @@ def test_a_layer_is_made_from_its_state_dict(name):
     state = load_file(FOLDER / "quantised.safetensors")
     own = {key.removeprefix(f"{name}."): each for key, each in state.items() if key.startswith(f"{name}.")}
     check_outputs({name: kind(**own)})
+
+
+@torch.no_grad()
+def test_pickled_weights_norms_and_bound_forwards_open_whole():
+    stored = unpickled("others.pt")
+    x, (conv1d, expected) = stored["x"], stored["conv1d"]
+    kinds = lt_tuner.Q4KWeight, lt_tuner.Q6KWeight, dispatcher.FP8Weight, dispatcher.NVFP4Weight
+    torch.save(stored["weights"], file := io.BytesIO())
+    weights = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for weight, kind, product in zip(weights, kinds, stored["products"], strict=True):
+        assert (type(weight), weight.quantize_x) == (kind, False)
+        torch.testing.assert_close(dispatcher.fused_linear(x, weight, norm=stored["norm"]), product)
+    with pytest.raises(lt_tuner.UnsupportedError, match="without the scales"):
+        weights[0].stored()
+    assert conv1d.kept == conv1d.forward
+    torch.testing.assert_close(conv1d(x), expected)
+    assert (stored["config"].stock, stored["config"]._experts_implementation) == ("stock", "lt_tuner")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "now"),
+    [
+        ("dispatcher.modules", "_new_routed", "accelerate"),
+        ("integrations.accelerate", "_router_forward", "accelerate"),
+        ("integrations.layers.compressed_tensors", "forward", "compressed_tensors"),
+        ("integrations.layers.foreign", "_compressed_tensors_fp8", "foreign"),
+    ],
+)
+def test_functions_that_pickles_name_are_found(module, name, now):
+    found = pickle.loads(f"clt_tuner.{module}\n{name}\n.".encode())
+    assert found is getattr(import_module(f"lt_tuner.nn.{now}"), name)
+
+
+def test_old_modules_are_served_before_anything_of_ours_is_imported_and_without_torch():
+    script = """
+import pickle, sys
+import lt_tuner.integrations.layers.linear
+assert "torch" not in sys.modules
+print(type(pickle.load(open(sys.argv[1], "rb"))["experts"]).__name__)
+"""
+    done = python("-c", script, FOLDER / "quantised.pickle")
+    assert done.stdout.split() == ["QuantizedExperts"], done.stderr
+
+
+def test_new_pickles_of_layers_name_only_the_package():
+    layers = unpickled("quantised.pt"), unpickled("accelerated.pt"), unpickled("others.pt")["config"]
+    names = [text for op, text, _ in pickletools.genops(pickle.dumps(layers, 2)) if op.name == "GLOBAL"]
+    assert {each.split()[0] for each in names if each.startswith("lt_tuner")} == {"lt_tuner"}
 
 
 @torch.no_grad()

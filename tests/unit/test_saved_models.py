@@ -11,7 +11,9 @@ from transformers import AutoConfig, AutoModel
 
 import lt_tuner
 from lt_tuner import quantize
-from tests.checkpoint_data import IDS, LAYERS, layer_of
+from lt_tuner.nn.embedding import QuantizedEmbedding
+from lt_tuner.nn.quantize import untie_quantized
+from tests.checkpoint_data import IDS, LAYERS, QUANTIZERS, assert_near, layer_of, same_bits
 from tests.experts_data import tiny_mixture
 from tests.helpers import python
 from tests.models import FAMILIES, tiny_model, wide_model
@@ -19,7 +21,7 @@ from tests.models import FAMILIES, tiny_model, wide_model
 pytestmark = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
 MARK = {"quant_method": "lt_tuner", "quantize_x": True}
 
-# It never imports lt_tuner until the last lines, which save a model that was only unpickled.
+# It never imports lt_tuner until the last lines, which save and run models that were only unpickled.
 STRANGER = """
 import pathlib, pickle, sys, transformers
 root = pathlib.Path(sys.argv[1])
@@ -30,6 +32,8 @@ for folder in sorted(root.glob("*/")):
         print(folder.name, "refused" if "mismatch" in str(error) else error)
 assert "lt_tuner" not in sys.modules
 pickle.loads((root / "model.pickle").read_bytes()).save_pretrained(root / "unpickled")
+model, ids, logits = pickle.loads((root / "accelerated.pickle").read_bytes())
+assert model(ids).logits.equal(logits)
 """
 
 
@@ -43,9 +47,9 @@ def saved_mark(model, folder):
     return mark_in(folder)
 
 
-def test_transformers_alone_refuses_every_format(tmp_path):
+def test_transformers_alone_refuses_every_format_and_pickles_need_no_import(tmp_path):
     models = {
-        **{name: quantize(wide_model("gpt2", n_layer=1), name) for name in ("fp8", "nvfp4", "q4k")},
+        **{name: quantize(wide_model("gpt2", n_layer=1), name) for name in QUANTIZERS},
         "head": quantize(tiny_model("llama"), "fp8", layers="lm_head"),
         "mixture": quantize(tiny_mixture("mixtral"), "fp8"),
         "only_experts": quantize(tiny_mixture("qwen3_moe"), "fp8", layers="*.experts"),
@@ -54,7 +58,10 @@ def test_transformers_alone_refuses_every_format(tmp_path):
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)
     (tmp_path / "model.pickle").write_bytes(pickle.dumps(models["one_layer"]))
+    accelerated = lt_tuner.accelerate(tiny_mixture("mixtral"))
+    (tmp_path / "accelerated.pickle").write_bytes(pickle.dumps((accelerated, IDS, accelerated(IDS).logits)))
     done = python("-c", STRANGER, tmp_path)
+    assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [f"{name} refused" for name in sorted(models)], done.stderr
     assert mark_in(tmp_path / "unpickled") == MARK
 
@@ -76,6 +83,19 @@ def test_a_model_whose_original_format_joins_or_splits_matrices_comes_back(tmp_p
     )
     model.save_pretrained(tmp_path)
     assert torch.equal(lt_tuner.load(tmp_path, "cpu")(IDS)[0], model(IDS)[0])
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_an_embedding_and_a_head_come_back_in_any_format(tmp_path, kind):
+    model, (head, _, plain) = wide_model("llama", num_hidden_layers=0), layer_of(kind, 101, 256, bias=False)
+    model.lm_head, model.model.embed_tokens = head, QuantizedEmbedding(copy.deepcopy(head))
+    untie_quantized(model)
+    model.save_pretrained(tmp_path)
+    loaded = lt_tuner.load(tmp_path, "cpu")
+    assert type(loaded.lm_head) is type(head)
+    assert same_bits(loaded.state_dict(), model.state_dict())
+    loaded.load_state_dict(model.state_dict())
+    assert_near(loaded.model.embed_tokens(IDS), plain.weight[IDS], 2**-10)
 
 
 def test_no_plain_model_passes_over_quantised_experts():

@@ -75,7 +75,7 @@ class Architecture:
     norm_offset: float = 0  # which the file has added to its norms' weights
 
     def key_of(self, name: str) -> str:
-        """The file's name for one of the model's tensors."""
+        """Returns the file's name for one of the model's tensors."""
         module, _, member = name.rpartition(".")
         if layer := _LAYER.fullmatch(module):
             return f"blk.{layer[1]}.{self.names[layer[2]]}.{member}"
@@ -124,7 +124,7 @@ def _gemma3(keys: Metadata, shared: Settings) -> Settings:
 
 
 def _phi3(keys: Metadata, shared: Settings) -> Settings:
-    """The window is applied, as in the original model, though llama.cpp ignores it."""
+    # The window is applied, as in the original model, though llama.cpp ignores it.
     context, window = shared["max_position_embeddings"], keys.integer("attention.sliding_window", 0, least=0)
     original = shared["rope_parameters"].get("original_max_position_embeddings", context)
     return shared | {

@@ -1,4 +1,4 @@
-"""A transformers config from a GGUF file's metadata. A key that is not understood is refused."""
+"""Makes a transformers config from a GGUF file's metadata. A key that is not understood is refused."""
 
 import math
 from collections.abc import Mapping
@@ -76,7 +76,7 @@ def config_of(
 
 
 def _sizes(keys: Metadata, tensors: Mapping[str, Entry]) -> Settings:
-    """Each is checked against a tensor, so that a damaged one is named before it sizes anything."""
+    """Reads the model's sizes and checks each against a tensor, so that damage is named before it is used."""
 
     def shape(name: str) -> tuple[int, ...]:
         if name not in tensors:

@@ -30,7 +30,7 @@ _TURN_ENDS = ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"})
 
 
 def special_tokens(fields: Mapping[str, Any], title: str, vocabulary: int) -> dict[str, int | None]:
-    """The token ids of the model's config."""
+    """Returns the token ids of the model's config."""
     keys = Metadata(fields, title, _TOKENIZER)
     bos, eos = (1, 2) if keys.text("model", "") == "llama" else (None, None)  # SentencePiece's defaults
     # Real files have a padding token beyond the vocabulary, which does no harm once it is dropped.
@@ -64,7 +64,7 @@ def _stop_id(keys: Metadata, key: str, vocabulary: int, default: int | None = No
 
 
 def _stop_ids(keys: Metadata, config: Any) -> list[int]:
-    """The end of the text comes first, since `generate` pads with the first if it has no padding token."""
+    """Returns the stop tokens. The end of the text is first, since `generate` may pad with the first."""
     tokens, types = keys.array("tokens", str)[: config.vocab_size], keys.array("token_type", int)
     known = {text: id for id, text in enumerate(tokens) if text in _STOP_TEXTS}
     if any(pair <= known.keys() for pair in _TURN_ENDS):

@@ -26,7 +26,7 @@ class Metadata:
         )
 
     def integer_of_every_layer(self, key: str, layers: int, default: Any = _REQUIRED) -> Any:
-        """A size that the file may give once, or once for each layer."""
+        """Reads a size that the file may give once, or once for each layer."""
         sizes = self._values.get(key)
         if isinstance(sizes, list) and len(sizes) == layers and type(sizes[0]) is int:
             if len(set(sizes)) > 1:
@@ -52,7 +52,7 @@ class Metadata:
         return self.get(key, default, "a string", lambda value: type(value) is str)
 
     def array(self, key: str, kind: type) -> Any:
-        """An empty list if the file lacks the key."""
+        """Reads an array, which is empty if the file lacks the key."""
         return self.get(
             key,
             [],

@@ -25,7 +25,7 @@ _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_posit
 def rope_parameters(
     keys: Metadata, tensors: Mapping[str, Entry], dimensions: int, context: int, only_longrope: bool
 ) -> Parameters:
-    """A scaling that has no name of its own in transformers becomes LongRoPE, which can express any."""
+    """Reads RoPE's settings. A scaling that transformers lacks becomes LongRoPE, which can express any."""
     original = keys.integer("rope.scaling.original_context_length", 0, least=0) or context
     plain = {"rope_type": "default", "rope_theta": frequency_base(keys, "rope.freq_base")}
     kind = keys.text("rope.scaling.type", "linear")
@@ -101,7 +101,7 @@ def _divisors(keys: Metadata, tensors: Mapping[str, Entry], name: str, dimension
 
 
 def _divisors_of(parameters: Parameters, dimensions: int) -> torch.Tensor:
-    """How many times lower each frequency is under that scaling."""
+    """Returns how many times lower each frequency is under that scaling."""
 
     def frequencies(scaling: Parameters) -> torch.Tensor:
         config = LlamaConfig(head_dim=dimensions)

@@ -6,21 +6,16 @@ from typing import Any
 
 import torch
 
-from lt_tuner.adapters.huggingface import is_experts
+from lt_tuner.adapters.huggingface import QUANT_METHOD, is_experts
 from lt_tuner.checkpoints import configs
 from lt_tuner.checkpoints.base import Contents, StoredWeight, is_replaceable
 from lt_tuner.checkpoints.json_files import field, read_json
-from lt_tuner.checkpoints.safetensors.conventions import (
-    Members,
-    format_of,
-    is_quantized,
-    saved_format,
-    stored_weight,
-)
+from lt_tuner.checkpoints.safetensors import conventions
+from lt_tuner.checkpoints.safetensors.conventions import Members, format_of, is_quantized, stored_weight
 from lt_tuner.checkpoints.safetensors.experts import Place, gathered
 from lt_tuner.checkpoints.safetensors.files import Unread, tensors_in
 from lt_tuner.checkpoints.safetensors.names import Names
-from lt_tuner.checkpoints.safetensors.schemes import OURS, schemes_in
+from lt_tuner.checkpoints.safetensors.schemes import schemes_in
 from lt_tuner.checkpoints.source import Source
 from lt_tuner.errors import InputError, UnsupportedError, quoted
 from lt_tuner.formats.table import FORMATS
@@ -30,7 +25,7 @@ from lt_tuner.nn.survey import listed, matrix_of
 
 MODELOPT_SETTINGS = "hf_quant_config.json"
 
-_METHODS = ("fp8", "compressed-tensors", "modelopt", OURS)
+_METHODS = ("fp8", "compressed-tensors", "modelopt", QUANT_METHOD)
 
 
 def quantization_of(source: Source) -> tuple[Mapping[str, Any], str] | None:
@@ -97,7 +92,7 @@ class SafetensorsCheckpoint:
                 f"{self._title} has a transform_config, whose rotations lt-tuner does not compute"
             )
         sparsity = field(field(settings, "sparsity_config", dict, title) or {}, "format", str, title)
-        others = [each.name for each in self._schemes.named if not each.is_supported]
+        others = [each.name for each in self._schemes.named if not each.op]
         if others := others or [quoted(sparsity)] * (sparsity not in (None, "dense")):
             raise UnsupportedError(
                 f"{self._title} has weights in {others[0]}, a format that lt-tuner lacks. It computes NVFP4, "
@@ -122,17 +117,16 @@ class SafetensorsCheckpoint:
     def _with_scheme(self, weights: Sequence[StoredWeight], *names: str) -> tuple[StoredWeight, ...]:
         """Sets `quantize_x` by the settings, which may know a layer by the model's name or by the file's."""
         schemes = filter(None, (self._schemes.of(name, False) for name in names))
-        rounds = bool(FORMATS[weights[0].format].spec.plain_op) and {each.quantize_x for each in schemes} == {
-            True
-        }
+        may_round = bool(FORMATS[weights[0].format].spec.plain_op)
+        rounds = may_round and {each.quantize_x for each in schemes} == {True}
         return tuple(each._replace(quantize_x=rounds) for each in weights)
 
     def _weights(self, owner: str, members: Members, module: Any) -> list[StoredWeight]:
-        is_ours = self._method == OURS
+        is_ours = self._method == QUANT_METHOD
         if is_ours and is_experts(module):
             k = _usual_experts(f"{owner} of {self._title}", module).gate_up_proj.shape[-1]
             # Tensors that fit no format are refused as FP8's, which names the one at fault.
-            format = saved_format(QuantizedExperts, members, k, self._title) or "fp8"
+            format = conventions.saved_format(QuantizedExperts, members, k, self._title) or "fp8"
             first, second = QuantizedExperts.stored_names(format)
             self._picked(owner, members, [*first, *second], QuantizedExperts.misfit)
             return [stored_weight(format, [members[name] for name in names]) for names in (first, second)]

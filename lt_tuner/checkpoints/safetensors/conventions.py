@@ -6,13 +6,13 @@ from math import prod
 
 import torch
 
+from lt_tuner.adapters.huggingface import QUANT_METHOD
 from lt_tuner.checkpoints.base import StoredWeight
 from lt_tuner.checkpoints.safetensors.files import Unread, read
 from lt_tuner.errors import InputError, UnsupportedError
 from lt_tuner.formats.damage import has_zero_scale
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.nn.module import QuantizedModule
-from lt_tuner.nn.saving import QUANT_METHOD
 
 Members = Mapping[str, Unread]  # one module's tensors, by the last part of their names
 

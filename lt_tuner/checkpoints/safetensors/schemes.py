@@ -5,20 +5,22 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from lt_tuner.adapters.huggingface import QUANT_METHOD
 from lt_tuner.checkpoints.json_files import field
 from lt_tuner.errors import InputError, quoted
-
-OURS = "lt_tuner"  # as `QUANT_METHOD` in nn/saving.py, which needs torch
+from lt_tuner.problems.formats import FORMAT_SPECS
 
 
 class Scheme(NamedTuple):
-    name: str  # of the weights' format
+    name: str  # the title of the weights' format
     scale_mode: str | None = None  # of FP8 weights
     quantize_x: bool = False  # whether it rounds activations to FP8
 
     @property
-    def is_supported(self) -> bool:
-        return self.name in ("FP8", "NVFP4", OURS)
+    def op(self) -> str | None:
+        """The operation that multiplies such a layer, or None if lt-tuner lacks the format."""
+        spec = next((each for each in FORMAT_SPECS.values() if each.title == self.name), None)
+        return spec and (spec.op if self.quantize_x else spec.ops[-1])
 
 
 class Schemes(NamedTuple):
@@ -49,7 +51,7 @@ _PRESETS = {
 def schemes_in(settings: Mapping[str, Any], title: str) -> Schemes:
     """Reads a `quantization_config`, or ModelOpt's own file."""
     method = field(settings, "quant_method", str, title) or "modelopt"
-    if method == OURS:
+    if method == QUANT_METHOD:
         return _ours(settings, title)
     if method.startswith("modelopt"):
         settings = field(settings, "quantization", dict, title) or settings
@@ -67,7 +69,9 @@ def _ours(settings: Mapping[str, Any], title: str) -> Schemes:
     """Reads the settings that lt-tuner saves. They name no format, since the tensors tell."""
     given = field(settings, "quantize_x", bool | list[str], title)
     kept = set(given) if isinstance(given, list) else set()
-    return Schemes([], lambda name, _: Scheme(OURS, quantize_x=given is not False and name not in kept))
+    return Schemes(
+        [], lambda name, _: Scheme(QUANT_METHOD, quantize_x=given is not False and name not in kept)
+    )
 
 
 def _transformers_fp8(settings: Mapping[str, Any], title: str) -> Scheme:
@@ -152,7 +156,7 @@ def _group(group: Mapping[str, Any], title: str) -> Scheme | None:
 def _matcher(settings: Mapping[str, Any], title: str, *keys: str) -> Callable[[str], bool]:
     """Returns a test of a layer's name against lists of names, wildcards and "re:" expressions.
 
-    One matches a layer or any module that holds it, under any prefix, which differs between file and model.
+    An entry matches a layer or a module that holds it, under any prefix, since file and model differ in that.
     """
     names = {each for key in keys for each in field(settings, key, list[str], title) or ()}
     try:

@@ -14,8 +14,7 @@ from lt_tuner.problems.workload_entry import WorkloadEntry
 from lt_tuner.workloads.findings import Findings
 from lt_tuner.workloads.model.layers import Layer, linear_layers
 from lt_tuner.workloads.model.merging import as_engines_store, merged_siblings
-from lt_tuner.workloads.model.meta_model import build_model
-from lt_tuner.workloads.model.quantization import Formats
+from lt_tuner.workloads.model.meta_model import Formats, build_model
 from lt_tuner.workloads.model.sharding import sharded
 
 MAX_TOKEN_COUNTS = 1024
@@ -59,9 +58,8 @@ def model_demands(
     options = replace(options, dtype=options.dtype or _dtype(own_dtype, bool(meta.dtype), options, findings))
     said = _options_by_layer(layers, options, own_dtype, findings)
     if fused:
-        _add_fused(
-            meta.model, {each: said[each] for each in said if not each.experts}, tokens, options, findings
-        )
+        linear = {each: said[each] for each in said if not each.experts}
+        _add_fused(meta.model, linear, tokens, options, findings)
         said = {each: said[each] for each in said if each.experts}
     for (n, k, own), count in Counter((layer.n, layer.k, said[layer]) for layer in said).items():
         for rows in tokens:
@@ -94,11 +92,8 @@ def _with_formats(
 ) -> Iterator[Layer]:
     for layer in layers:
         # A checkpoint holds each expert's matrices as linear layers.
-        found = (
-            None
-            if layer.is_router
-            else formats(layer.name + ".0.gate_proj" * bool(layer.experts), layer.is_head)
-        )
+        name = layer.name + ".0.gate_proj" * bool(layer.experts)
+        found = None if layer.is_router else formats(name, layer.is_head)
         if found is None or (found.scale_mode if layer.experts else found.op):
             yield layer._replace(format=found)
         elif fused:
@@ -106,10 +101,8 @@ def _with_formats(
                 f"{findings.name}: lt-tuner has no product for {layer.name}, which is {found.name}"
             )
         else:
-            what = "of experts " * bool(layer.experts)
-            findings.skip(
-                "layer", f"{what}in {found.name}, for which lt-tuner has no product", example=layer.name
-            )
+            why = f"{'of experts ' * bool(layer.experts)}in {found.name}, for which lt-tuner has no product"
+            findings.skip("layer", why, example=layer.name)
 
 
 def _dtype(own: str, is_named: bool, options: ProblemOptions, findings: Findings) -> str | None:

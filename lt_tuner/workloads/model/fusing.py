@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 
-from lt_tuner.dispatcher import operators  # noqa: F401 (quantised layers call them)
+from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import TORCH_DTYPES
 from lt_tuner.integrations.inductor.launches import find_launches
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.quantized import LINEARS
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import MOST_DENSE_TOKENS, MOST_SIBLING_ROWS, MOST_TOKENS
 from lt_tuner.problems.problem import FP4
@@ -29,10 +29,10 @@ def fused_problems(
     """Yields the fused problems and their counts. `singles` has each layer's own problem at one token."""
     model.to(TORCH_DTYPES[dtype])
     for name, problem in singles.items():
-        if problem.op not in (*FUSED, "fp8_linear"):
+        if problem.op not in (*FUSED, *LINEARS):
             raise InputError(f"the backend does not fuse {problem.op}, so --fused cannot go with it")
         if problem.op != "matmul":
-            _quantise(model.get_submodule(name), problem)
+            _multiply_as_quantized(model.get_submodule(name), problem)
     for low, high in pairwise(_EDGES):
         parts = [
             part for rows in tokens if (part := range(max(rows.start, low + 1), min(rows.stop, high + 1)))
@@ -47,19 +47,13 @@ def fused_problems(
                     yield problem, count
 
 
-def _quantise(layer: Any, problem: Problem) -> None:
-    """It then calls what a quantised layer would."""
+def _multiply_as_quantized(layer: Any, problem: Problem) -> None:
+    """Makes a layer call the problem's operator. A `QuantizedLinear` could not have tiled scales."""
     operation = OPERATIONS[problem.op]
-    function, options, (_, *operands) = operation.example(
-        problem, operation.zeros(problem, torch.device("meta"))
-    )
-    for place, operand in enumerate(operands):
+    zeros = operation.zeros(problem, torch.device("meta"))
+    function, options, (_, *operands) = operation.example(problem, zeros)
+    names = [f"operand_{place}" for place in range(len(operands))]
+    for name, operand in zip(names, operands, strict=True):
         is_batch = problem.dtype_b == FP4 and operand.dim() == 3
-        layer.register_buffer(f"operand_{place}", operand[0] if is_batch else operand)
-    layer.forward = partial(
-        _multiply, layer, getattr(torch.ops.lt_tuner, function.name), options, len(operands)
-    )
-
-
-def _multiply(layer: Any, operator: Any, options: Sequence[object], count: int, x: torch.Tensor) -> Any:
-    return operator([x, *(getattr(layer, f"operand_{place}") for place in range(count))], *options)
+        layer.register_buffer(name, operand[0] if is_batch else operand)
+    layer.forward = lambda x: DISPATCHER.trace(function, options, (x, *map(layer.get_buffer, names)), None)

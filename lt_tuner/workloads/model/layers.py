@@ -7,9 +7,9 @@ from inspect import signature
 from typing import Any, NamedTuple
 
 from lt_tuner.adapters.huggingface import is_experts
+from lt_tuner.checkpoints.safetensors.schemes import Scheme
 from lt_tuner.problems import Problem
 from lt_tuner.workloads.findings import Findings
-from lt_tuner.workloads.model.quantization import Format
 
 _ROWS = 7
 _TOP_K_NAMES = ("top_k", "num_experts_per_tok", "top_k_experts")
@@ -27,7 +27,7 @@ class Layer(NamedTuple):
     top_k: int = 0
     glu: str | None = None
     is_head: bool = False
-    format: Format | None = None
+    format: Scheme | None = None
 
 
 def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:

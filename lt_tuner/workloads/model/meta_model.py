@@ -4,22 +4,24 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lt_tuner.adapters.huggingface import from_config
+from lt_tuner.adapters.huggingface import QUANT_METHOD, from_config
 from lt_tuner.checkpoints.json_files import parse_json
+from lt_tuner.checkpoints.safetensors.schemes import Scheme, schemes_in
 from lt_tuner.errors import InputError, UnsupportedError, first_line, quoted
 from lt_tuner.problems.formats import FORMAT_SPECS
 from lt_tuner.workloads.findings import Findings
-from lt_tuner.workloads.model.quantization import Format, Formats, formats_in
 from lt_tuner.workloads.text import TextFile
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
+
+Formats = Callable[[str, bool], Scheme | None]  # as `Schemes.of` is
 
 
 class MetaModel(NamedTuple):
@@ -54,16 +56,25 @@ def _from_config(source: str, local: dict[str, Any] | None, findings: Findings) 
     model_type, names = values.get("model_type"), values.get("architectures")
     is_unknown = str(model_type) not in CONFIG_MAPPING and isinstance(names, list)
     if is_unknown and (named := named_class(values["architectures"])) and named.config_class:
-        findings.note(
-            f"transformers has no model type {quoted(model_type)}, so this is its own {named.__name__}"
-        )
+        unknown = f"transformers has no model type {quoted(model_type)}"
+        findings.note(f"{unknown}, so this is its own {named.__name__}")
         values["model_type"] = named.config_class.model_type
     with blaming(f"transformers cannot build {findings.name}"):
         config = config_class(values, source).from_dict(checked(values, source))
     settings = _nested(values, "quantization_config") or _modelopt_settings(source, local is not None)
-    read = cache(lambda: formats_in(settings))  # only if they are needed
+    read = cache(lambda: _formats_in(settings))  # only if they are needed
     formats = (lambda name, is_head: read()(name, is_head)) if settings else None
     return MetaModel(_built(config, findings), _nested(values, "dtype", "torch_dtype"), formats)
+
+
+def _formats_in(settings: Any) -> Formats:
+    if not isinstance(settings, dict):
+        raise InputError(f"the model's quantisation settings make no sense: they are {quoted(settings)}")
+    if settings.get("quant_method") == QUANT_METHOD:
+        raise InputError(
+            "the model was saved by lt-tuner, and its config names no format: pass --op, or use autotune"
+        )
+    return schemes_in(settings, "the model's quantisation settings").of
 
 
 def _from_gguf(path: Path, findings: Findings) -> MetaModel:
@@ -74,7 +85,7 @@ def _from_gguf(path: Path, findings: Findings) -> MetaModel:
         raise InputError(f"there is no file {path}")
     checkpoint = GgufCheckpoint(Source(str(path.parent)), path.name)
     kept = checkpoint.quantized_layers(model := _built(checkpoint.config, findings))
-    formats = {name: Format(FORMAT_SPECS[each].title, FORMAT_SPECS[each].op) for name, each in kept.items()}
+    formats = {name: Scheme(FORMAT_SPECS[each].title) for name, each in kept.items()}
     return MetaModel(model, None, lambda name, _: formats.get(name))
 
 
