@@ -8,6 +8,8 @@ from lt_tuner.adapters.pytorch import grouped_mm
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.ops.call import Matmul
 
+INDEX_DTYPES = (torch.int32, torch.int64)
+
 
 def group_ends(offsets: torch.Tensor, m: int) -> torch.Tensor:
     """Reads offsets as the kernel does: one that falls leaves its group empty, and none passes M."""

@@ -12,7 +12,7 @@ from lt_tuner.formats.spec import DTYPE_NAMES, HALVES, Spec
 from lt_tuner.ops.call import Call, Function, Miss, Tensors, fallback
 from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.experts.operands import grid_shape, operand_specs
-from lt_tuner.ops.grouped.call import INDEX_DTYPES
+from lt_tuner.ops.groups import INDEX_DTYPES
 from lt_tuner.problems.experts import experts_problem, objection
 from lt_tuner.problems.fusion import GATES
 from lt_tuner.problems.rules import FP8_LINEAR_MODES

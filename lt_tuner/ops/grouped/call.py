@@ -7,10 +7,8 @@ from lt_tuner.errors import InputError
 from lt_tuner.formats.arguments import check_tensors, check_together
 from lt_tuner.formats.spec import DTYPE_NAMES, HALVES
 from lt_tuner.ops.call import Call, Function, Matmul, Miss, Request, Tensors, fallback
-from lt_tuner.ops.groups import group_ends, grouped_product
+from lt_tuner.ops.groups import INDEX_DTYPES, group_ends, grouped_product
 from lt_tuner.problems.experts import grouped_problem, objection
-
-INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def _check(tensors: Tensors) -> None:
