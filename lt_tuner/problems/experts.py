@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lt_tuner.problems.fusion import GATES
+from lt_tuner.problems.fusion import GLUS
 from lt_tuner.problems.limits import MAX_EXPERTS, MAX_GROUPED_SIZE, MAX_TOP_K
 from lt_tuner.problems.problem import Problem, canonical_layout
 
@@ -10,12 +10,12 @@ BLOCK_ROWS = 128  # of FP8's blocks of scales
 
 
 def experts_problem(
-    m: int, n: int, k: int, dtype: str, experts: int, top_k: int, gate: str, scale_mode: str
+    m: int, n: int, k: int, dtype: str, experts: int, top_k: int, glu: str, scale_mode: str
 ) -> Problem:
     """Returns the problem of a layer of experts, whose N and K are those of one expert's gate_up."""
     dtype_b = dtype if scale_mode == "none" else "fp8_e4m3"
     whole = replace(grouped_problem(m, n, k, dtype, experts, "nt"), op="experts", layout="nt")
-    return replace(whole, dtype_b=dtype_b, scale_mode=scale_mode, top_k=top_k, fusion=gate)
+    return replace(whole, dtype_b=dtype_b, scale_mode=scale_mode, top_k=top_k, fusion=glu)
 
 
 def grouped_problem(m: int, n: int, k: int, dtype: str, groups: int, layout: str) -> Problem:
@@ -58,8 +58,8 @@ def objection(problem: Problem) -> str | None:
         return "a must be row-major"
     if not problem.top_k:
         return None
-    if problem.fusion not in GATES[1:]:
-        return f"its fusion is a gate alone: {', '.join(map(str, GATES[1:]))}"
+    if problem.fusion not in GLUS[1:]:
+        return f"its fusion is an activation alone: {', '.join(map(str, GLUS[1:]))}"
     if problem.n % 2:
         return "N counts the rows of gate and up together, so it must be even"
     if problem.scale_mode == "128x128" and problem.n // 2 % BLOCK_ROWS:

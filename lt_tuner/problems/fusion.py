@@ -8,7 +8,7 @@ from lt_tuner.problems import spelling
 from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
 from lt_tuner.problems.problem import Problem
 
-GATES = (None, "silu", "gelu", "gelu_tanh")  # as fusion.cuh has them
+GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
 MOST_MATRICES = 4
 MOST_TOKENS = 16  # that the skinny kernels fuse with weights of any format, and that cuBLASLt leaves to them
 MOST_DENSE_TOKENS = 32  # with 16-bit weights
@@ -23,22 +23,22 @@ class Fusion(NamedTuple):
 
     widths: tuple[int, ...]
     norm: bool = False
-    gate: str | None = None
+    glu: str | None = None
     residual: bool = False
 
     @property
     def results(self) -> tuple[int, ...]:
         """The widths of the results. A GLU makes one result of two products."""
-        return self.widths[:1] if self.gate else self.widths
+        return self.widths[:1] if self.glu else self.widths
 
     @property
     def sides(self) -> int:
         """The number of products in each result."""
-        return 2 if self.gate else 1
+        return 2 if self.glu else 1
 
     def __str__(self) -> str:
         siblings = "+".join(map(str, self.results)) if len(self.results) > 1 else ""
-        return " ".join(filter(None, ["norm" * self.norm, siblings, self.gate, "residual" * self.residual]))
+        return " ".join(filter(None, ["norm" * self.norm, siblings, self.glu, "residual" * self.residual]))
 
 
 def fusion_of(problem: Problem) -> Fusion:
@@ -52,11 +52,11 @@ def parse_fusion(value: object) -> Fusion:
     parts = re.findall(r"[^\s,]+", re.sub(r"\s*\+\s*", "+", " ".join(str(value).split())))
     sums = [part for part in parts if part[0].isdigit()]
     words = [spelling.choose("fusion", part, _WORDS) for part in parts if not part[0].isdigit()]
-    gates = [word for word in words if word in GATES]
-    if len(sums) + len(gates) > 1:
-        raise InputError("a fusion has one gate or one list of widths, such as 4096+1024+1024, at most")
+    glus = [word for word in words if word in GLUS]
+    if len(sums) + len(glus) > 1:
+        raise InputError("a fusion has one activation or one list of widths, such as 4096+1024+1024, at most")
     widths = tuple(spelling.parse_size("each width", each) for part in sums for each in part.split("+"))
-    return Fusion(widths, "norm" in words, next(iter(gates), None), "residual" in words)
+    return Fusion(widths, "norm" in words, next(iter(glus), None), "residual" in words)
 
 
 def most_fused_tokens(is_dense: bool) -> int:
@@ -71,7 +71,7 @@ def is_skinny(problem: Problem) -> bool:
 def suits_cublaslt(problem: Problem) -> bool:
     fusion = fusion_of(problem)
     is_aligned = not any(size % WIDTH_MULTIPLE for size in (*fusion.widths, problem.k))
-    is_plain = not (fusion.norm or fusion.gate) and problem.dtype_b == problem.dtype
+    is_plain = not (fusion.norm or fusion.glu) and problem.dtype_b == problem.dtype
     return problem.m > MOST_TOKENS and is_aligned and is_plain
 
 
@@ -93,8 +93,8 @@ def objection(problem: Problem) -> str | None:
     if not (is_skinny(problem) or suits_cublaslt(problem)):
         if problem.dtype_b != problem.dtype:
             return f"quantised weights are fused for up to {MOST_TOKENS} rows"
-        if fusion.norm or fusion.gate:
-            return f"a norm or a gate is fused for up to {MOST_DENSE_TOKENS} rows"
+        if fusion.norm or fusion.glu:
+            return f"a norm or a GLU is fused for up to {MOST_DENSE_TOKENS} rows"
         return f"above {MOST_DENSE_TOKENS} rows, K and every width must be multiples of {WIDTH_MULTIPLE}"
     if problem.dtype not in ("fp16", "bf16") or problem.out_dtype != problem.dtype:
         return "it takes and gives fp16 or bf16"

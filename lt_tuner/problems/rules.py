@@ -235,10 +235,10 @@ def _experts(sizes: Sequence[int], options: ProblemOptions) -> Problem:
     if mode not in ("none", *FP8_LINEAR_MODES):
         raise InputError(f"experts take the scale modes {', '.join(FP8_LINEAR_MODES)} for FP8, not {mode}")
     count, top_k = (_required("experts", name, getattr(options, name)) for name in ("experts", "top_k"))
-    gate = _spelled_fusion(options.fusion or "silu")
+    glu = _spelled_fusion(options.fusion or "silu")
     m, n, k = _three(sizes)
     return _stacked(
-        experts.experts_problem(m, n, k, _x_dtype("experts", options), count, top_k, gate, mode), options
+        experts.experts_problem(m, n, k, _x_dtype("experts", options), count, top_k, glu, mode), options
     )
 
 

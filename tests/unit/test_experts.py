@@ -147,7 +147,7 @@ def test_calls_are_recorded_and_read_back(tmp_path):
         ("1x64x64", {"op": "grouped_matmul", "experts": 8, "top_k": 2}, "does not take top_k"),
         ("9x64x64", {"op": "grouped_matmul", "experts": 8, "layout": "tn"}, "row-major"),
         ("1x63x64", {"op": "moe", "experts": 8, "top_k": 2}, "must be even"),
-        ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "fusion": "norm silu"}, "a gate alone"),
+        ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "fusion": "norm silu"}, "an activation alone"),
         ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "scale_mode": "128x128"}, "multiple of 128"),
         ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "epilogue": "bias"}, "does not take epilogue"),
         ("1x64x64", {"op": "moe", "experts": 5000, "top_k": 2}, "4,096 experts"),

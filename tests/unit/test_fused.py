@@ -45,7 +45,7 @@ def recorded(tmp_path):
 def test_each_format_is_right_and_is_one_problem(recorded, kind, fusion):
     (tuned,) = recorded(case := fused_case(kind, fusion, rows=(2, 3), biased=[0]))
     found = fusion_of(tuned)
-    assert (tuned.m, found.widths, found.gate) == (6, tuple(map(len, case.values)), case.gate)
+    assert (tuned.m, found.widths, found.glu) == (6, tuple(map(len, case.values)), case.gate)
     assert (found.norm, found.residual) == ("norm" in fusion, "residual" in fusion)
     assert all(each.is_contiguous() for each in case.run())
 
@@ -198,7 +198,7 @@ def fused(shape, fusion, **options):
         (lambda: fused("1x64x64", "layernorm"), "layernorm"),
         (lambda: fused("1x64x64", "32+16"), r"rows of all its weights, 32\+16"),
         (lambda: fused("1x63x64", "silu"), "rows of all its weights"),
-        (lambda: fused("1x64x64", "silu gelu"), "one gate or one list of widths"),
+        (lambda: fused("1x64x64", "silu gelu"), "one activation or one list of widths"),
         (lambda: fused("1x64x64", "60+4"), "multiple of 8"),
         (lambda: fused("1x64x64", "32+32 residual"), "a single result"),
         (lambda: fused("33x64x64", "norm"), "up to 32 rows"),

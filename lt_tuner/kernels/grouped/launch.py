@@ -14,7 +14,7 @@ from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.kernels.arguments import ScaleGrid, decoder_header
-from lt_tuner.problems.fusion import GATES
+from lt_tuner.problems.fusion import GLUS
 from lt_tuner.problems.problem import ACTIVATIONS, ceil_div
 
 FILE = "grouped_tiled"
@@ -98,7 +98,7 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
             BLOCK_TOKENS=tokens,
             STAGES=stages,
             K_MAJOR=product.k_major,
-            GATE=GATES.index(product.glu),
+            GATE=GLUS.index(product.glu),
             ACTIVATION=ACTIVATIONS.index(product.activation),
             BIASED=product.has_bias,
             GATHER=product.gathers,

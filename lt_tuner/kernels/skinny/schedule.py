@@ -7,7 +7,7 @@ from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.problems.fusion import GATES, fusion_of
+from lt_tuner.problems.fusion import GLUS, fusion_of
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Bindings
 from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below
@@ -90,7 +90,7 @@ def skinny_kernel(
     """
     warps, unroll, split = settings["warps"], settings["unroll"], settings["split"]
     fusion = fusion_of(problem)
-    sides = fusion.sides if fusion.gate else problem.top_k or 1
+    sides = fusion.sides if fusion.glu else problem.top_k or 1
     if warps % sides:
         raise UnsupportedError("a GLU's two matrices need as many warps each")
     if 4 * warps * outputs > (shared_bytes or _MOST_SUMS_BYTES):
@@ -107,7 +107,7 @@ def skinny_kernel(
             UNROLL=unroll,
             LATE=settings["late"],
             SIBLINGS=len(fusion.widths),
-            GATE=GATES.index(fusion.gate),
+            GATE=GLUS.index(fusion.glu),
             NORM=fusion.norm,
             RESIDUAL=fusion.residual,
             **defines,

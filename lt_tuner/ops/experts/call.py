@@ -14,7 +14,7 @@ from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.experts.operands import grid_shape, operand_specs
 from lt_tuner.ops.groups import INDEX_DTYPES
 from lt_tuner.problems.experts import experts_problem, objection
-from lt_tuner.problems.fusion import GATES
+from lt_tuner.problems.fusion import GLUS
 from lt_tuner.problems.rules import FP8_LINEAR_MODES
 from lt_tuner.solvers.base import Bindings, Operands
 
@@ -22,8 +22,8 @@ from lt_tuner.solvers.base import Bindings, Operands
 def _check(tensors: Tensors, activation: object) -> None:
     check_tensors("x gate_up down ids weights scale scale", tensors)
     x, gate_up, down, ids, weights, *scales = tensors
-    if activation not in GATES[1:]:
-        raise InputError(f"activation must be one of {', '.join(map(repr, GATES[1:]))}, not {activation!r}")
+    if activation not in GLUS[1:]:
+        raise InputError(f"activation must be one of {', '.join(map(repr, GLUS[1:]))}, not {activation!r}")
     check_matrices(gate_up, down)
     if not x.dim() or x.shape[-1] != down.shape[1]:
         raise InputError(f"x must be (..., {down.shape[1]}) for these experts, not {tuple(x.shape)}")

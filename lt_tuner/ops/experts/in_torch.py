@@ -11,7 +11,7 @@ from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
 
 
 def layer(
-    gate: str,
+    glu: str,
     scale_mode: str,
     matmul: Matmul,
     x: torch.Tensor,
@@ -41,7 +41,7 @@ def layer(
     with autocast_off(x.device.type):
         inner = down.shape[2]
         both = multiply(x.unsqueeze(0).flatten(0, -2)[order // top], gate_up, 0)
-        results = multiply(combined([both[:, :inner], both[:, inner:]], gate, None), down, 1)
+        results = multiply(combined([both[:, :inner], both[:, inner:]], glu, None), down, 1)
         by_slot = results[order.argsort()].view(*ids.shape, x.shape[-1])
         factors = weights.where(is_real, 0).to(torch.promote_types(x.dtype, torch.float32))
         return (by_slot * factors[..., None]).sum(-2).to(x.dtype)

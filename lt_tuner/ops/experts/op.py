@@ -25,7 +25,7 @@ from lt_tuner.solvers.base import Operands, Solver
 
 _AT_ONCE = 2**23  # weights that are drawn or widened
 _TERMS = 24  # in a sum of the exact data, which stays small so that one lost term shows
-# On multiples of 128 every gate is ReLU to the last bit. The others keep the results within fp16.
+# On multiples of 128 every activation is ReLU to the last bit. The others keep the results within fp16.
 _GATE_UNIT, _UP_UNIT, _DOWN_UNIT = 128.0, 2.0**-9, 0.25
 _ERROR = 6  # in epsilons: where an expert's result is rounded the other way, it may be far above the sum
 

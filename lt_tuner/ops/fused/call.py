@@ -20,7 +20,7 @@ from lt_tuner.ops.product import combined
 from lt_tuner.ops.quantized import LINEARS
 from lt_tuner.problems import Problem
 from lt_tuner.problems.formats import FORMAT_SPECS
-from lt_tuner.problems.fusion import GATES, MOST_MATRICES, MOST_TOKENS, Fusion, is_skinny, objection
+from lt_tuner.problems.fusion import GLUS, MOST_MATRICES, MOST_TOKENS, Fusion, is_skinny, objection
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Bindings, Operands
 
@@ -46,7 +46,7 @@ class RMSNorm(NamedTuple):
 
 
 def request(
-    singles: Sequence[Request], norm: RMSNorm | None = None, gate: str | None = None, residual: Any = None
+    singles: Sequence[Request], norm: RMSNorm | None = None, glu: str | None = None, residual: Any = None
 ) -> Request:
     """Joins `singles`, whose first tensors are the same, into one fused call."""
     if not 1 <= len(singles) <= MOST_MATRICES:
@@ -54,7 +54,7 @@ def request(
     if norm is not None and not isinstance(norm, RMSNorm):
         raise InputError(f"norm must be a dispatcher.RMSNorm, not {type(norm).__name__}")
     options: tuple[Any, ...] = (False, 0.0, 0.0) if norm is None else (True, norm.eps, norm.offset)
-    options += (gate, residual is not None)
+    options += (glu, residual is not None)
     tensors = [singles[0][2][0]]
     for function, own_options, own_tensors in singles:
         options += (function.name, len(own_tensors) - 1, *(own_options or (None, None)))
@@ -71,7 +71,7 @@ class _Unfused:
     has_norm: bool
     eps: float
     offset: float
-    gate: str | None
+    glu: str | None
     has_residual: bool
     singles: Sequence[tuple[Function, tuple[Any, ...], slice]]  # each with the place of its tensors after x
 
@@ -93,16 +93,16 @@ class _Unfused:
 
     def shape(self, tensors: Tensors) -> tuple[int, ...]:
         rows, widths = tensors[0].shape[:-1], self.widths(tensors)
-        return (*rows, widths[0]) if self.gate or len(widths) == 1 else (prod(rows) * sum(widths),)
+        return (*rows, widths[0]) if self.glu or len(widths) == 1 else (prod(rows) * sum(widths),)
 
     def compute(self, dispatch: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
         x = tensors[0]
         with pytorch.autocast_off(x.device.type):
             x = normalised(x, self.norm(tensors), self.eps, self.offset) if self.has_norm else x
             calls = [partial(dispatch, *single, (x, *tensors[place])) for *single, place in self.singles]
-            if self.gate or len(calls) == 1:
+            if self.glu or len(calls) == 1:
                 return combined(
-                    [call(None) for call in calls], self.gate, tensors[-1] if self.has_residual else None
+                    [call(None) for call in calls], self.glu, tensors[-1] if self.has_residual else None
                 )
             if pytorch.is_observed() or pytorch.needs_grad(tensors):
                 return torch.cat([call(None).flatten() for call in calls])
@@ -113,7 +113,7 @@ class _Unfused:
 
     def core_options(self, options: Sequence[Any]) -> tuple[Any, ...]:
         """Returns the options for the part that is still fused above the skinny kernels' rows."""
-        return (False, 0.0, 0.0, None, self.has_residual and not self.gate, *options[5:])
+        return (False, 0.0, 0.0, None, self.has_residual and not self.glu, *options[5:])
 
     def around_core(
         self, core: tuple[Any, ...], dispatch: Callable[..., torch.Tensor], *tensors: torch.Tensor
@@ -123,10 +123,10 @@ class _Unfused:
         residual = tensors[-1] if self.has_residual else None
         with pytorch.autocast_off(x.device.type):
             x = normalised(x, self.norm(tensors), self.eps, self.offset) if self.has_norm else x
-            if not self.gate:
+            if not self.glu:
                 return dispatch(FUSED_LINEAR, core, (x, *weights, *[residual] * self.has_residual), None)
             both = dispatch(FUSED_LINEAR, core, (x, *weights), None)
-            return combined(results_in(both, x.shape[:-1], self.widths(tensors)), self.gate, residual)
+            return combined(results_in(both, x.shape[:-1], self.widths(tensors)), self.glu, residual)
 
 
 def _in_torch(
@@ -185,9 +185,9 @@ def _checked(unfused: _Unfused, tensors: Tensors) -> list[Call]:
         if function is LINEAR:
             _check_dense(x, *tensors[place])
     widths = unfused.widths(tensors)
-    if unfused.gate not in GATES:
-        raise InputError(f"activation must be one of {', '.join(map(repr, GATES[1:]))}, not {unfused.gate!r}")
-    if unfused.gate and widths[0] != widths[1]:
+    if unfused.glu not in GLUS:
+        raise InputError(f"activation must be one of {', '.join(map(repr, GLUS[1:]))}, not {unfused.glu!r}")
+    if unfused.glu and widths[0] != widths[1]:
         raise InputError(f"gate and up must have as many rows, not {widths[0]} and {widths[1]}")
     if unfused.has_norm:
         if (weight := extras[0]).shape != x.shape[-1:] or not weight.is_floating_point():
@@ -222,7 +222,7 @@ def _fused_problem(unfused: _Unfused, singles: Sequence[Problem]) -> Problem | N
     """Returns the problem of the products together, or None if no plan could compute it."""
     if singles[0].m > MOST_TOKENS and len({each.has_bias for each in singles}) > 1:
         return None  # only our kernels can skip a bias
-    fusion = Fusion(tuple(each.n for each in singles), unfused.has_norm, unfused.gate, unfused.has_residual)
+    fusion = Fusion(tuple(each.n for each in singles), unfused.has_norm, unfused.glu, unfused.has_residual)
     epilogue = "bias" if any(each.has_bias for each in singles) else "none"
     problem, *unlike = {
         replace(each, op=_FUSED_BY[each.op], n=sum(fusion.widths), epilogue=epilogue, fusion=str(fusion))

@@ -38,7 +38,7 @@ def for_one_row(problem: Problem, gpu: Card) -> Settings:
 
 def for_tensor_cores(problem: Problem, gpu: Card) -> Settings:
     fusion, steps = fusion_of(problem), ceil_div(problem.k, step_depth("gemv_mma", problem))
-    block = (_glu_block if fusion.gate else _plain_block)(
+    block = (_glu_block if fusion.glu else _plain_block)(
         problem, row_blocks(problem, 16) / gpu.sm_count, steps
     )
     split = splits(gpu, block.waves * gpu.sm_count / row_blocks(problem, block.rows), steps / 24)
@@ -77,7 +77,7 @@ def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
     fusion, offered, steps = fusion_of(problem), skinny.choices(problem, gpu), ceil_div(problem.k, STEP)
     weights = format_of(problem)
     # What the launch before leaves time for. A deep product follows a GLU, which is long.
-    most = 16 if problem.k > problem.n else 8 if fusion.gate and weights.bits == 8 else 4
+    most = 16 if problem.k > problem.n else 8 if fusion.glu and weights.bits == 8 else 4
     prefetch = max(2, power_of_two_below(problem.n * steps * weights.step_bytes / 3e6, most))
     shapes = []
     for rows, split in product(map(int, offered["rows"]), map(int, offered["split"])):
@@ -87,9 +87,7 @@ def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
             shapes.append((cost, rows, split, waves))
     for _, rows, split, waves in sorted(shapes):
         own = ceil_div(steps, split)
-        best, unroll = (
-            (8, 1) if fusion.gate or rows > 64 or waves > 1 else _decoding_queue(problem, rows, own)
-        )
+        best, unroll = (8, 1) if fusion.glu or rows > 64 or waves > 1 else _decoding_queue(problem, rows, own)
         # An SM needs eight warps to hide the decoding, so a shorter block comes before fewer of them.
         for warps in (best, 8) if own >= 8 else (power_of_two_below(own, 4) * fusion.sides,):
             turn = warps // fusion.sides * unroll

@@ -21,7 +21,7 @@ from lt_tuner.problems.fusion import fusion_of, suits_cublaslt
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Operands
 
-# On multiples of 128 every gate is ReLU to the last bit. The second keeps the result within fp16.
+# On multiples of 128 every activation is ReLU to the last bit. The second keeps the result within fp16.
 _EXACT_GAINS = (256, 2**-9)
 _NORM_ERROR = 3  # in epsilons, where the two roundings differ by 0.3 in the root mean square
 _GATED_ERROR = 8  # each product's error is multiplied by the other product
@@ -63,7 +63,7 @@ class FusedProduct(Operation):
         *whole, random = self._single.gate_data(narrowest)
         # The reference rounds the normalised x, and a kernel may round it before the gain instead.
         atol = random.atol + fusion.norm * _NORM_ERROR * torch.finfo(TORCH_DTYPES[problem.dtype]).eps
-        if fusion.gate:  # the product of two large sums is not exact in fp32
+        if fusion.glu:  # the product of two large sums is not exact in fp32
             whole, atol = (
                 self._single.gate_data(replace(narrowest, out_dtype="bf16"))[:1],
                 _GATED_ERROR * atol,
@@ -89,7 +89,7 @@ class FusedProduct(Operation):
             _order_weights(fusion.widths, operands, reverse)
         for index, single in enumerate(singles_of(problem)):
             self._single.fill(single, data, own := of_single(operands, index), generator)
-            if fusion.gate and data.whole:
+            if fusion.glu and data.whole:
                 self._single.factors_of_b(own).mul_(_EXACT_GAINS[index])
                 if "bias" in own:
                     own["bias"].mul_(_EXACT_GAINS[index])
@@ -114,7 +114,7 @@ class FusedProduct(Operation):
         x, fusion = operands["a"], fusion_of(problem)
         if fusion.norm:
             x = normalised(x, operands["norm"], SEARCHED_EPS, 0)
-        in_place = not (fusion.gate or fusion.residual)
+        in_place = not (fusion.glu or fusion.residual)
         products = (
             results_in(out, (1, problem.m), fusion.results)
             if in_place
@@ -122,7 +122,7 @@ class FusedProduct(Operation):
         )
         for index, single in enumerate(singles_of(problem)):
             self._single.through_torch(single, {**of_single(operands, index), "a": x}, products[index])
-        return out if in_place else out.copy_(combined(products, fusion.gate, operands.get("residual")))
+        return out if in_place else out.copy_(combined(products, fusion.glu, operands.get("residual")))
 
     def _empty_products(self, problem: Problem, x: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
         return [x.new_empty((1, problem.m, width), dtype=dtype) for width in fusion_of(problem).widths]
@@ -134,7 +134,7 @@ class FusedProduct(Operation):
         norm = RMSNorm(operands["norm"], SEARCHED_EPS) if "norm" in operands else None
         residual = operands.get("residual")
         residual = None if residual is None else residual.view(*singles[0][2][0].shape[:-1], -1)
-        return request(singles, norm, fusion_of(problem).gate, residual)
+        return request(singles, norm, fusion_of(problem).glu, residual)
 
 
 def _may_be_a_batch(problem: Problem) -> bool:
@@ -168,6 +168,6 @@ def _move_into_norm(
 def _store(problem: Problem, products: Sequence[torch.Tensor], operands: Operands, out: torch.Tensor) -> None:
     fusion = fusion_of(problem)
     if len(fusion.results) == 1:
-        products = [combined(products, fusion.gate, operands.get("residual"))]
+        products = [combined(products, fusion.glu, operands.get("residual"))]
     for result, product in zip(results_in(out, (1, problem.m), fusion.results), products, strict=True):
         result.copy_(product)

@@ -61,7 +61,7 @@ class FusedGemvSolver(GemvSolver):
         settings, fusion = super().guess(problem, gpu), fusion_of(problem)
         if settings["kernel"] == "gemv_mma":
             return defaults.for_tensor_cores(problem, gpu)
-        return defaults.for_one_row(problem, gpu) if fusion.norm or fusion.gate else settings
+        return defaults.for_one_row(problem, gpu) if fusion.norm or fusion.glu else settings
 
     def beats_torch(self, problem: Problem) -> bool:
         return True  # torch needs several launches
