@@ -18,7 +18,7 @@ from lt_tuner.errors import InputError, LtTunerError, UnsupportedError, printabl
 
 # transformers makes an object for each of these before any tensor's shape can be compared.
 _LIMITS = {
-    r"(num|n)_(\w+_)?(layers?|blocks)|(\w*coder_)?layers|depths?": 1024,
+    r"(\w*_)?(layers?|blocks|depths?)": 1024,
     r"(num|n|moe_num)_(\w+_)?experts": 2**14,
     "num_labels": 2**20,
 }

@@ -153,7 +153,7 @@ def _add_layers(model: nn.Module, contents: Contents, title: str, device: torch.
             model.set_submodule(name, QuantizedEmbedding(layer, module.padding_idx) if is_table else layer)
 
 
-def _layer_for(module: nn.Module, stored: tuple[StoredWeight, ...], device: torch.device) -> QuantizedModule:
+def _layer_for(module: nn.Module, stored: tuple[StoredWeight, ...], device: torch.device) -> Any:
     if is_experts(module):
         return QuantizedExperts(*(each.load(QuantizedExperts, device) for each in stored))
     return linear_layer(stored[0].load(QuantizedLinear, device))

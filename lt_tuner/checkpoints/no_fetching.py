@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from huggingface_hub import constants
 from huggingface_hub.errors import OfflineModeIsEnabled
-from transformers.utils import is_kernels_available
+from transformers.utils.import_utils import is_kernels_available
 
 from lt_tuner.adapters.huggingface import GET_KERNEL
 from lt_tuner.errors import UnsupportedError, quoted

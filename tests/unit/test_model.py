@@ -341,6 +341,7 @@ def test_a_kernel_named_in_the_config_is_not_fetched(read, capfd):
         ({**SMALL, "architectures": ["Mine"], "auto_map": {"AutoModel": "a.Mine"}}, {}, "needs remote code"),
         ({**SMALL, "hidden_size": "wide"}, {}, "cannot build"),
         ({**SMALL, "num_hidden_layers": 10**9}, {}, "limit of 1,024"),
+        ({**SMALL, "vision_depth": 10**9}, {}, "limit of 1,024"),
         (GPT2, {"tp": 2}, "no tensor-parallel plan"),
         (SMALL, {"tp": 3, "merged": True}, "does not divide model.layers.0.self_attn.q_proj evenly"),
         (SMALL, {"tp": 2, "fused": True}, "goes with neither"),

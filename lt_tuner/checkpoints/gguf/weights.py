@@ -17,6 +17,8 @@ Weight = TypeVar("Weight", bound="_GgmlWeight")
 
 
 class _GgmlWeight(QuantizedWeight):
+    format = ""
+
     def __init__(self, *arguments: object) -> None:
         raise InputError(f"a {type(self).__name__} comes from a method such as its from_blocks")
 

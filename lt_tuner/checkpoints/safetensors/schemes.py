@@ -19,8 +19,8 @@ class Scheme(NamedTuple):
     @property
     def op(self) -> str | None:
         """The operation that multiplies such a layer, or None if lt-tuner lacks the format."""
-        spec = next((each for each in FORMAT_SPECS.values() if each.title == self.name), None)
-        return spec and (spec.op if self.quantize_x else spec.ops[-1])
+        specs = (each for each in FORMAT_SPECS.values() if each.title == self.name)
+        return next((each.op if self.quantize_x else each.ops[-1] for each in specs), None)
 
 
 class Schemes(NamedTuple):
