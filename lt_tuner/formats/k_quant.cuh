@@ -41,6 +41,16 @@ template <class Step, u32 COUNT> struct KQuant {
         return packed;
     }
 
+    template <class Codes, class Own>
+    __device__ static Packed from_stage(Codes codes, Own scales, u32 member) {
+        Packed packed;
+#pragma unroll  // without a loop, ptxas schedules tall blocks differently
+        for (int vector = 0; vector < 1; ++vector) packed.codes[vector] = codes(4 * vector + member);
+        if constexpr (COUNT > 4) packed.rest = reinterpret_cast<decltype(packed.rest)*>(&codes(4))[member];
+        packed.scales = scales();
+        return packed;
+    }
+
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
         for (u32 ahead = threadIdx.x / 32 * STEP; threadIdx.x % 32 == 0 && ahead < length;
              ahead += blockDim.x / 32 * STEP) {

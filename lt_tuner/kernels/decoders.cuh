@@ -16,8 +16,8 @@
 //   codes_after(matrix, vectors), in bytes, to so many vectors further down a step's rows
 //   Scales, of which a row's step has four. Two at a time are copied from scales_at(matrix, row, at, 0 or 2),
 //     and scales_below(matrix, row, count) is the bytes to those of `count` rows further down
-//   from_stage(codes, scales, member) -> Packed, where codes(i) is vector i of the row's step, and `scales`
-//     points at number `member` of its four Scales
+//   from_stage(codes, scales, member) -> Packed, where codes(i) is vector i of the row's step, and scales()
+//     refers to number `member` of its four Scales
 //   prefetch(matrix, first row, rows, at, length), shared out among the block's threads
 // A decoder may specialise GAIN and SCALES_SUMS. If x can have its format too, it has:
 //   pairs_at(x, token, at) -> the four pairs of the eight values at K = at

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from lt_tuner.errors import printable
 from lt_tuner.problems import Problem
+from lt_tuner.store.equivalent_versions import has_same_code
 
 Config = dict[str, JsonValue]
 RivalVerdict = Literal["right", "less_precise", "wrong", "unavailable"]
@@ -152,7 +153,7 @@ class Record(_Model):
     def fits_version(self, version: str) -> bool:
         """Whether the record's config means the same to this version of its solver."""
         if self.promises_bits:
-            return version == self.solver_version
+            return has_same_code(self.solver, self.solver_version, version)
         return revision_of(version) == revision_of(self.solver_version)
 
     def sealed(self, target: Target) -> "Record":

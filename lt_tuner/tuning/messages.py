@@ -8,6 +8,7 @@ from functools import cached_property
 
 from lt_tuner.errors import LtTunerError
 from lt_tuner.problems import Problem
+from lt_tuner.store.equivalent_versions import has_same_code
 from lt_tuner.store.record import TORCH, Config, Record, Rejection, Rival, Target
 
 
@@ -97,7 +98,7 @@ def stale_kernel(record: Record) -> Finding:
 
 def with_advice(finding: Finding, record: Record, version: str) -> Finding:
     """Adds advice to time the record again, if its kernel has been edited since."""
-    if record.solver_version == version or finding.verdict == Verdict.WRONG:
+    if has_same_code(record.solver, record.solver_version, version) or finding.verdict == Verdict.WRONG:
         return finding
     advice = "its kernel has been edited since it was timed: `search --force` times it again"
     return replace(finding, detail="; ".join(filter(None, (finding.detail, advice))))

@@ -34,7 +34,8 @@ template <int EXPONENT_BITS> struct Fp8 {
                 BLOCKWISE && at < k ? grid.bits_at(scales + grid.offset(0, at / STEP)) : 0};
     }
 
-    template <class Codes> __device__ static Packed from_stage(Codes codes, const Scales*, u32 member) {
+    template <class Codes, class Own>
+    __device__ static Packed from_stage(Codes codes, Own, u32 member) {
         Packed packed;
 #pragma unroll
         for (int vector = 0; vector < 2; ++vector) packed.codes[vector] = codes(4 * vector + member);

@@ -46,9 +46,13 @@ struct Nvfp4 {
         return packed;
     }
 
-    template <class Codes>
-    __device__ static Packed from_stage(Codes codes, const Scales* scales, u32 member) {
-        return {{codes(member)}, *scales};
+    template <class Codes, class Own>
+    __device__ static Packed from_stage(Codes codes, Own scales, u32 member) {
+        Packed packed;
+#pragma unroll  // without a loop, ptxas schedules tall blocks differently
+        for (int vector = 0; vector < 1; ++vector) packed.codes[vector] = codes(4 * vector + member);
+        packed.scales = scales();
+        return packed;
     }
 
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {

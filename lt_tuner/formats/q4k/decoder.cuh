@@ -5,11 +5,6 @@
 struct Q4K : KQuant<PackedStep<1>, 4> {
     using KQuant::KQuant;
 
-    template <class Codes>
-    __device__ static Packed from_stage(Codes codes, const Scales* scales, u32 member) {
-        return {{codes(member)}, *scales};
-    }
-
     __device__ static Factors prepared(u32 pair) { return each_twice(IS_BF16 ? from_fp16(pair, 1) : pair); }
 
     // In the fraction of a number whose bit there is worth one, a code needs no conversion. fp16's fraction

@@ -20,11 +20,6 @@ struct SixBitStep {
 struct Q6K : KQuant<SixBitStep, 6> {
     using KQuant::KQuant;
 
-    template <class Codes>
-    __device__ static Packed from_stage(Codes codes, const Scales* scales, u32 member) {
-        return {{codes(member)}, reinterpret_cast<Pack<u32, 2>*>(&codes(4))[member], *scales};
-    }
-
     __device__ static Factors prepared(u32 word) {
         const float d = widen(fp16{(unsigned short)(word >> 16)});
         return each_twice(pair_of<HALF>(d * (signed char)word, d * (signed char)(word >> 8)));

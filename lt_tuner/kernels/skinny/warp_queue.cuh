@@ -138,7 +138,7 @@ template <class Format, class X> struct StageOf {
     __device__ Packed weights(int tile, int half) {
         const u32 lane = threadIdx.x % 32, first = 8 * half * ROW_LANES, row = lane / 4 * ROW_LANES;
         const auto vector = [&](u32 index) -> Vector& { return vector_of_codes(tile, first, row + index); };
-        const Scales* const own = SCALES_SUMS<Format> ? nullptr : &scales[tile][32 * half + lane];
+        const auto own = [&]() -> const Scales& { return scales[tile][32 * half + lane]; };
         return Format::from_stage(vector, own, lane % 4);
     }
 
