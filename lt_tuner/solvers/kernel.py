@@ -64,8 +64,9 @@ class KernelSolver(Solver):
         """Whether the guess is known to be faster than torch."""
         return True
 
+    @abstractmethod
     def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
-        return plan_of(self.kernel(problem, card(device.index), settings), device, settings)
+        """Builds the plan for settings that have been checked."""
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
         gpu = _card_of(device)
@@ -90,16 +91,6 @@ class KernelSolver(Solver):
             ):
                 return {name: config[name] for name in choices}
         raise CacheError(f"the {self.name} solver has no such config for this problem")
-
-
-def plan_of(kernel: Kernel, device: torch.device, settings: Settings) -> Plan:
-    """The plan for a kernel that takes the output and then the operands, and no workspace."""
-    enqueue = kernel.launcher(device)
-
-    def launch(stream: int, workspace: int, *addresses: int) -> None:
-        enqueue(stream, *addresses)
-
-    return Plan.of_launch(launch, device, summary_of(settings))
 
 
 def summary_of(settings: Settings) -> str:
