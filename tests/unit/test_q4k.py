@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from lt_tuner import InputError, Q4KWeight, UnsupportedError
-from lt_tuner.formats import blocks as parts
 from lt_tuner.checkpoints.gguf.file import read_header
+from lt_tuner.formats import blocks as parts
 from lt_tuner.formats.q4k.fit import fit_blocks
 from tests.four_bit_data import q4k_blocks
 

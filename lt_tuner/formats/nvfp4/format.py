@@ -83,7 +83,7 @@ class Nvfp4(WeightFormat):
             places = scale_tiles.places(down[:, None], across, self.shape(codes)[-1] // BLOCK)
             raw = raw.flatten(codes.dim() - 2)[..., places]
         own = codes.view(torch.uint8)[..., rows, columns.start * BLOCK // 2 : columns.stop * BLOCK // 2]
-        values = e2m1.unpack(own).unflatten(-1, (-1, BLOCK)) * raw.view(SCALE_DTYPE).float()[..., None]
+        values = torch.unflatten(e2m1.unpack(own), -1, (-1, BLOCK)) * raw.view(SCALE_DTYPE).float()[..., None]
         return values.flatten(-2).to(dtype).narrow(-1, ks.start % BLOCK, ks.stop - ks.start)
 
     def specs(self, problem: Problem, rows: int) -> tuple[Spec, Spec]:
