@@ -39,6 +39,7 @@ FORMAT_SPECS = {
     for each in (
         FormatSpec("q4k", "Q4_K", "int4", ("q4_k",), block=256, x_dtypes=_FLOATS),
         FormatSpec("q6k", "Q6_K", "int6", ("q6_k",), block=256, x_dtypes=_FLOATS),
+        FormatSpec("q8_0", "Q8_0", "int8", ("q8_0",), block=32, skinny_k=32, x_dtypes=_FLOATS),
         FormatSpec("nvfp4", "NVFP4", "fp4_e2m1", ("nvfp4",), block=16, has_tiles=True),
         FormatSpec(
             "fp8", "FP8", "fp8_e4m3", ("tensor", "row", "128x128"), 1, skinny_k=16, plain_op="w8a16_linear"

@@ -79,12 +79,10 @@ def choices(problem: Problem, gpu: Card) -> Choices:
 
 def guess(problem: Problem, gpu: Card) -> Settings:
     """Returns the config with the least work for the busiest SM, which is mostly one block on each."""
-    offered, steps = choices(problem, gpu), ceil_div(problem.k, STEP)
-    queues, split_cost = (
-        (_eight_bit_queues, _8_BIT_SPLIT_COST)
-        if format_of(problem).bits == 8
-        else (_four_bit_queues, _SPLIT_COST)
-    )
+    offered, steps, weights = choices(problem, gpu), ceil_div(problem.k, STEP), format_of(problem)
+    queues, split_cost = _four_bit_queues, _SPLIT_COST
+    if weights.bits == 8:
+        queues, split_cost = _fp8_queues if weights.scales_sums else _int8_queues, _8_BIT_SPLIT_COST
     ranked = []
     for rows, split in product(_ROWS, map(int, offered["split"])):
         blocks, own_steps = problem.batch * row_blocks(problem, rows) * split, ceil_div(steps, split)
@@ -110,7 +108,15 @@ def _four_bit_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int)
     return [_Queue(warps, unroll, late=steps > 2 * warps * unroll, prefetch=8 if small else 0)]
 
 
-def _eight_bit_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> list[_Queue]:
+def _int8_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> list[_Queue]:
+    """Takes more warps than FP8 does, since decoding takes longer. Fitted to 24 problems on an H200."""
+    short_rows, shared_sm_warps = (48, 8) if problem.m <= 8 else (32, 4)
+    most = shared_sm_warps if blocks_an_sm > 1 else 12 if rows <= short_rows else 8
+    fitting = (warps for warps in reversed(_WARPS) if warps <= min(most, max(1, steps // 2)))
+    return [_Queue(warps, 1, late=steps > 2 * warps, prefetch=4) for warps in fitting]
+
+
+def _fp8_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> list[_Queue]:
     """Ranks queues by having enough warps to hide the decoding, and then by their bytes in flight."""
 
     def misfit(queue: _Queue) -> tuple[bool, float]:

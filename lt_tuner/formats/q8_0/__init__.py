@@ -1,0 +1,1 @@
+"""GGML's Q8_0 weights."""
