@@ -4,7 +4,7 @@ Its layers are nn.Linear with another `forward`, and a hook decompresses them al
 """
 
 from collections.abc import Iterable
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +32,10 @@ def route(modules: Iterable[Any]) -> None:
         if all(map(_can_be_routed, layers)):  # all or none, since the hook that decompresses them must go
             vars(model)[_HOOK] = model._forward_pre_hooks.pop(model.ct_decompress_hook.id)
             for layer in layers:
-                vars(layer).update({_FORWARD: layer.forward, "forward": MethodType(forward, layer)})
+                # A bound method is pickled by its name, and would reopen as nn.Linear's, which has no scales.
+                bound: Any = partial(forward, layer)
+                bound.__func__ = forward  # which that package reads when it offloads a layer
+                vars(layer).update({_FORWARD: layer.forward, "forward": bound})
                 layer._lt_tuner_quantize_x = _rounds_to_fp8(layer.quantization_scheme.input_activations)
 
 

@@ -1,5 +1,7 @@
 """`load` and `accelerate` on checkpoints that the compressed-tensors package writes itself."""
 
+import copy
+
 import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
@@ -89,3 +91,20 @@ def test_accelerate_rounds_activations_only_if_the_scheme_does(tmp_path, changes
     dispatcher.stats(reset=True)
     assert_near(model(IDS).logits, expected, 2**-6)
     assert {each.split()[0] for each in dispatcher.stats()["problems"]} == {op, "matmul"}
+
+
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "NVFP4"])
+@torch.no_grad()
+def test_an_accelerated_layer_keeps_its_scales_when_saved_copied_or_compiled(tmp_path, scheme):
+    write(tmp_path, scheme)
+    layer = lt_tuner.accelerate(AutoModelForCausalLM.from_pretrained(tmp_path)).model.layers[0].mlp.up_proj
+    x = torch.linspace(-1, 1, layer.in_features).bfloat16()[None]
+    expected = layer(x)
+    assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x), expected)
+    torch.save(layer, tmp_path / "layer.pt")
+    copies = torch.load(tmp_path / "layer.pt", weights_only=False), copy.deepcopy(layer)
+    layer.weight_scale.zero_()
+    for each in copies:
+        with torch.autocast("cpu"):  # under which nn.Linear would take FP8 codes for weights
+            assert torch.equal(each(x), expected)
+        assert torch.equal(each(x), expected)
