@@ -9,9 +9,9 @@ from lt_tuner.formats.table import FORMATS, format_of
 from lt_tuner.ops import OPERATIONS
 from tests.helpers import problem
 
-HOPPER = Card("Hopper", (9, 0), 132, 50 * 2**20, 80 * 2**30, 227 * 2**10)
-AMPERE = Card("Ampere", (8, 0), 108, 40 * 2**20, 40 * 2**30, 163 * 2**10)
-BLACKWELL = Card("Blackwell", (10, 0), 148, 126 * 2**20, 180 * 2**30, 227 * 2**10)
+HOPPER = Card("Hopper", (9, 0), 132, 50 * 2**20, 227 * 2**10)
+AMPERE = Card("Ampere", (8, 0), 108, 40 * 2**20, 163 * 2**10)
+BLACKWELL = Card("Blackwell", (10, 0), 148, 126 * 2**20, 227 * 2**10)
 
 
 def scan(shape, dtype, out_dtype=None):

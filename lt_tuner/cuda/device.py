@@ -15,7 +15,6 @@ class Card:
     capability: tuple[int, int]
     sm_count: int
     l2_bytes: int
-    memory_bytes: int
     shared_bytes: int  # the most shared memory that one block may have
 
 
@@ -27,7 +26,6 @@ def card(index: int) -> Card:
         (found.major, found.minor),
         found.multi_processor_count,
         found.L2_cache_size,
-        found.total_memory,
         getattr(found, "shared_memory_per_block_optin", 0),  # ROCm's torch lacks it
     )
 

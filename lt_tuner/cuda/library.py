@@ -16,18 +16,11 @@ OVERRIDE_VARIABLE = "LT_TUNER_CUBLASLT"
 _WHEEL_FOLDERS = {13: "cu13", 12: "cublas"}
 
 
-def wheel_file(relative: str) -> Path | None:
-    """A file that one of NVIDIA's wheels installed under `nvidia/`."""
-    candidates = (Path(entry) / "nvidia" / relative for entry in sys.path)
-    return next((path for path in candidates if path.is_file()), None)
-
-
 def wheel_library(major: int) -> Path | None:
-    return wheel_file(f"{_WHEEL_FOLDERS[major]}/lib/libcublasLt.so.{major}")
-
-
-def torch_cuda_major() -> int | None:
-    return int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
+    """The library that one of NVIDIA's wheels installed."""
+    relative = f"nvidia/{_WHEEL_FOLDERS[major]}/lib/libcublasLt.so.{major}"
+    candidates = (Path(entry) / relative for entry in sys.path)
+    return next((path for path in candidates if path.is_file()), None)
 
 
 @cache
@@ -40,7 +33,7 @@ def cublaslt() -> CublasLt:
 
 @cache
 def torchs_cublaslt() -> CublasLt:
-    major = torch_cuda_major()
+    major = int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
     if major is not None:
         # Importing torch maps every installed major version, so ask for its own by name.
         with suppress(OSError):

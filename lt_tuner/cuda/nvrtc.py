@@ -144,7 +144,7 @@ def _from_disk_or_compiler(variant: Variant, arch: str) -> bytes:
     return binary
 
 
-def compile_source(variant: Variant, arch: str, *options: str) -> tuple[bytes, str]:
+def compile_source(variant: Variant, arch: str) -> tuple[bytes, str]:
     """Returns the machine code and the compiler's log."""
     headers = {name.encode(): text.encode() for path in variant.paths for name, text in sources(path).items()}
     name = variant.path.name.encode()
@@ -153,7 +153,7 @@ def compile_source(variant: Variant, arch: str, *options: str) -> tuple[bytes, s
         f'-D{macro}="{value}"' if value in source_files() else f"-D{macro}={value}"
         for macro, value in variant.defines
     )
-    flags = [flag.encode() for flag in ("-std=c++17", f"-arch={arch}", *macros, *options)]
+    flags = [flag.encode() for flag in ("-std=c++17", f"-arch={arch}", *macros)]
     program = _call("nvrtcCreateProgram", source, name, len(headers), list(headers.values()), list(headers))
     try:
         (status,) = _api().nvrtcCompileProgram(program, len(flags), flags)

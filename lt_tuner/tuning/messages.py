@@ -132,11 +132,6 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Ready:
-    target: Target
-
-
-@dataclass(frozen=True)
 class Running:
     """Blames any fault, or a silence of `limit_s`, on this candidate until the next message."""
 
@@ -166,5 +161,5 @@ class Failed:
 
 Request = Job | FreshnessQuery | CheckRequest | Audit
 Answer = Done | Finding | Rival | Failed
-Message = Ready | Running | Trial | Faulted | Answer
+Message = Target | Running | Trial | Faulted | Answer  # a worker sends its Target once it is ready
 Send = Callable[[Message], None]

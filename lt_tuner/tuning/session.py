@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -33,7 +34,7 @@ class Outcome:
         return self.records[-1] if self.records else None
 
 
-class Session:
+class Session(AbstractContextManager["Session"]):
     def __init__(self, cache: Path, device: int = 0, kind: str = GPU) -> None:
         self._cache, self._supervisor = cache, Supervisor(device, kind=kind)
         self.target = self._supervisor.target
@@ -42,9 +43,6 @@ class Session:
         self._calls = CallCounts()
         self._earlier = Catalog([], self.target, self._warn_once)
         self.older = OldCache((), self.target)
-
-    def __enter__(self) -> "Session":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._supervisor.close()

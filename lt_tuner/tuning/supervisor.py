@@ -6,11 +6,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from multiprocessing.connection import Pipe
 from typing import NamedTuple
 
 from lt_tuner.errors import NoGpuError, SearchError
-from lt_tuner.store.record import Reason, Rejection
+from lt_tuner.store.record import Reason, Rejection, Target
 from lt_tuner.tuning.messages import (
     Answer,
     Candidate,
@@ -19,7 +20,6 @@ from lt_tuner.tuning.messages import (
     Faulted,
     Job,
     Message,
-    Ready,
     Request,
     Running,
     Trial,
@@ -32,7 +32,7 @@ _MOST_LOSSES = 20
 
 Watch = Callable[[Job], None]
 
-GPU = "lt_tuner.tuning.worker.device:Gpu"
+GPU = "lt_tuner.tuning.worker.device:Device"
 # The parent's path alone: a `random.py` in the working directory must not shadow anything.
 _BOOT = """
 import os, sys
@@ -74,8 +74,8 @@ class Worker:
             if isinstance(error, WorkerLostError):
                 raise NoGpuError(f"the worker process did not start: {error.rejection.detail}") from None
             raise
-        assert isinstance(greeting, Ready)
-        self.target = greeting.target
+        assert isinstance(greeting, Target)
+        self.target = greeting
 
     def send(self, request: Request) -> None:
         try:
@@ -113,14 +113,11 @@ class Fault(NamedTuple):
     rejection: Rejection
 
 
-class Supervisor:
+class Supervisor(AbstractContextManager["Supervisor"]):
     def __init__(self, device: int = 0, kind: str = GPU) -> None:
         self._kind, self._device = kind, device
         self._worker: Worker | None = Worker(kind, device)
         self.target = self._worker.target
-
-    def __enter__(self) -> "Supervisor":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -5,7 +5,7 @@ import torch
 from lt_tuner.ops.matmul.op import Matmul
 from lt_tuner.solvers.base import ListedSpace, Plan, Solver
 from lt_tuner.solvers.cublaslt.solver import CublasLtSolver
-from lt_tuner.tuning.worker.device import Gpu
+from lt_tuner.tuning.worker.device import Device
 
 KIND = f"{__name__}:FaultyDevice"
 
@@ -26,7 +26,7 @@ class FaultySolver(Solver):
         return Plan(run, config["does"])
 
 
-class FaultyDevice(Gpu):
+class FaultyDevice(Device):
     def __init__(self, index):
         super().__init__(index)
         self.operations = {"matmul": Matmul([FaultySolver(), CublasLtSolver()])}

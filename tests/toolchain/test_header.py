@@ -4,13 +4,15 @@ import ctypes
 import re
 import shutil
 import subprocess
+import sys
 from enum import IntEnum
+from pathlib import Path
 
 import pytest
 
 from lt_tuner.cuda import cublaslt_abi as abi
 from lt_tuner.cuda import cublaslt_shapes
-from lt_tuner.cuda.library import wheel_file, wheel_library
+from lt_tuner.cuda.library import wheel_library
 
 PREFIXES = {
     abi.Status: "CUBLAS_STATUS_",
@@ -37,6 +39,10 @@ STAND_INS = {
     "cuda_fp16.h": "",
     "cuda_bf16.h": "",
 }
+
+
+def wheel_file(relative):
+    return next(filter(Path.is_file, (Path(entry) / "nvidia" / relative for entry in sys.path)), None)
 
 
 def members(group):

@@ -6,13 +6,7 @@ import pytest
 import torch
 
 from lt_tuner import NoGpuError
-from lt_tuner.cuda.library import (
-    OVERRIDE_VARIABLE,
-    cublaslt,
-    torch_cuda_major,
-    torchs_cublaslt,
-    wheel_library,
-)
+from lt_tuner.cuda.library import OVERRIDE_VARIABLE, cublaslt, torchs_cublaslt, wheel_library
 from tests.helpers import python
 
 
@@ -28,7 +22,7 @@ def choose(monkeypatch):
 
 
 def test_torchs_own_is_chosen_whichever_else_is_loaded(library):
-    own = torch_cuda_major()
+    own = int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
     if own is None or wheel_library(own) is None:
         pytest.skip("this torch takes no cuBLASLt from a wheel")
     script = """

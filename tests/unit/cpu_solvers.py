@@ -24,8 +24,6 @@ from lt_tuner.ops.product import activate
 from lt_tuner.ops.scaled_matmul.op import ScaledMatmul
 from lt_tuner.solvers.base import ListedSpace, Plan, Solver
 from lt_tuner.store.record import Target
-from lt_tuner.tuning.worker.device import Device
-from lt_tuner.tuning.worker.probe import DeviceProbe
 
 VARIABLE = "CPU_SOLVERS"
 KIND = f"{__name__}:CpuDevice"
@@ -226,7 +224,21 @@ class CostTimer:
         return 10.0
 
 
-class CpuProbe(DeviceProbe):
+class CpuProbe:
+    compute_capability = None
+
+    def rest(self):
+        pass
+
+    def pause(self, seconds):
+        pass
+
+    def read_gb_s(self):
+        return None
+
+    def tflop_s(self, dtype):
+        return None
+
     def clock_mhz(self):
         return settings().get("clock", 1000)
 
@@ -241,7 +253,9 @@ class CpuFused(FusedProduct):
         return TORCH_US
 
 
-class CpuDevice(Device):
+class CpuDevice:
+    cache_bytes = 0
+
     def __init__(self, index=0):
         self.torch_device = torch.device("cpu")
         self.target = TARGET.model_copy(update=settings().get("target", {}))
@@ -252,6 +266,12 @@ class CpuDevice(Device):
             "scaled_matmul": ScaledMatmul(()),
             "fused_linear": CpuFused(),
         }
+
+    def finish(self):
+        pass
+
+    def peak_bytes(self):
+        return 0
 
     def reclaim(self):
         return 2**30

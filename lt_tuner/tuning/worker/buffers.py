@@ -32,8 +32,8 @@ def planned_bytes(operation: Operation, problem: Problem, cache_bytes: int) -> i
     return operands + output.nbytes + 4 * output.span + _GUARDS * GUARD_BYTES
 
 
-def check_fits(needed: int, available: int | None) -> None:
-    if available is not None and needed > available:
+def check_fits(needed: int, available: int) -> None:
+    if needed > available:
         raise UnsupportedError(
             f"too large for the card: it needs {needed / 2**30:,.1f} GiB, "
             f"and {available / 2**30:,.1f} GiB are free"

@@ -9,9 +9,8 @@ from lt_tuner.errors import first_line
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.base import Operation
 from lt_tuner.solvers.base import target_of
-from lt_tuner.store.record import Target
-from lt_tuner.tuning.worker.probe import DeviceProbe, GpuProbe
-from lt_tuner.tuning.worker.timing import GpuTimer, Timer
+from lt_tuner.tuning.worker.probe import DeviceProbe
+from lt_tuner.tuning.worker.timing import Timer
 
 
 class DeviceLostError(Exception):
@@ -19,28 +18,8 @@ class DeviceLostError(Exception):
 
 
 class Device:
-    """A device whose work is done when its call returns, and whose memory is not watched."""
-
-    torch_device: torch.device
-    target: Target
-    timer: Timer
-    probe = DeviceProbe()
     operations: Mapping[str, Operation] = OPERATIONS
-    cache_bytes = 0
 
-    def finish(self) -> None:
-        """Waits for all work. Raises DeviceLostError if any of it faulted."""
-
-    def reclaim(self) -> int | None:
-        """Frees what the last problem left, and returns the bytes available."""
-        return None
-
-    def peak_bytes(self) -> int:
-        """The most memory allocated since `reclaim`, beyond what torch itself keeps."""
-        return 0
-
-
-class Gpu(Device):
     def __init__(self, index: int) -> None:
         self.torch_device = require_gpu(index)
         torch.cuda.set_device(self.torch_device)
@@ -51,25 +30,28 @@ class Gpu(Device):
         # Graphs cannot be captured on the default stream.
         self._stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
-        self.timer = GpuTimer()
+        self.timer = Timer()
         # Loading the libraries takes seconds, which no candidate should be blamed for.
         for dtype in (torch.float64, torch.float16):
             square = torch.zeros(64, 64, dtype=dtype, device=self.torch_device).normal_()
             torch.addmm(square[0], square, square)
-        self.probe = GpuProbe(self.torch_device, self.timer)
+        self.probe = DeviceProbe(self.torch_device, self.timer)
         self._kept_bytes = 0
 
     def finish(self) -> None:
+        """Waits for all work. Raises DeviceLostError if any of it faulted."""
         try:
             self._stream.synchronize()
         except RuntimeError as error:
             raise DeviceLostError(first_line(error)) from None
 
     def reclaim(self) -> int:
+        """Frees what the last problem left, and returns the bytes available."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         self._kept_bytes = torch.cuda.memory_allocated()
         return torch.cuda.mem_get_info()[0]
 
     def peak_bytes(self) -> int:
+        """The most memory allocated since `reclaim`, beyond what torch itself keeps."""
         return torch.cuda.max_memory_allocated() - self._kept_bytes

@@ -15,7 +15,6 @@ from lt_tuner.tuning.messages import (
     Failed,
     Faulted,
     FreshnessQuery,
-    Ready,
     Request,
     Send,
 )
@@ -35,7 +34,7 @@ def main(descriptor: str, device_class: str, index: str) -> None:
     except RuntimeError as error:
         connection.send(Failed(NoGpuError(f"GPU {index} cannot be used: {first_line(error)}")))
         return
-    connection.send(Ready(device.target))
+    connection.send(device.target)
     with torch.no_grad():
         while True:
             connection.send(answer(connection.recv(), device, connection.send))

@@ -27,28 +27,6 @@ _SAMPLES = 3
 
 
 class DeviceProbe:
-    """The probe of a device whose speed never changes, and whose limits are unknown."""
-
-    compute_capability: str | None = None
-
-    def clock_mhz(self) -> float:
-        return 1.0
-
-    def rest(self) -> None:
-        """Waits until the clock has recovered from earlier work."""
-
-    def pause(self, seconds: float) -> None:
-        """Leaves the device idle for so many seconds."""
-
-    def read_gb_s(self) -> float | None:
-        """The device's read bandwidth. Like `tflop_s`, it is measured once, in memory of its own."""
-        return None
-
-    def tflop_s(self, dtype: str | None) -> float | None:
-        return None
-
-
-class GpuProbe(DeviceProbe):
     def __init__(self, device: torch.device, timer: Timer) -> None:
         self._device, self._timer = device, timer
         self.compute_capability = ".".join(map(str, card(device.index).capability))
@@ -70,6 +48,7 @@ class GpuProbe(DeviceProbe):
         return mhz
 
     def rest(self) -> None:
+        """Waits until the clock has recovered from earlier work."""
         deadline = time.monotonic() + _LONGEST_REST_S
         while (mhz := self.clock_mhz()) < _RESTED * self._full_mhz:
             if time.monotonic() > deadline:
@@ -80,6 +59,7 @@ class GpuProbe(DeviceProbe):
         time.sleep(seconds)
 
     def read_gb_s(self) -> float | None:
+        """The device's read bandwidth. Like `tflop_s`, it is measured once, in memory of its own."""
         return self._limit("read")
 
     def tflop_s(self, dtype: str | None) -> float | None:

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from statistics import median
-from typing import NamedTuple
 
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.store.record import TORCH, IntervalEvidence, Reason, Record, Rejection
-from lt_tuner.tuning.messages import TORCH_CANDIDATE, Candidate, Job
+from lt_tuner.tuning.messages import TORCH_CANDIDATE, Candidate
 from lt_tuner.tuning.worker import race, summary
 from lt_tuner.tuning.worker.evaluate import Case, Evaluator
 
@@ -20,19 +19,6 @@ _GAIN_WORTH_AN_INTERVAL = 1.03
 _LEADERS = 2
 _ROUNDS = 5
 _MOST_TIMED = 128
-
-
-class _Decision(NamedTuple):
-    key: str | None
-    torch_verdict: str
-
-
-def tune_range(
-    evaluator: Evaluator, job: Job, searched: Record, leaders: Sequence[Candidate], cost: float | None
-) -> list[Record]:
-    """One record for each interval, made from the last M's. An M at which no candidate is right has none."""
-    challengers = [*leaders[:_LEADERS], *_untuned_picks(evaluator, job.problem)]
-    return _RangeSearch(evaluator, job.problem, challengers).records(searched, cost)
 
 
 def _untuned_picks(evaluator: Evaluator, problem: Problem) -> Iterator[Candidate]:
@@ -49,9 +35,10 @@ def _untuned_picks(evaluator: Evaluator, problem: Problem) -> Iterator[Candidate
                     yield from (Candidate(name, pick) for pick in picks[:1])
 
 
-class _RangeSearch:
-    def __init__(self, evaluator: Evaluator, problem: Problem, challengers: Sequence[Candidate]) -> None:
+class RangeSearch:
+    def __init__(self, evaluator: Evaluator, problem: Problem, leaders: Sequence[Candidate]) -> None:
         self._evaluator, self._problem = evaluator, problem
+        challengers = [*leaders[:_LEADERS], *_untuned_picks(evaluator, problem)]
         self._candidates = {each.key: each for each in (TORCH_CANDIDATE, *challengers)}
         self._rejections: dict[tuple[str, int], Rejection] = {}
         self._inexact: set[tuple[str, int]] = set()
@@ -60,6 +47,7 @@ class _RangeSearch:
         self._times: dict[int, dict[str, float]] = {}
 
     def records(self, searched: Record, invariance_cost: float | None) -> list[Record]:
+        """One record for each interval, made from the last M's. An M with no right candidate has none."""
         self._verify()
         for m in self._timed:
             runners = [each for key, each in self._candidates.items() if (key, m) not in self._inexact]
@@ -68,11 +56,11 @@ class _RangeSearch:
         decisions, holder = {}, None
         for m in reversed(self._problem.rows):
             holder = self._choose(m, holder)
-            decisions[m] = _Decision(holder, summary.verdict(self._rejections.get((TORCH_CANDIDATE.key, m))))
+            decisions[m] = holder, summary.verdict(self._rejections.get((TORCH_CANDIDATE.key, m)))
         return [
-            self._record(searched, self._candidates[decision.key], list(rows), invariance_cost)
-            for decision, rows in groupby(self._problem.rows, decisions.__getitem__)
-            if decision.key
+            self._record(searched, self._candidates[key], list(rows), invariance_cost)
+            for (key, _), rows in groupby(self._problem.rows, decisions.__getitem__)
+            if key
         ]
 
     def _verify(self) -> None:

@@ -22,7 +22,7 @@ from lt_tuner.tuning.worker.calibration import calibrated, has_drifted
 from lt_tuner.tuning.worker.device import Device
 from lt_tuner.tuning.worker.evaluate import Evaluator
 from lt_tuner.tuning.worker.explore import Explorer
-from lt_tuner.tuning.worker.ranges import tune_range
+from lt_tuner.tuning.worker.ranges import RangeSearch
 
 # The gain that a challenger must be sure of, to replace torch and to replace a stored winner.
 GAIN_OVER_TORCH = 1.01
@@ -113,7 +113,8 @@ class _Search:
             anchor = anchor or Anchor(winner, job.problem.m)
             self._evaluator.require(anchor)
             cost = summary.rounded(max(race.gain(times[winner.key], each) for each in times.values()))
-        return Done(self._finished(tune_range(self._evaluator, job, record, leaders, cost)), "tuned", anchor)
+        records = RangeSearch(self._evaluator, job.problem, leaders).records(record, cost)
+        return Done(self._finished(records), "tuned", anchor)
 
     def _finished(self, records: list[Record]) -> tuple[Record, ...]:
         """The records with their calibrations, and with the search's time and memory."""

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Protocol
 
 import torch
 
@@ -17,23 +16,9 @@ _GRAPH_LAUNCH_US = 150
 _LEAST_SHARE = 0.05  # of a sample that is the launch's, whatever noise says
 
 
-class Timer(Protocol):
+class Timer:
     """Measures launches, in microseconds for each."""
 
-    def screen(self, launch: Launch, count: int) -> float:
-        """One cheap sample of `count` launches."""
-
-    def sampler(self, launch: Launch, count: int) -> Sampler:
-        """A sampler of `count` launches, which costs more to make than `screen` and is more precise."""
-
-    def sampler_after_kernel(self, launch: Launch, count: int) -> Sampler:
-        """A sampler of what a launch adds after an ordinary kernel. Back to back, PDL launches overlap."""
-
-    def host_us(self, launch: Launch, count: int) -> float:
-        """One sample of the host's time, over `count` launches."""
-
-
-class GpuTimer:
     def __init__(self) -> None:
         self._stream = torch.cuda.current_stream()
         self._start = torch.cuda.Event(enable_timing=True)
@@ -43,6 +28,8 @@ class GpuTimer:
         self._ordinary_sampler = cache(partial(self.sampler, self._ordinary_kernel))
 
     def screen(self, launch: Launch, count: int) -> float:
+        """One cheap sample of `count` launches."""
+
         def launch_all() -> None:
             for _ in range(count):
                 launch()
@@ -50,6 +37,7 @@ class GpuTimer:
         return self._behind_spin(launch_all, 60 + 25 * count) / count
 
     def sampler(self, launch: Launch, count: int) -> Sampler:
+        """A sampler of `count` launches, which costs more to make than `screen` and is more precise."""
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator each time.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
@@ -66,6 +54,7 @@ class GpuTimer:
         return sample
 
     def sampler_after_kernel(self, launch: Launch, count: int) -> Sampler:
+        """A sampler of what a launch adds after an ordinary kernel. Back to back, PDL launches overlap."""
         both = self.sampler(lambda: (self._ordinary_kernel(), launch()), count)
         alone = self._ordinary_sampler(count)
 
