@@ -1,17 +1,13 @@
 """Products whose weights are decoded in registers, on 16-bit tensor cores."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 
-from lt_tuner.cuda import nvrtc
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.formats.base import WeightFormat
 from lt_tuner.formats.table import FORMATS, format_of, is_quantized
 from lt_tuner.kernels.arguments import Arguments, decoder_header
 from lt_tuner.kernels.skinny import quantized as skinny
@@ -27,12 +23,6 @@ from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
 _MOST_TOKENS_TO_COMPETE = 256
 
 
-def version_with_decoders(solver: KernelSolver, formats: Iterable[WeightFormat]) -> str:
-    """Returns the solver's version, whose hash covers these formats' decoders and no others."""
-    names = (*(f"{name}.cu" for name in solver.files), *map(decoder_header, formats))
-    return f"{solver.revision}-{nvrtc.fingerprint(*(nvrtc.source_files()[name] for name in names))}"
-
-
 class DecodingSolver(KernelSolver):
     """Serves the formats that name it as their `solver`. `rival` is one on FP8 tensor cores, if allowed."""
 
@@ -40,10 +30,7 @@ class DecodingSolver(KernelSolver):
 
     def __init__(self, name: str, rival: Solver | None = None) -> None:
         self.name, self._rival = name, rival
-
-    @cached_property
-    def version(self) -> str:
-        return version_with_decoders(self, (each for each in FORMATS.values() if each.solver == self.name))
+        self.headers = tuple(decoder_header(each) for each in FORMATS.values() if each.solver == name)
 
     def takes(self, problem: Problem) -> bool:
         layouts = ("nt", canonical_layout("nt", problem.m, problem.n, problem.k))

@@ -30,14 +30,15 @@ _COMPILED_AHEAD = 8
 
 class KernelSolver(Solver):
     files: tuple[str, ...]
+    headers: tuple[str, ...] = ()  # that macros name, such as the decoders of its formats
 
     # Raise it when a stored config would no longer be right, or would mean another launch.
     revision = 1
 
     @cached_property
     def version(self) -> str:
-        paths = (nvrtc.source_files()[f"{name}.cu"] for name in self.files)
-        return f"{self.revision}-{nvrtc.fingerprint(*paths)}"
+        names = (*(f"{name}.cu" for name in self.files), *self.headers)
+        return f"{self.revision}-{nvrtc.fingerprint(*(nvrtc.source_files()[name] for name in names))}"
 
     @abstractmethod
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:

@@ -10,7 +10,7 @@ from lt_tuner.cuda.device import card
 from lt_tuner.formats.table import format_of
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.quantized.cublaslt import plan_with_alpha
-from lt_tuner.solvers.cublaslt.solver import product_of
+from lt_tuner.solvers.cublaslt.product import Product
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
 from tests.four_bit_data import LINEARS, OPS, batch_last, case_of, nvfp4_matrix, q4k_blocks, q6k_blocks
 from tests.gpu.pinning import GPU, needs_hopper, pin
@@ -253,7 +253,7 @@ def test_a_search_makes_the_next_call_a_hit(tune, dispatcher, op):
 def test_cublaslt_takes_an_alpha_from_the_host_or_the_device(alpha):
     """The launch that its NVFP4 product uses, on the nearest product that Hopper has."""
     tuned = problem("64x128x256", dtype="fp8", out_dtype="fp16")
-    config = AlgorithmSpace(tuned, product_of(tuned, GPU, device_scalars=True), card(0)).first_picks()[0]
+    config = AlgorithmSpace(Product(tuned, GPU, device_scalars=True)).first_picks()[0]
     plan = plan_with_alpha(tuned, config, GPU, alpha)
     a, b = (integers(rows, 256, dtype=torch.float8_e4m3fn, device=GPU) for rows in (64, 128))
     scalars = [torch.tensor(value, device=GPU) for value in (1.0, 1.0, 0.25)[: 2 if alpha else 3]]

@@ -89,8 +89,8 @@ def gpu(library, monkeypatch):
 
     stand_in = watched(library, matmul)
     stand_in.capability = lambda algo, need: 16
-    for module in (solver, many_rows):
-        monkeypatch.setattr(module, "cublaslt", lambda: gpu)
+    monkeypatch.setattr(many_rows, "cublaslt", lambda: gpu)
+    for module in (product, many_rows):
         monkeypatch.setattr(module, "card", lambda index: gpu.card)
     monkeypatch.setattr(product, "cublaslt", lambda: stand_in)
     monkeypatch.setattr(product, "_handle", lambda index: SimpleNamespace(address=1))

@@ -8,7 +8,7 @@ import torch
 
 from lt_tuner.cuda import cublaslt_shapes, nvrtc
 from lt_tuner.cuda.aside import aside
-from lt_tuner.cuda.device import Card, card
+from lt_tuner.cuda.device import Card
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.kernels.fp8_cublaslt import fp8_operands
 from lt_tuner.kernels.fp8_cublaslt.fp8_operands import library_problem
@@ -18,7 +18,8 @@ from lt_tuner.problems.problem import ceil_div, itemsize
 from lt_tuner.problems.scale_modes import TILED
 from lt_tuner.solvers.base import Bindings, Plan, Space
 from lt_tuner.solvers.cublaslt.algorithm import Fields, first_safe, to_config
-from lt_tuner.solvers.cublaslt.solver import CublasLtSolver, product_of
+from lt_tuner.solvers.cublaslt.product import Product
+from lt_tuner.solvers.cublaslt.solver import CublasLtSolver
 from lt_tuner.store.record import Config
 
 _MOST_SKINNY_TOKENS = 32
@@ -51,7 +52,7 @@ class Fp8CublasLtSolver(CublasLtSolver):
 
     def without_clusters(self, problem: Problem, config: Config, device: torch.device) -> Config | None:
         fields = _without_cluster_or_split(Fields.of_config(config))
-        algo = product_of(library_problem(problem), device).checked(fields)
+        algo = Product(library_problem(problem), device).checked(fields)
         return to_config(algo, fields) if algo and fields != Fields.of_config(config) else None
 
 
@@ -64,9 +65,9 @@ class QuantisingSolver(Fp8CublasLtSolver):
 
 
 def _untuned_pick(problem: Problem, device: torch.device) -> Config | None:
-    product = product_of(problem, device)
+    product = Product(problem, device)
     picks = product.heuristic()
-    for fields in _in_one_wave(problem, card(device.index), picks[0][1]) if picks else ():
+    for fields in _in_one_wave(problem, product.card, picks[0][1]) if picks else ():
         if algo := product.checked(fields):
             return to_config(algo, fields)
     return first_safe(picks, problem.k)

@@ -1,13 +1,12 @@
 """Runs a mixture of experts on the skinny kernels or on the grouped GEMM."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
-from lt_tuner.kernels.decoding_solver import version_with_decoders
+from lt_tuner.kernels.arguments import decoder_header
 from lt_tuner.kernels.grouped.launch import QUANTIZED_FORMAT
 from lt_tuner.ops.experts import few_tokens, many_tokens
 from lt_tuner.problems import Problem
@@ -23,10 +22,7 @@ _SORTING_BYTES = {1: 56e6, 2: 32e6}
 class ExpertsSolver(KernelSolver):
     name = "experts"
     files = (*few_tokens.FILES, *many_tokens.FILES)
-
-    @cached_property
-    def version(self) -> str:
-        return version_with_decoders(self, [QUANTIZED_FORMAT])
+    headers = (decoder_header(QUANTIZED_FORMAT),)
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         few = [few_tokens.choices(problem, gpu)] if few_tokens.takes(problem) else []

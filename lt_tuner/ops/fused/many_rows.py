@@ -23,7 +23,7 @@ from lt_tuner.solvers.base import Launch, Plan, Solver, Space
 from lt_tuner.solvers.cublaslt.algorithm import first_safe
 from lt_tuner.solvers.cublaslt.descriptors import Strides
 from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT, Product
-from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of, product_of
+from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
 from lt_tuner.solvers.parts import PartsSpace, parts_in
 from lt_tuner.store.record import Config
@@ -52,7 +52,7 @@ class ManyRowsSolver(Solver):
         for way in _ways(problem, device):
             with suppress(UnsupportedError):
                 sizes = _sizes(_parts(problem, way))
-                inner = [AlgorithmSpace(each, _product(each, device), card(device.index)) for each in sizes]
+                inner = [AlgorithmSpace(_product(each, device)) for each in sizes]
                 spaces.append(({"way": way}, inner))
         if not spaces:
             raise UnsupportedError("cuBLASLt has no algorithm for one of the products")
@@ -122,16 +122,16 @@ def _parse_config(
 
 def _product(problem: Problem, device: torch.device, distance: int | None = None) -> Product:
     """A batch shares x, and its weights lie `distance` elements apart."""
-    return product_of(problem, device, strides=Strides.dense(problem)._replace(a_batch=0, b_batch=distance))
+    return Product(problem, device, strides=Strides.dense(problem)._replace(a_batch=0, b_batch=distance))
 
 
 def _one_call(problem: Problem, config: Config, device: torch.device, distance: int | None = None) -> Plan:
-    return plan_of(_product(problem, device, distance), config, device)
+    return plan_of(_product(problem, device, distance), config)
 
 
 def _with_residual(problem: Problem, config: Config, device: torch.device) -> Plan:
     one = byref(c_float(1))
-    plan = plan_of(_product(problem, device), config, device, scalars=(one, one))
+    plan = plan_of(_product(problem, device), config, scalars=(one, one))
     multiply: Any = plan.launch
 
     def launch(*addresses: int) -> None:

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 
 from lt_tuner.cuda import driver
-from lt_tuner.cuda.device import card
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Bindings, Launch, Plan, Solver, Space
-from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of, product_of
+from lt_tuner.solvers.cublaslt.product import Product
+from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
 from lt_tuner.store.record import Config
 
@@ -26,11 +26,10 @@ class CublasLtNvfp4Solver(Solver):
         return problem.scale_layout == "tiled"
 
     def space(self, problem: Problem, device: torch.device) -> Space:
-        single = _single(problem)
-        return AlgorithmSpace(single, product_of(single, device, device_scalars=True), card(device.index))
+        return AlgorithmSpace(Product(_single(problem), device, device_scalars=True))
 
     def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
-        return from_fields(product_of(_single(problem), device, device_scalars=True), config)
+        return from_fields(Product(_single(problem), device, device_scalars=True), config)
 
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
         def bind(bindings: Bindings) -> Plan:
@@ -45,11 +44,9 @@ class CublasLtNvfp4Solver(Solver):
 def plan_with_alpha(problem: Problem, config: Config, device: torch.device, alpha: float | None) -> Plan:
     """With no number for it, alpha is one more operand."""
     if alpha is not None:
-        return plan_of(
-            product_of(problem, device), config, device, (byref(c_float(alpha)), byref(c_float(0)))
-        )
+        return plan_of(Product(problem, device), config, (byref(c_float(alpha)), byref(c_float(0))))
     scalars, lock = (c_void_p(), c_void_p()), threading.Lock()
-    plan = plan_of(product_of(problem, device, device_scalars=True), config, device, scalars)
+    plan = plan_of(Product(problem, device, device_scalars=True), config, scalars)
     multiply = plan.launch
     assert multiply is not None
 

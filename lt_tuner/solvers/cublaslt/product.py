@@ -14,6 +14,7 @@ from lt_tuner.cuda.cublaslt_abi import (
     PreferenceAttribute,
     Status,
 )
+from lt_tuner.cuda.device import card
 from lt_tuner.cuda.library import cublaslt
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
@@ -21,6 +22,7 @@ from lt_tuner.solvers.base import Launch
 from lt_tuner.solvers.cublaslt.algorithm import ATTRIBUTES, Fields
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors, Strides
 from lt_tuner.solvers.cublaslt.launch import Scalars, make_launch
+from lt_tuner.solvers.cublaslt.support import check_supported
 
 WORKSPACE_LIMIT = 32 * 2**20
 _REFUSALS = (Status.NOT_SUPPORTED, Status.INVALID_VALUE, Status.ARCH_MISMATCH)
@@ -42,7 +44,9 @@ class Product:
         device_scalars: bool = False,
         strides: Strides | None = None,
     ) -> None:
-        self.library = cublaslt()
+        self.problem, self.device = problem, device
+        self.card, self.library = card(device.index), cublaslt()
+        check_supported(problem, self.card.capability, self.library.version)
         self._handle = _handle(device.index)
         self._descriptors = Descriptors(self.library, problem, strides)
         if device_scalars:

@@ -3,8 +3,6 @@ from collections.abc import Mapping
 import torch
 
 from lt_tuner.cuda.cublaslt_abi import Capability
-from lt_tuner.cuda.device import card
-from lt_tuner.cuda.library import cublaslt
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
@@ -15,7 +13,6 @@ from lt_tuner.solvers.cublaslt.descriptors import Strides
 from lt_tuner.solvers.cublaslt.launch import Scalars
 from lt_tuner.solvers.cublaslt.product import Product
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
-from lt_tuner.solvers.cublaslt.support import check_supported
 from lt_tuner.store.record import Config
 
 _ALIGNMENTS = [getattr(Capability, f"MIN_ALIGNMENT_{operand}_BYTES") for operand in "ABCD"]
@@ -26,23 +23,23 @@ class CublasLtSolver(Solver):
     has_heuristic = True
 
     def space(self, problem: Problem, device: torch.device) -> Space:
-        return AlgorithmSpace(problem, product_of(problem, device), card(device.index))
+        return AlgorithmSpace(Product(problem, device))
 
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
-        return plan_of(product_of(problem, device), config, device)
+        return plan_of(Product(problem, device), config)
 
     def build_padded(
         self, problem: Problem, config: Config, device: torch.device, row_strides: Mapping[str, int]
     ) -> Plan:
         strides = Strides.dense(problem)._replace(**row_strides)
-        plan = plan_of(product_of(problem, device, strides=strides), config, device)
+        plan = plan_of(Product(problem, device, strides=strides), config)
         # The header asks the same alignment of each row as of the first.
         if any(stride * itemsize(problem.dtype) % plan.alignment for stride in row_strides.values()):
             raise UnsupportedError(f"{plan.summary} needs rows aligned to {plan.alignment} bytes")
         return plan
 
     def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
-        return from_fields(product_of(problem, device), config)
+        return from_fields(Product(problem, device), config)
 
 
 def from_fields(product: Product, config: Config) -> Config:
@@ -52,18 +49,11 @@ def from_fields(product: Product, config: Config) -> Config:
     return to_config(algo, fields)
 
 
-def product_of(
-    problem: Problem, device: torch.device, device_scalars: bool = False, strides: Strides | None = None
-) -> Product:
-    check_supported(problem, card(device.index).capability, cublaslt().version)
-    return Product(problem, device, device_scalars, strides)
-
-
-def plan_of(product: Product, config: Config, device: torch.device, scalars: Scalars | None = None) -> Plan:
+def plan_of(product: Product, config: Config, scalars: Scalars | None = None) -> Plan:
     algo, fields = from_config(product.library, config)
     workspace_bytes = product.workspace_bytes(algo)
     if workspace_bytes is None:
         raise UnsupportedError(f"cuBLASLt refuses {fields} for this problem")
     alignment = max(ALIGNMENT, *(product.library.capability(algo, need) for need in _ALIGNMENTS))
     launch = product.launcher(algo, workspace_bytes, scalars)
-    return Plan.of_launch(launch, device, str(fields), workspace_bytes, alignment)
+    return Plan.of_launch(launch, product.device, str(fields), workspace_bytes, alignment)

@@ -8,7 +8,6 @@ from math import log
 
 from lt_tuner.cuda import cublaslt_shapes
 from lt_tuner.cuda.cublaslt_abi import Algo, Capability, Reduction
-from lt_tuner.cuda.device import Card
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Configs, Space
@@ -31,14 +30,14 @@ _VARIANT_DELAY = 0.04
 
 
 class AlgorithmSpace(Space):
-    def __init__(self, problem: Problem, product: Product, card: Card) -> None:
-        found = product.heuristic()
+    def __init__(self, product: Product) -> None:
+        problem, found = product.problem, product.heuristic()
         if not found:
             raise UnsupportedError(f"cuBLASLt has no algorithm for {_features(problem)} at this shape")
         picks = [fields for _, fields in found]
         self._picks = [to_config(*each) for each in found]
         self._families = {
-            number: _Family(problem, product, card, blank, Kernels(product, number, blank, picks))
+            number: _Family(product, blank, Kernels(product, number, blank, picks))
             for number in product.algorithm_ids()
             if (blank := product.algorithm(Fields(number))) is not None
         }
@@ -60,15 +59,15 @@ class AlgorithmSpace(Space):
 class _Family:
     """The configs that share one cuBLASLt algorithm ID."""
 
-    def __init__(self, problem: Problem, product: Product, card: Card, blank: Algo, kernels: Kernels) -> None:
-        self._problem, self._product, self._card, self._kernels = problem, product, card, kernels
+    def __init__(self, product: Product, blank: Algo, kernels: Kernels) -> None:
+        self._problem, self._product, self._kernels = product.problem, product, kernels
         library = product.library
         self._swizzles = range(min(library.capability(blank, Capability.CTA_SWIZZLING_SUPPORT), 1) + 1)
         mask = library.capability(blank, Capability.REDUCTION_SCHEME_MASK)
         self._reductions = [int(scheme) for scheme in _REDUCTIONS if scheme & mask]
         self._splits = [1]
         if self._reductions and library.capability(blank, Capability.SPLITK_SUPPORT):
-            self._splits += [split for split in _SPLITS if problem.k >= split * _LEAST_K_PER_SPLIT]
+            self._splits += [split for split in _SPLITS if self._problem.k >= split * _LEAST_K_PER_SPLIT]
         self._offered: set[Fields] = set()
         self._clusters: dict[int, list[int]] = {}
 
@@ -88,7 +87,7 @@ class _Family:
         queue = [
             (guess, guess, tile, split, 0)
             for tile, split in combinations(self._kernels.tiles, self._splits)
-            for guess in [guess_us(self._problem, self._card.sm_count, _tile_shape(tile), split)]
+            for guess in [guess_us(self._problem, self._product.card.sm_count, _tile_shape(tile), split)]
         ]
         heapq.heapify(queue)
         while queue:
