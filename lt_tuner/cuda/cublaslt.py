@@ -9,11 +9,9 @@ from lt_tuner.cuda.cublaslt_abi import PROTOTYPES, Algo, Attribute, Status
 from lt_tuner.errors import CudaError, NoGpuError
 
 
-class CublasLtError(CudaError):
-    def __init__(self, function: str, status: int) -> None:
-        known = status in list(Status)
-        super().__init__(f"{function}: CUBLAS_STATUS_{Status(status).name if known else status}")
-        self.status = status
+def status_error(function: str, status: int) -> CudaError:
+    name = Status(status).name if status in list(Status) else status
+    return CudaError(f"{function}: CUBLAS_STATUS_{name}")
 
 
 class CublasLt:
@@ -34,7 +32,7 @@ class CublasLt:
 
     def call(self, name: str, *arguments: object) -> None:
         if status := self.functions[name](*arguments):
-            raise CublasLtError(name, status)
+            raise status_error(name, status)
 
     def set(self, name: str, owner: object, attribute: Attribute, value: int) -> None:
         self.call(name, owner, attribute.number, byref(attribute.ctype(value)), sizeof(attribute.ctype))
@@ -76,9 +74,6 @@ class Resource:
 
     def set(self, attribute: Attribute, value: int) -> None:
         self.library.set(f"{self._prefix}SetAttribute", self.address, attribute, value)
-
-    def get(self, attribute: Attribute) -> int:
-        return self.library.get(f"{self._prefix}GetAttribute", self.address, attribute)
 
 
 def _file_of(function: Any) -> str:

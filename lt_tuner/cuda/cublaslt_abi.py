@@ -67,7 +67,6 @@ class Epilogue(IntEnum):
 
 
 class ScaleMode(IntEnum):
-    SCALAR_32F = 0
     VEC16_UE4M3 = 1
     VEC32_UE8M0 = 2
     OUTER_VEC_32F = 3
@@ -76,7 +75,6 @@ class ScaleMode(IntEnum):
 
 
 class Reduction(IntEnum):
-    NONE = 0
     INPLACE = 1
     COMPUTE_TYPE = 2
     OUTPUT_TYPE = 4
@@ -90,16 +88,11 @@ class Attribute(NamedTuple):
 
 
 class LayoutAttribute:
-    TYPE = Attribute(0, c_uint32)
-    ROWS = Attribute(2, c_uint64)
-    COLS = Attribute(3, c_uint64)
-    LD = Attribute(4, c_int64)
     BATCH_COUNT = Attribute(5, c_int32)
     STRIDED_BATCH_OFFSET = Attribute(6, c_int64)
 
 
 class MatmulAttribute:
-    COMPUTE_TYPE = Attribute(0, c_int32)
     POINTER_MODE = Attribute(2, c_int32)
     TRANSA = Attribute(3, c_int32)
     TRANSB = Attribute(4, c_int32)
@@ -180,14 +173,11 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cublasLtMatmulAlgoInit": (c_void_p, *_TYPES, c_int, POINTER(Algo)),
     "cublasLtMatmulDescCreate": (_CREATED, c_int, c_int),
     "cublasLtMatmulDescDestroy": (c_void_p,),
-    "cublasLtMatmulDescGetAttribute": _GET,
     "cublasLtMatmulDescSetAttribute": _SET,
     "cublasLtMatmulPreferenceCreate": (_CREATED,),
     "cublasLtMatmulPreferenceDestroy": (c_void_p,),
-    "cublasLtMatmulPreferenceGetAttribute": _GET,
     "cublasLtMatmulPreferenceSetAttribute": _SET,
     "cublasLtMatrixLayoutCreate": (_CREATED, c_int, c_uint64, c_uint64, c_int64),
     "cublasLtMatrixLayoutDestroy": (c_void_p,),
-    "cublasLtMatrixLayoutGetAttribute": _GET,
     "cublasLtMatrixLayoutSetAttribute": _SET,
 }

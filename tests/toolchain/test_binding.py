@@ -3,16 +3,19 @@
 import ctypes
 import gc
 import json
+import pickle
 from ctypes import byref, c_int32, c_size_t, sizeof
 
 import pytest
 
 from lt_tuner import CacheError
 from lt_tuner.cuda import cublaslt_abi as abi
-from lt_tuner.cuda.cublaslt import CublasLt, CublasLtError, Resource
+from lt_tuner.cuda.cublaslt import CublasLt, Resource, status_error
+from lt_tuner.errors import CudaError
 from lt_tuner.solvers.cublaslt.algorithm import ATTRIBUTES, Fields, from_config, to_config
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
 from tests.helpers import ROOT, problem, python
+from tests.toolchain.read_back import Layout, read, read_layout
 
 KINDS = {
     "MatrixLayout": (
@@ -33,8 +36,8 @@ def attributes(group):
 
 
 def width(library, kind, owner, attribute):
-    size = c_size_t()
-    library.call(f"cublasLt{kind}GetAttribute", owner, attribute.number, None, 0, byref(size))
+    size, getter = c_size_t(), ctypes.CDLL(library.path)[f"cublasLt{kind}GetAttribute"]
+    assert getter(owner, attribute.number, None, c_size_t(0), byref(size)) == 0
     return size.value
 
 
@@ -54,9 +57,9 @@ def test_attributes_have_the_librarys_widths_and_keep_their_own_values(library, 
     # Each value is its own, and fills its type.
     values = {each: 2 ** (8 * sizeof(each.ctype) - 2) + each.number for each in attributes(group)}
     for attribute, value in values.items():
-        assert width(library, kind, resource.address, attribute) == sizeof(attribute.ctype)
+        assert width(library, kind, ctypes.c_void_p(resource.address), attribute) == sizeof(attribute.ctype)
         resource.set(attribute, value)
-    assert {attribute: resource.get(attribute) for attribute in values} == values
+    assert {attribute: read(library, kind, resource.address, attribute) for attribute in values} == values
 
 
 def test_algorithm_fields_have_the_librarys_widths_and_order(library):
@@ -67,26 +70,28 @@ def test_algorithm_fields_have_the_librarys_widths_and_order(library):
 
 def test_a_layout_takes_sizes_beyond_32_bits(library):
     layout = Resource(library, "MatrixLayout", abi.DataType.R_16BF, 2**33, 2**34, 2**35)
-    names = ("TYPE", "ROWS", "COLS", "LD")
-    assert [layout.get(getattr(abi.LayoutAttribute, name)) for name in names] == [14, 2**33, 2**34, 2**35]
+    held = read_layout(library, layout.address, Layout.TYPE, Layout.ROWS, Layout.COLS, Layout.LD)
+    assert held == [14, 2**33, 2**34, 2**35]
 
 
 def test_a_failure_names_the_function_and_the_status(library):
     operation = KINDS["MatmulDesc"][1](library)
     too_wide = abi.MatmulAttribute.FAST_ACCUM._replace(ctype=c_int32)
-    with pytest.raises(CublasLtError, match=r"^cublasLtMatmulDescSetAttribute: CUBLAS_STATUS_INVALID_VALUE$"):
+    with pytest.raises(CudaError, match=r"^cublasLtMatmulDescSetAttribute: CUBLAS_STATUS_INVALID_VALUE$"):
         operation.set(too_wide, 1)
-    with pytest.raises(CublasLtError, match="cublasLtMatmulDescGetAttribute") as caught:
-        operation.get(too_wide)
-    assert caught.value.status == abi.Status.INVALID_VALUE
+
+
+def test_a_failure_can_be_sent_from_a_worker():
+    received = pickle.loads(pickle.dumps(status_error("f", abi.Status.ALLOC_FAILED)))
+    assert (type(received), str(received)) == (CudaError, "f: CUBLAS_STATUS_ALLOC_FAILED")
 
 
 def test_statuses_are_named_as_the_library_names_them(library):
     name_of = ctypes.CDLL(library.path).cublasLtGetStatusName
     name_of.restype = ctypes.c_char_p
     for status in abi.Status:
-        assert str(CublasLtError("f", status.value)) == f"f: {name_of(status.value).decode()}"
-    assert str(CublasLtError("f", 99)) == "f: CUBLAS_STATUS_99"
+        assert str(status_error("f", status.value)) == f"f: {name_of(status.value).decode()}"
+    assert str(status_error("f", 99)) == "f: CUBLAS_STATUS_99"
 
 
 def test_a_handle_with_no_gpu_is_a_named_error(library):
@@ -97,7 +102,7 @@ Resource(CublasLt(ctypes.CDLL(sys.argv[1])))
 """
     done = python("-c", script, library.path, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1
-    assert "CublasLtError: cublasLtCreate: CUBLAS_STATUS_" in done.stderr.splitlines()[-1]
+    assert "CudaError: cublasLtCreate: CUBLAS_STATUS_" in done.stderr.splitlines()[-1]
 
 
 def test_each_resource_is_destroyed_once_with_its_last_reference(library):

@@ -1,22 +1,20 @@
 """What each real library holds once a problem is described to it, and what is refused before that."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from lt_tuner import UnsupportedError
 from lt_tuner.cuda.cublaslt_abi import Compute, DataType, Epilogue, ScaleMode, Transpose
-from lt_tuner.cuda.cublaslt_abi import LayoutAttribute as Layout
 from lt_tuner.cuda.cublaslt_abi import MatmulAttribute as Matmul
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors, Strides
 from lt_tuner.solvers.cublaslt.support import check_supported
 from tests.helpers import integers, problem
+from tests.toolchain.read_back import COMPUTE_TYPE, SCALAR_32F, Layout, read_layout, read_operation
 
 SHAPE = "16x32x128"
 AMPERE, ADA, HOPPER, BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0)
-
-
-def read_layout(library, address, *attributes):
-    return [library.get("cublasLtMatrixLayoutGetAttribute", address, each) for each in attributes]
 
 
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
@@ -39,7 +37,7 @@ def test_read_as_column_major_the_descriptors_give_the_product(library, layout, 
     a, b = stored(m, k, layout[0]), stored(k, n, layout[1])
     described = Descriptors(library, problem((m, n, k), layout=layout, batch=batch))
     _, first, second, c, d = described.addresses
-    transposes = [described.operation.get(each) for each in (Matmul.TRANSA, Matmul.TRANSB)]
+    transposes = [read_operation(described, each) for each in (Matmul.TRANSA, Matmul.TRANSB)]
     product = seen(b, first, transposes[0]) @ seen(a, second, transposes[1])
     for address in (c, d):
         assert torch.equal(product, seen((a @ b).contiguous(), address, Transpose.N))
@@ -73,7 +71,7 @@ def test_types(library, options, compute, types):
     scale, first, second, out = (DataType[f"R_{name}"] for name in types.split())
     held = [read_layout(library, address, Layout.TYPE)[0] for address in described.addresses[1:]]
     assert held == [first, second, out, out]
-    assert described.operation.get(Matmul.COMPUTE_TYPE) == Compute[f"COMPUTE_{compute}"]
+    assert read_operation(described, COMPUTE_TYPE) == Compute[f"COMPUTE_{compute}"]
     assert described.types == (Compute[f"COMPUTE_{compute}"], scale, *held)
 
 
@@ -90,10 +88,10 @@ def test_types(library, options, compute, types):
 )
 def test_epilogues(library, name, epilogue):
     described = Descriptors(library, problem(SHAPE, epilogue=name))
-    assert described.operation.get(Matmul.EPILOGUE) == epilogue
+    assert read_operation(described, Matmul.EPILOGUE) == epilogue
     assert described.pointers == [Matmul.BIAS_POINTER] * ("bias" in name)
     # The heuristic must assume a bias that is 16-byte aligned and no more.
-    assert described.operation.get(Matmul.BIAS_POINTER) % 32 == (16 if "bias" in name else 0)
+    assert read_operation(described, Matmul.BIAS_POINTER) % 32 == (16 if "bias" in name else 0)
 
 
 @pytest.mark.parametrize(
@@ -102,14 +100,14 @@ def test_epilogues(library, name, epilogue):
 )
 def test_bias_types(library, dtype, out_dtype, bias):
     described = Descriptors(library, problem(SHAPE, dtype=dtype, out_dtype=out_dtype, epilogue="bias"))
-    assert described.operation.get(Matmul.BIAS_DATA_TYPE) == DataType[f"R_{bias}"]
+    assert read_operation(described, Matmul.BIAS_DATA_TYPE) == DataType[f"R_{bias}"]
 
 
 @pytest.mark.parametrize("fast_accum", [False, True])
 @pytest.mark.parametrize(
     ("mode", "of_a", "of_b"),
     [
-        ("tensor", ScaleMode.SCALAR_32F, ScaleMode.SCALAR_32F),
+        ("tensor", SCALAR_32F, SCALAR_32F),
         ("row", ScaleMode.OUTER_VEC_32F, ScaleMode.OUTER_VEC_32F),
         ("1x128", ScaleMode.VEC128_32F, ScaleMode.VEC128_32F),
         ("128x128", ScaleMode.VEC128_32F, ScaleMode.BLK128x128_32F),
@@ -119,7 +117,7 @@ def test_bias_types(library, dtype, out_dtype, bias):
 )
 def test_scales_swap_with_their_operands(library, mode, of_a, of_b, fast_accum):
     described = Descriptors(library, problem(SHAPE, scale_mode=mode, fast_accum=fast_accum, epilogue="bias"))
-    get = described.operation.get
+    get = partial(read_operation, described)
     assert (get(Matmul.B_SCALE_MODE), get(Matmul.A_SCALE_MODE)) == (of_a, of_b)
     assert get(Matmul.FAST_ACCUM) == fast_accum
     assert described.pointers == [Matmul.B_SCALE_POINTER, Matmul.A_SCALE_POINTER, Matmul.BIAS_POINTER]

@@ -7,11 +7,12 @@ from ctypes import addressof, c_float, c_int, c_int32, c_void_p
 
 import pytest
 
-from lt_tuner.cuda.cublaslt import CublasLtError
 from lt_tuner.cuda.cublaslt_abi import PROTOTYPES, Algo, MatmulAttribute, PointerMode, Status
+from lt_tuner.errors import CudaError
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
 from lt_tuner.solvers.cublaslt.launch import make_launch
 from tests.helpers import problem
+from tests.toolchain.read_back import read_operation
 
 # Beyond 32 bits, where ctypes cuts an integer that nobody has converted.
 HANDLE, STREAM, WORKSPACE, OUT, A, B, SIZE, *OTHERS = (0x7F00_0000_0000 + 256 * step for step in range(10))
@@ -48,7 +49,9 @@ def test_every_argument_arrives_whole_and_in_the_headers_order(
 def test_each_launch_finds_its_own_scales_and_bias_in_the_descriptor(library):
     seen = []
     names = (MatmulAttribute.B_SCALE_POINTER, MatmulAttribute.A_SCALE_POINTER, MatmulAttribute.BIAS_POINTER)
-    library = watched(library, lambda *_: seen.append(list(map(described.operation.get, names))) or 0)
+    library = watched(
+        library, lambda *_: seen.append([read_operation(described, each) for each in names]) or 0
+    )
     described = Descriptors(library, problem("16x32x64", dtype="fp8", epilogue="bias"))
     launch = make_launch(HANDLE, described, Algo(), 0)
     given = [OTHERS, OTHERS, OTHERS[::-1], OTHERS]
@@ -62,7 +65,7 @@ def test_each_launch_reads_where_alpha_and_beta_lie_on_the_device(library):
     library = watched(library, lambda *arguments: seen.append([arguments[2], arguments[7]]) or 0)
     described = Descriptors(library, problem("8x24x64"))
     described.operation.set(MatmulAttribute.POINTER_MODE, PointerMode.DEVICE)
-    assert described.operation.get(MatmulAttribute.POINTER_MODE) == PointerMode.DEVICE
+    assert read_operation(described, MatmulAttribute.POINTER_MODE) == PointerMode.DEVICE
     launch, given = make_launch(HANDLE, described, Algo(), 0, scalars), [OTHERS[:2], OTHERS[1:]]
     for scalars[0].value, scalars[1].value in given:
         launch(STREAM, 0, OUT, A, B)
@@ -72,5 +75,5 @@ def test_each_launch_reads_where_alpha_and_beta_lie_on_the_device(library):
 def test_a_failed_launch_names_its_status(library):
     library = watched(library, lambda *_: Status.EXECUTION_FAILED)
     launch = make_launch(HANDLE, Descriptors(library, problem("8x24x64")), Algo(), 0)
-    with pytest.raises(CublasLtError, match="cublasLtMatmul: CUBLAS_STATUS_EXECUTION_FAILED"):
+    with pytest.raises(CudaError, match="cublasLtMatmul: CUBLAS_STATUS_EXECUTION_FAILED"):
         launch(STREAM, 0, OUT, A, B)

@@ -9,10 +9,8 @@ import pytest
 import torch
 
 from lt_tuner.cuda import streams
-from lt_tuner.cuda.cublaslt import CublasLtError
 from lt_tuner.cuda.cublaslt_abi import Algo, DataType, MatmulAttribute, Status
-from lt_tuner.cuda.cublaslt_abi import LayoutAttribute as Layout
-from lt_tuner.errors import CacheError, UnsupportedError
+from lt_tuner.errors import CacheError, CudaError, UnsupportedError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.fused import many_rows
 from lt_tuner.ops.verify import Verifier
@@ -23,7 +21,7 @@ from lt_tuner.solvers.cublaslt.algorithm import Fields
 from lt_tuner.tuning.worker.buffers import Buffers
 from tests.helpers import problem
 from tests.kernel_cases import HOPPER, MANY_ROWS
-from tests.toolchain.test_descriptors import read_layout
+from tests.toolchain.read_back import Layout, read, read_layout
 from tests.toolchain.test_launch import STREAM, watched
 
 CPU = torch.device("cpu")
@@ -69,7 +67,7 @@ def gpu(library, monkeypatch):
         )
         if factor := ctypes.c_float.from_address(beta).value:
             total += factor * matrices(library, c, c_layout)
-        if bias := library.get("cublasLtMatmulDescGetAttribute", operation, MatmulAttribute.BIAS_POINTER):
+        if bias := read(library, "MatmulDesc", operation, MatmulAttribute.BIAS_POINTER):
             total += values(bias, out.shape[-1], *read_layout(library, d_layout, Layout.TYPE))
         out.copy_(total)
         ctypes.memset(workspace, 0, size)
@@ -149,7 +147,7 @@ def test_concurrent_launches_share_no_workspace_and_are_joined_even_after_a_fail
     assert (first, fork, join) == (STREAM, (STREAM, side), (side, STREAM))
     assert (side != STREAM, other_workspace - workspace) == (True, 256)
     gpu.fails_on, gpu.log = side, []
-    with pytest.raises(CublasLtError):
+    with pytest.raises(CudaError):
         verifier.run(plan, verifier.operands)
     assert gpu.log[-1] == join
 

@@ -3,7 +3,7 @@
 import threading
 from ctypes import byref, c_int, c_size_t, c_void_p, sizeof
 
-from lt_tuner.cuda.cublaslt import CublasLtError
+from lt_tuner.cuda.cublaslt import status_error
 from lt_tuner.cuda.cublaslt_abi import Algo
 from lt_tuner.solvers.base import Launch
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors
@@ -35,7 +35,7 @@ def make_launch(
             algorithm, pointer(workspace), size, pointer(stream),
         )  # fmt: skip
         if status:
-            raise CublasLtError("cublasLtMatmul", status)
+            raise status_error("cublasLtMatmul", status)
 
     return _setting_pointers(descriptors, launch) if descriptors.pointers else launch
 
@@ -58,7 +58,7 @@ def _setting_pointers(descriptors: Descriptors, launch: Launch) -> Launch:
                 for place, attribute in settings:
                     pointer.value = others[place]
                     if status := set_attribute(operation, attribute, reference, size):
-                        raise CublasLtError("cublasLtMatmulDescSetAttribute", status)
+                        raise status_error("cublasLtMatmulDescSetAttribute", status)
                 current = others
             launch(stream, workspace, out, a, b, c)
 

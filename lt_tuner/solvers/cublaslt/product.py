@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from lt_tuner.cuda.cublaslt import CublasLtError, Resource
+from lt_tuner.cuda.cublaslt import Resource, status_error
 from lt_tuner.cuda.cublaslt_abi import (
     Algo,
     HeuristicResult,
@@ -111,5 +111,5 @@ class Product:
     def _accepts(self, name: str, *arguments: object) -> bool:
         status = self.library.functions[name](*arguments)
         if status and status not in _REFUSALS:
-            raise CublasLtError(name, status)
+            raise status_error(name, status)
         return not status
