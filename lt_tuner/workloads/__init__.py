@@ -11,7 +11,7 @@ from lt_tuner.problems.spelling import Shape, parse_size
 from lt_tuner.problems.workload_entry import WorkloadEntry, made_invariant, merged
 from lt_tuner.store.locations import PathLike
 from lt_tuner.workloads.files import read_file
-from lt_tuner.workloads.model import model_demands
+from lt_tuner.workloads.model import model_entries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Workload:
         if self.model is not None:
             tokens = parse_tokens(1 if self.tokens is None else self.tokens)
             tp = parse_size("tp", 1 if self.tp is None else self.tp)
-            found += model_demands(str(self.model), tokens, tp, options, self.merged, self.fused)
+            found += model_entries(str(self.model), tokens, tp, options, self.merged, self.fused)
         elif self.tokens is not None or self.tp is not None:
             raise InputError(
                 "tokens and tp go with a model; a shape has its own range, as in 1-512x4096x4096"

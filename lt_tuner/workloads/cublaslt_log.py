@@ -48,7 +48,7 @@ def is_in(text: bytes) -> bool:
     return b"][cublaslt" in text
 
 
-def read_log(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
+def read(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
     # A log says everything about its calls, so `options` have nothing to fill in.
     calls: Counter[bytes] = Counter()
     for block in line_blocks(blocks):

@@ -1,9 +1,9 @@
 """Tells the kinds of shape file apart by their content."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import ProblemOptions
@@ -15,21 +15,8 @@ from lt_tuner.workloads.text import MAX_BYTES, TextFile
 MAX_PREAMBLE_BYTES = 2**30
 
 _LONGEST_MARK = 256
-
-
-class _Streamed(NamedTuple):
-    """A kind of file that is never held whole."""
-
-    is_in: Callable[[bytes], bool]  # given text in lower case
-    read: Callable[[Iterable[bytes], ProblemOptions, Findings], None]
-    if_empty: str
-
-
-_STREAMED = (
-    _Streamed(trace.is_in, trace.read_trace, trace.IF_EMPTY),
-    _Streamed(cublaslt_log.is_in, cublaslt_log.read_log, cublaslt_log.IF_EMPTY),
-    _Streamed(tunableop.is_in, tunableop.read_tunableop, tunableop.IF_EMPTY),
-)
+# The kinds that are never held whole. Each has `is_in`, which is given lower case, `read` and `IF_EMPTY`.
+_STREAMED = (trace, cublaslt_log, tunableop)
 
 
 def read_file(path: Path, options: ProblemOptions) -> list[WorkloadEntry]:
@@ -40,7 +27,7 @@ def read_file(path: Path, options: ProblemOptions) -> list[WorkloadEntry]:
     if kind:
         kind.read(chain(head, blocks), options, findings)
         findings.note(file.damage)
-        return findings.finish(kind.if_empty)
+        return findings.finish(kind.IF_EMPTY)
     content = file.whole(head)
     if own_json.START.search(content):
         own_json.read_json(content, options, findings)
@@ -49,7 +36,7 @@ def read_file(path: Path, options: ProblemOptions) -> list[WorkloadEntry]:
     return findings.finish(table.IF_EMPTY)
 
 
-def _recognise(blocks: Iterator[bytes], findings: Findings) -> tuple[_Streamed | None, list[bytes]]:
+def _recognise(blocks: Iterator[bytes], findings: Findings) -> tuple[ModuleType | None, list[bytes]]:
     """The file's kind, and the blocks that were read to find it, since a pipe gives them only once."""
     head: list[bytes] = []
     size, overlap = 0, b""

@@ -36,7 +36,7 @@ def is_in(text: bytes) -> bool:
     return bool(re.search(rb'"traceevents"\s*:\s*\[', text) or re.match(rb'\s*\[\s*\{[^]]*"ph"\s*:', text))
 
 
-def read_trace(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
+def read(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
     calls, kernels = _gather(blocks, findings)
     findings.note(kernels.remark_on_graphs())
     if calls and not any('"Input Dims"' in call.inputs for call in calls):

@@ -22,8 +22,8 @@ def trace_events(blocks: Iterable[bytes], findings: Findings) -> Iterator[dict[s
     if not (first := window.find(_FIRST)):
         return
     window.at = first.end()
-    while letter := window.next_letter():
-        if letter == "]":
+    while letter := window.find(_LETTER):
+        if letter[0] == "]":
             return
         try:
             event, window.at = _DECODER.raw_decode(window.text, window.at)
@@ -32,9 +32,8 @@ def trace_events(blocks: Iterable[bytes], findings: Findings) -> Iterator[dict[s
                 continue
             findings.skip_damaged("event")
             window.at += 1
-            if not (start := window.find(_NEXT)):
+            if not window.find(_NEXT):
                 break
-            window.at = start.start()
         else:
             if isinstance(event, dict):
                 yield event
@@ -54,14 +53,10 @@ class _Window:
         return bool(piece)
 
     def find(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Moves to the start of the next match, reading on as far as needed."""
         while not (found := pattern.search(self.text, self.at)):
             self.at = max(self.at, len(self.text) - _LONGEST_START)
             if not self.extend():
-                break
+                return None
+        self.at = found.start()
         return found
-
-    def next_letter(self) -> str:
-        """Moves past spaces and commas, and returns the next character, or "" at the end of the stream."""
-        found = self.find(_LETTER)
-        self.at = found.start() if found else len(self.text)
-        return self.text[self.at : self.at + 1]

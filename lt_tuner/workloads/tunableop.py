@@ -40,7 +40,7 @@ def is_in(text: bytes) -> bool:
     return any(re.search(mark, text) for mark in _MARKS)
 
 
-def read_tunableop(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
+def read(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
     seen, known = set[str](), dict[str, Problem]()  # the names of fields, and the rows that were parsed
     for block in line_blocks(blocks):
         for line in block.decode(errors="replace").splitlines(keepends=True):

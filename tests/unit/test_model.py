@@ -14,7 +14,7 @@ from lt_tuner import InputError, LtTunerWarning
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.problems.ranges import parse_tokens
 from lt_tuner.problems.workload_entry import estimated_us
-from lt_tuner.workloads.model import model_demands
+from lt_tuner.workloads.model import model_entries
 from tests.kernel_cases import experts
 
 transformers = pytest.importorskip("transformers")
@@ -51,7 +51,7 @@ def read(tmp_path):
 
     def counts(config, tokens=8, tp=1, merged=False, fused=False, **options):
         (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
-        found = model_demands(
+        found = model_entries(
             str(tmp_path), parse_tokens(tokens), tp, ProblemOptions(**options), merged, fused
         )
         return {each.problem.key: each.count for each in found}
@@ -362,7 +362,7 @@ def test_a_bad_model_is_refused_in_one_line(read, config, arguments, message):
 @pytest.mark.parametrize("name", ["", "absent", "absent/config.json"])
 def test_a_missing_path(tmp_path, name):
     with pytest.raises(InputError, match=r"cannot read .*No such file"):
-        model_demands(str(tmp_path / name), [range(1, 2)], 1, ProblemOptions())
+        model_entries(str(tmp_path / name), [range(1, 2)], 1, ProblemOptions(), False, False)
 
 
 def test_an_unreachable_hub(monkeypatch):
@@ -371,7 +371,7 @@ def test_an_unreachable_hub(monkeypatch):
 
     monkeypatch.setattr(transformers.PreTrainedConfig, "get_config_dict", unreachable)
     with pytest.raises(InputError, match=r"no file or folder, and the hub gave no config: no connection$"):
-        model_demands("someone/model", [range(1, 2)], 1, ProblemOptions())
+        model_entries("someone/model", [range(1, 2)], 1, ProblemOptions(), False, False)
 
 
 def test_a_missing_extra(read, monkeypatch):

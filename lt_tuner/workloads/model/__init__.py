@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions, make_problem
@@ -22,17 +21,12 @@ MAX_TOKEN_COUNTS = 1024
 _FLOATS = ("fp16", "bf16", "fp32", "tf32")
 
 
-def model_demands(
-    source: str,
-    tokens: Sequence[range],
-    tp: int,
-    options: ProblemOptions,
-    merged: bool = False,
-    fused: bool = False,
+def model_entries(
+    source: str, tokens: Sequence[range], tp: int, options: ProblemOptions, merged: bool, fused: bool
 ) -> list[WorkloadEntry]:
     """Returns each problem once for each range of M, counted by the layers that have it."""
     tokens = list(dict.fromkeys(tokens))
-    _check_request(tokens, tp, options)
+    _check_request(tokens, options)
     if fused and (merged or tp > 1):
         raise InputError(
             "--fused is for the compiler's backend on one card, and goes with neither --merged nor --tp"
@@ -58,8 +52,11 @@ def model_demands(
     options = replace(options, dtype=options.dtype or _dtype(own_dtype, bool(meta.dtype), options, findings))
     said = _options_by_layer(layers, options, own_dtype, findings)
     if fused:
+        from lt_tuner.workloads.model.fusing import fused_problems
+
         linear = {each: said[each] for each in said if not each.experts}
-        _add_fused(meta.model, linear, tokens, options, findings)
+        for problem, count in fused_problems(meta.model, options.dtype, linear, tokens, source):
+            findings.add(problem, count)
         said = {each: said[each] for each in said if each.experts}
     for (n, k, own), count in Counter((layer.n, layer.k, said[layer]) for layer in said).items():
         for rows in tokens:
@@ -67,12 +64,10 @@ def model_demands(
     return findings.finish("it has no linear layer that can be tuned")
 
 
-def _check_request(tokens: Sequence[range], tp: int, options: ProblemOptions) -> None:
+def _check_request(tokens: Sequence[range], options: ProblemOptions) -> None:
     """Refuses bad options before the seconds that building a model takes."""
     if not 1 <= len(tokens) <= MAX_TOKEN_COUNTS:
         raise InputError(f"--model needs --tokens, with at most {MAX_TOKEN_COUNTS:,} counts or ranges")
-    if tp < 1:
-        raise InputError(f"--tp must be a positive whole number, not {tp}")
     if not RULES[op := parse_op(options.op)].has_tokens:
         raise InputError(f"--model gives products of tokens and weights, which {op} is not")
     if RULES[op].has_experts and not RULES[op].has_top_k:
@@ -136,23 +131,7 @@ def _options_by_layer(
     return found
 
 
-def _add_fused(
-    model: Any,
-    said: dict[Layer, ProblemOptions],
-    tokens: Sequence[range],
-    options: ProblemOptions,
-    findings: Findings,
-) -> None:
-    from lt_tuner.workloads.model.fusing import fused_problems
-
-    if (dtype := parse_dtype(options.dtype or "fp8")) not in ("fp16", "bf16"):
-        raise InputError(f"the backend fuses only fp16 and bf16 products, not {dtype}: pass --dtype")
-    singles = {layer.name: make_problem((1, layer.n, layer.k), own) for layer, own in said.items()}
-    for problem, count in fused_problems(model, dtype, singles, tokens, findings.name):
-        findings.add(problem, count)
-
-
-def _options_for(layer: Layer, options: ProblemOptions, own_dtype: str | None) -> ProblemOptions:
+def _options_for(layer: Layer, options: ProblemOptions, own_dtype: str) -> ProblemOptions:
     if layer.experts or layer.is_router:
         said = _in_a_mixture(layer, options, own_dtype)
         make_problem((1, layer.n, layer.k), said)
@@ -167,7 +146,7 @@ def _options_for(layer: Layer, options: ProblemOptions, own_dtype: str | None) -
     )
 
 
-def _in_a_mixture(layer: Layer, options: ProblemOptions, own_dtype: str | None) -> ProblemOptions:
+def _in_a_mixture(layer: Layer, options: ProblemOptions, own_dtype: str) -> ProblemOptions:
     """Returns the options of a router, which is never quantised, or of experts, which may be in FP8."""
     sizes = {"experts": layer.experts, "top_k": layer.top_k, "fusion": layer.glu}
     if RULES[parse_op(options.op)].has_experts:

@@ -13,10 +13,12 @@ from lt_tuner.formats.spec import TORCH_DTYPES
 from lt_tuner.integrations.inductor.launches import find_launches
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.quantized import LINEARS
-from lt_tuner.problems import Problem
+from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.fusion import MOST_DENSE_TOKENS, MOST_SIBLING_ROWS, MOST_TOKENS
 from lt_tuner.problems.problem import FP4
 from lt_tuner.problems.rules import FUSED, over_range
+from lt_tuner.problems.spelling import parse_dtype
+from lt_tuner.workloads.model.layers import Layer
 from lt_tuner.workloads.model.trial import decode_graph
 
 # The backend fuses alike at every M between two of these.
@@ -24,15 +26,18 @@ _EDGES = (0, MOST_TOKENS, MOST_DENSE_TOKENS, MOST_SIBLING_ROWS, 2**63)
 
 
 def fused_problems(
-    model: Any, dtype: str, singles: Mapping[str, Problem], tokens: Sequence[range], source: str
+    model: Any, x_dtype: object, layers: Mapping[Layer, ProblemOptions], tokens: Sequence[range], source: str
 ) -> Iterator[tuple[Problem, int]]:
-    """Yields the fused problems and their counts. `singles` has each layer's own problem at one token."""
+    """Yields the fused problems and their counts."""
+    if (dtype := parse_dtype(x_dtype or "fp8")) not in ("fp16", "bf16"):
+        raise InputError(f"the backend fuses only fp16 and bf16 products, not {dtype}: pass --dtype")
     model.to(TORCH_DTYPES[dtype])
-    for name, problem in singles.items():
+    for layer, options in layers.items():
+        problem = make_problem((1, layer.n, layer.k), options)
         if problem.op not in (*FUSED, *LINEARS):
             raise InputError(f"the backend does not fuse {problem.op}, so --fused cannot go with it")
         if problem.op != "matmul":
-            _multiply_as_quantized(model.get_submodule(name), problem)
+            _multiply_as_quantized(model.get_submodule(layer.name), problem)
     for low, high in pairwise(_EDGES):
         parts = [
             part for rows in tokens if (part := range(max(rows.start, low + 1), min(rows.stop, high + 1)))

@@ -1,7 +1,7 @@
 """Each card's share of a model's layers under tensor parallelism."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import gcd
 from typing import Any
 
@@ -38,7 +38,7 @@ def sharded(
             findings.note(
                 f"--tp {tp} does not divide the {heads} heads of {member}, so the plan splits heads"
             )
-        own = list(_shares(layer, style, cards))
+        own = _shares(layer, style, cards)
         if as_engines and own[1:]:
             raise InputError(
                 f"{findings.name}: --tp {tp} does not divide {layer.name} evenly, as engines need"
@@ -47,16 +47,15 @@ def sharded(
     return shares
 
 
-def _shares(layer: Layer, style: str, cards: int) -> Iterator[Layer]:
+def _shares(layer: Layer, style: str, cards: int) -> list[Layer]:
     # Variants of a style differ in how inputs and outputs travel. Every other style keeps a layer whole.
     if "colwise" in style:
         sides = 2 if layer.experts or "packed" in style else 1  # gate and up are each divided
-        yield from (layer._replace(n=sides * size) for size in _chunks(layer.n // sides, cards))
-    elif "rowwise" in style:
+        return [layer._replace(n=sides * size) for size in _chunks(layer.n // sides, cards)]
+    if "rowwise" in style:
         # The bias is added once, after the cards' results are summed.
-        yield from (layer._replace(k=size, has_bias=False) for size in _chunks(layer.k, cards))
-    else:
-        yield layer
+        return [layer._replace(k=size, has_bias=False) for size in _chunks(layer.k, cards)]
+    return [layer]
 
 
 def _chunks(size: int, cards: int) -> list[int]:

@@ -25,7 +25,7 @@ class _TracedError(Exception):
 
 
 def check_rows(model: Any, layers: Sequence[Layer], findings: Findings) -> None:
-    """Says which layers do not multiply one row for each token."""
+    """Notes which layers do not multiply one row for each token."""
     if reason := _obstacle(model):
         findings.note(f"--tokens sets M for every layer, but {reason}: {ADVICE}")
         return
@@ -36,9 +36,8 @@ def check_rows(model: Any, layers: Sequence[Layer], findings: Findings) -> None:
 
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(
-                model.get_submodule(layer.name).register_forward_pre_hook(partial(note, layer.name))
-            )
+            module = model.get_submodule(layer.name)
+            hooks.enter_context(module.register_forward_pre_hook(partial(note, layer.name)))
         try:
             with _without_experts(model), FakeTensorMode(allow_non_fake_inputs=True):
                 model(torch.zeros(1, _TOKENS, dtype=torch.long, device="meta"))
