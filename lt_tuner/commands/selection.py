@@ -49,12 +49,8 @@ class Selection:
 
 def stored_records(directories: list[Path], card: str | None) -> list[StoredRecord]:
     """The directories' records in file order. What cannot be read is skipped with a warning."""
-    return [
-        each
-        for directory in directories
-        for each in list_records(directory, warn)
-        if each.target.is_named(card)
-    ]
+    listed = (each for directory in directories for each in list_records(directory, warn))
+    return [each for each in listed if each.target.is_named(card)]
 
 
 def cache_directories(cache: Path | None, shipped: bool) -> list[Path]:
@@ -81,15 +77,10 @@ def chosen_cards(
         raise InputError(f"no matching records in {places}: `lt-tuner search` makes them{hint}")
     for each in cards:
         each.entries.sort(key=lambda entry: natural_order(entry.problem))
-    if not selection.workload:
-        return cards
-    cards = [
-        replace(each, coverage=coverage_of(selection.workload, (record.problem for record in each.records)))
-        for each in cards
-    ]
-    for each in cards:
-        if each.coverage and (gaps := each.coverage.gaps):
-            lines = [f"{gap.percent:>10}  {gap.problem}" for gap in gaps[:_MOST_LISTED]]
-            more = [f"and {len(gaps) - _MOST_LISTED:,} more"] * (len(gaps) > _MOST_LISTED)
-            warn("\n".join([f"{each.target.card}: {each.coverage}", *lines, *more]))
+        if selection.workload:
+            each.coverage = coverage_of(selection.workload, (record.problem for record in each.records))
+            if gaps := each.coverage.gaps:
+                lines = [f"{gap.percent:>10}  {gap.problem}" for gap in gaps[:_MOST_LISTED]]
+                more = [f"and {len(gaps) - _MOST_LISTED:,} more"] * (len(gaps) > _MOST_LISTED)
+                warn("\n".join([f"{each.target.card}: {each.coverage}", *lines, *more]))
     return cards

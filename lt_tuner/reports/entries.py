@@ -64,7 +64,7 @@ class Entry:
         return self.floor.time_us / self.record.time_us if self.floor else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class CardEntries:
     target: Target
     entries: list[Entry]  # those that were asked for
