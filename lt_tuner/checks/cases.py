@@ -36,7 +36,8 @@ class CacheContents:
             except DamagedFileError as error:
                 self.faults.append(Case(path.name, findings=[Finding(Verdict.WRONG, str(error))]))
             else:
-                self.files += [file] if file and file.target.is_named(card) else []
+                if file and file.target.is_named(card):
+                    self.files.append(file)
         self.files.sort(key=lambda file: -file.target.cublaslt)
 
     def latest_targets(self) -> list[Target]:
@@ -49,11 +50,9 @@ class CacheContents:
         if cases or not targets:
             return cases
         # A cache from other cards alone must not pass for checked.
-        foreign = (case for other in self.latest_targets() for case in self._cases_of(other, wants))
+        foreign = (case.name for other in self.latest_targets() for case in self._cases_of(other, wants))
         missing = Finding(Verdict.UNCOVERED, f"no record for the {targets[0].card}")
-        return [
-            Case(name, targets[0].card, [missing]) for name in dict.fromkeys(each.name for each in foreign)
-        ]
+        return [Case(name, targets[0].card, [missing]) for name in dict.fromkeys(foreign)]
 
     def serving(self, targets: Sequence[Target], problems: Sequence[Problem]) -> list[Case]:
         """A case for each problem, with the records that the dispatcher would replay, shipped or not."""
@@ -61,29 +60,24 @@ class CacheContents:
         lookups = [_Lookup(self._directory, target) for target in targets]
         return [_joined([lookup.case(problem) for lookup in lookups], problem) for problem in problems]
 
-    def _files_of(self, target: Target) -> list[CacheFile]:
-        files = (file for file in self.files if file.target.hardware == target.hardware)
-        return sorted(files, key=lambda file: file.target != target)
-
     def _cases_of(self, target: Target, wants: Callable[[Problem], bool]) -> Iterator[Case]:
         """The card's wanted records, with another library's only where none has taken their place."""
         newer: list[Catalog] = []
-        for file in self._files_of(target):
+        files = (file for file in self.files if file.target.hardware == target.hardware)
+        for file in sorted(files, key=lambda file: file.target != target):
             for key in file.entries:
                 try:
                     record = file.record(key)
                 except CacheError as error:
                     if file.target == target:
-                        verdict = (
-                            Verdict.INCONCLUSIVE if isinstance(error, UnknownRecordError) else Verdict.WRONG
-                        )
+                        is_unknown = isinstance(error, UnknownRecordError)
+                        verdict = Verdict.INCONCLUSIVE if is_unknown else Verdict.WRONG
                         yield Case(key, target.card, [Finding(verdict, str(error))])
                     continue
                 points = map(record.problem.at, record.problem.rows)
                 if wants(record.problem) and not all(any(c.holds(each) for c in newer) for each in points):
-                    yield Case(
-                        key, target.card, records=[(StoredRecord(file.path, file.target, record), target)]
-                    )
+                    stored = StoredRecord(file.path, file.target, record)
+                    yield Case(key, target.card, records=[(stored, target)])
             newer.append(Catalog([self._directory], file.target, lambda _: None))
 
 
@@ -96,10 +90,8 @@ class _Lookup:
     def case(self, problem: Problem) -> Case:
         self._refusals.clear()
         found = {m: self._best_record(problem.at(m), problem.batch_invariant) for m in problem.rows}
-        records = {each.record.problem: each for each in found.values() if each}
-        case = Case(
-            problem.key, self._target.card, records=[(each, self._target) for each in records.values()]
-        )
+        records = {each.record.problem: (each, self._target) for each in found.values() if each}
+        case = Case(problem.key, self._target.card, records=list(records.values()))
         case.findings += [Finding(Verdict.WRONG, str(error)) for error in self._refusals[:1]]
         if gaps := [list(run) for known, run in groupby(found, lambda m: bool(found[m])) if not known]:
             spans = ", ".join("-".join(map(str, sorted({run[0], run[-1]}))) for run in gaps)

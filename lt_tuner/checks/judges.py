@@ -60,7 +60,13 @@ def result_of(case: Case, judge: Judge, fail_on: Collection[str]) -> Result:
         if listed.target != target:
             origin = f"tuned with cuBLASLt {version_text(listed.target.cublaslt)}"
             finding = replace(finding, detail="; on this one, ".join(filter(None, (origin, finding.detail))))
-        findings += [finding] if listed.holds_under(target.cublaslt) else _as_stale(finding)
+        if listed.holds_under(target.cublaslt):
+            findings.append(finding)
+        else:
+            # A stale record is never replayed, so it cannot be wrong, but it shows the new library's cost.
+            findings.append(replace(finding, verdict=Verdict.STALE))
+            if finding.verdict == Verdict.SLOWER:
+                findings.append(finding)
 
     def rank(finding: Finding) -> tuple[bool, int, float]:
         slowdown = (finding.time_us or 0) / (finding.expected_us or 1)
@@ -68,8 +74,3 @@ def result_of(case: Case, judge: Judge, fail_on: Collection[str]) -> Result:
 
     worst = min(findings, key=rank)
     return Result(case.name, case.card, worst, worst.verdict in fail_on)
-
-
-def _as_stale(rebuilt: Finding) -> list[Finding]:
-    # A stale record is never replayed, so it cannot be wrong. It still shows what the new library costs.
-    return [replace(rebuilt, verdict=Verdict.STALE), *[rebuilt] * (rebuilt.verdict == Verdict.SLOWER)]

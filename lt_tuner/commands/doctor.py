@@ -69,14 +69,9 @@ def _gather(cache: Path | None, device: str) -> dict[str, Any]:
         facts["nvrtc"] = {"error": str(error)}
     capability = None
     try:
-        gpu = require_gpu(device_index(device))
-        found = card(gpu.index)
-        facts["gpu"] = {
-            "name": found.name,
-            "capability": "{}.{}".format(*found.capability),
-            "sm_count": found.sm_count,
-        }
-        capability = found.capability
+        gpu = card(require_gpu(device_index(device)).index)
+        capability = gpu.capability
+        facts["gpu"] = {"name": gpu.name, "capability": "{}.{}".format(*capability), "sm_count": gpu.sm_count}
     except NoGpuError as error:
         facts["gpu"] = {"error": str(error)}
     facts["known_faults"] = [

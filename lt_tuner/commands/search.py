@@ -109,9 +109,8 @@ def _report(session: "Session", outcomes: Sequence["Outcome"], as_json: bool) ->
     for outcome in outcomes:
         if outcome.status == "failed":
             say(f"error: could not tune {outcome.problem}: {outcome.failure}")
-        elif (
-            heuristic := outcome.record and outcome.record.heuristic
-        ) and heuristic.verdict == "unavailable":
+        heuristic = outcome.record and outcome.record.heuristic
+        if heuristic and heuristic.verdict == "unavailable":
             say(f"note: {outcome.problem}: {heuristic.detail}")
 
 

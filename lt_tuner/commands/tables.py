@@ -93,10 +93,10 @@ def _details(record: Record) -> list[str]:
     return [f"plan: {record.summary}", f"{_rate(record)}; {effort}{heuristic}"]
 
 
-def _time(rival: Rival | None) -> str:
-    if rival is not None and rival.verdict == "wrong":
+def _time(rival: Rival) -> str:
+    if rival.verdict == "wrong":
         return "WRONG"
-    if rival is None or rival.time_us is None:
+    if rival.time_us is None:
         return "-"
     return f"{rival.time_us:.1f}{'*' if rival.verdict == 'less_precise' else ''}"
 

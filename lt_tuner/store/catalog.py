@@ -115,9 +115,8 @@ def list_records(directory: Path, on_error: OnError) -> Iterator[StoredRecord]:
 
 
 def records_in(paths: Sequence[Path], on_error: OnError) -> Iterator[StoredRecord]:
-    return _valid_records(
-        ((file, key) for file in _read_all(paths, on_error) for key in file.entries), on_error
-    )
+    places = ((file, key) for file in _read_all(paths, on_error) for key in file.entries)
+    return _valid_records(places, on_error)
 
 
 def _valid_records(places: Iterable[tuple[CacheFile, str]], on_error: OnError) -> Iterator[StoredRecord]:
