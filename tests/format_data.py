@@ -64,7 +64,7 @@ def exact_weight(name, n, k, size=1.0, device="cpu"):
             Packed(codes, scales), (slice(0, 1), slice(0, n), slice(0, k)), values, True, generator
         )
     format.draw_test_scales(scales, True, generator)
-    codes, scales = format.as_given(tuned, codes, scales, 0)
+    codes, scales = format.as_given(codes, scales, "plain", 0)[:2]
     weight = QuantizedWeight(name, codes, scales, size if format.has_alpha else None)
     if not format.has_alpha:
         format.factors(scales).mul_(size)

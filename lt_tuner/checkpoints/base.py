@@ -9,7 +9,6 @@ from torch import nn
 
 from lt_tuner.adapters.huggingface import conv1d
 from lt_tuner.errors import InputError
-from lt_tuner.formats.base import Packed
 from lt_tuner.formats.weight import QuantizedWeight
 from lt_tuner.nn.module import QuantizedModule
 
@@ -31,7 +30,7 @@ class StoredWeight(NamedTuple):
         except InputError as error:
             raise InputError(f"in {self.keys[0]!r}, {error}") from None
         try:  # a whole stack at once, since each check waits for the GPU
-            weight.kind.check_values(Packed(weight.codes, weight.scales, weight.alpha), self.keys)
+            weight.kind.check_values(weight.packed, self.keys)
         except InputError:
             for part in self.parts:  # so that the error names the damaged one
                 part.load(QuantizedModule, device)

@@ -25,6 +25,7 @@ class Packed(NamedTuple):
     scales: torch.Tensor
     alpha: torch.Tensor | float | None = None  # multiplies every weight
     extra: Any = None  # whatever else `unpack` needs, kept on the host
+    layout: str = "plain"  # of the scales
 
 
 class WeightFormat(ABC):
@@ -77,15 +78,7 @@ class WeightFormat(ABC):
         return self.spec.scale_modes[0]
 
     @abstractmethod
-    def decode(
-        self,
-        codes: torch.Tensor,
-        scales: torch.Tensor,
-        layout: str,
-        rows: Rows,
-        ks: slice,
-        dtype: torch.dtype,
-    ) -> torch.Tensor:
+    def decode(self, packed: Packed, rows: Rows, ks: slice, dtype: torch.dtype) -> torch.Tensor:
         """The reference decoder: returns those rows and columns of the weights, before any alpha."""
 
     @abstractmethod
@@ -96,11 +89,9 @@ class WeightFormat(ABC):
         """Returns the layout of scales that differ from their spec, if plans can read them in place."""
         return None
 
-    def as_given(
-        self, problem: Problem, codes: torch.Tensor, scales: torch.Tensor, batches: slice
-    ) -> Tensors:
+    def as_given(self, codes: torch.Tensor, scales: torch.Tensor, layout: str, batches: slice) -> Packed:
         """Views a plan's codes and scales in the shapes that a call gives them."""
-        return codes, scales
+        return Packed(codes, scales)
 
     @abstractmethod
     def write_test_data(

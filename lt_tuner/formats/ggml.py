@@ -96,16 +96,8 @@ class GgmlFormat(WeightFormat):
             raise InputError(f"these are not the codes and scales that `from_stored` makes of {self} blocks")
         return super().check(codes, scales, scale_layout)
 
-    def decode(
-        self,
-        codes: torch.Tensor,
-        scales: torch.Tensor,
-        layout: str,
-        rows: Rows,
-        ks: slice,
-        dtype: torch.dtype,
-    ) -> torch.Tensor:
-        codes, scales = self.chunk(codes, scales, rows, ks)
+    def decode(self, packed: Packed, rows: Rows, ks: slice, dtype: torch.dtype) -> torch.Tensor:
+        codes, scales = self.chunk(packed.codes, packed.scales, rows, ks)
         return self.values(codes, scales, dtype).narrow(-1, ks.start % STEP, ks.stop - ks.start)
 
     def specs(self, problem: Problem, rows: int) -> tuple[Spec, Spec]:

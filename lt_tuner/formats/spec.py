@@ -14,7 +14,6 @@ ALIGNMENT = 16
 WORKSPACE_ALIGNMENT = 256  # that cuBLASLt asks for, and so that of each region of a workspace
 _TORCH_ALIGNMENT = 512  # of its allocator
 
-
 TORCH_DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
@@ -64,6 +63,10 @@ class Spec(NamedTuple):
         """Whether `tensor`, of this shape, has this type and these strides."""
         steps = zip(self.shape, self.strides, tensor.stride(), strict=True)
         return tensor.dtype == self.dtype and all(size == 1 or want == have for size, want, have in steps)
+
+    def reshaped(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Gives `tensor` this shape, and views bytes as this type."""
+        return (tensor.view(self.dtype) if self.dtype.itemsize == 1 else tensor).reshape(self.shape)
 
     def conform(self, tensor: torch.Tensor, alignment: int = ALIGNMENT) -> torch.Tensor:
         """Returns `tensor`, or a copy of it where its type, strides or address would not do."""

@@ -22,7 +22,6 @@ class QuantizedWeight:
     Make one with `from_stored` or `quantize`. The layout may change with any release, so save `stored()`.
     """
 
-    scale_layout = "plain"
     quantize_x = False  # whether a plan may round many rows of x to the weights' type
 
     def __init__(
@@ -32,8 +31,10 @@ class QuantizedWeight:
         scales: torch.Tensor,
         alpha: torch.Tensor | float | None = None,
         extra: Any = None,
+        scale_layout: str = "plain",
     ) -> None:
-        self.format, self.codes, self.scales, self.alpha, self.extra = format, codes, scales, alpha, extra
+        self.format, self.codes, self.scales, self.alpha = format, codes, scales, alpha
+        self.extra, self.scale_layout = extra, scale_layout
 
     @classmethod
     def from_stored(cls: type[Weight], format: str, *stored: Any) -> Weight:
@@ -67,6 +68,10 @@ class QuantizedWeight:
         return FORMATS[self.format]
 
     @property
+    def packed(self) -> Packed:
+        return Packed(self.codes, self.scales, self.alpha, self.extra, self.scale_layout)
+
+    @property
     def shape(self) -> torch.Size:
         return torch.Size(self.kind.shape(self.codes))
 
@@ -93,12 +98,11 @@ class QuantizedWeight:
         """Returns the standard tensors, from which `from_stored` makes the same weight."""
         if self.scale_layout != "plain":
             raise InputError("only a weight with plain scales can be stored")
-        return self.kind.unpack(Packed(self.codes, self.scales, self.alpha, self.extra))
+        return self.kind.unpack(self.packed)
 
     def rows(self, rows: Rows) -> torch.Tensor:
         """Decodes a slice of rows, or the rows at a tensor of indices, to fp32."""
-        ks = slice(0, self.shape[-1])
-        values = self.kind.decode(self.codes, self.scales, self.scale_layout, rows, ks, torch.float32)
+        values = self.kind.decode(self.packed, rows, slice(0, self.shape[-1]), torch.float32)
         return values if self.alpha is None else values * self.alpha
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -129,5 +133,4 @@ class NVFP4Weight(QuantizedWeight):
         alpha: float | torch.Tensor = 1.0,
         scale_layout: str = "plain",
     ) -> None:
-        super().__init__("nvfp4", weight, scale, alpha)
-        self.scale_layout = scale_layout
+        super().__init__("nvfp4", weight, scale, alpha, scale_layout=scale_layout)

@@ -34,6 +34,7 @@ class Gate:
 class Operation(ABC):
     name: str
     functions: Sequence[Function]
+    usual_solvers: Sequence[Solver] = ()  # besides torch
 
     # torch's operators whose translation computes just what they do, and those whose only names the product.
     aten: Mapping[str, Translate] = {}
@@ -44,7 +45,8 @@ class Operation(ABC):
 
     spare_rows = 0  # the most of the output's that any plan's `spare_bytes` come to
 
-    def __init__(self, solvers: Sequence[Solver]) -> None:
+    def __init__(self, solvers: Sequence[Solver] | None = None) -> None:
+        solvers = self.usual_solvers if solvers is None else solvers
         self.solvers = {solver.name: solver for solver in (TorchSolver(self.through_torch), *solvers)}
 
     def solvers_for(self, problem: Problem) -> dict[str, Solver]:

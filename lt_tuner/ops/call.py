@@ -97,9 +97,7 @@ class Function:
     """A way to call an operation. It is also an operator of that name in `torch.ops.lt_tuner`."""
 
     name: str
-    describe: Callable[
-        ..., Call
-    ]  # (tensors, *options). Raises an LtTunerError on arguments that make no sense.
+    describe: Callable[..., Call]  # (tensors, *options); raises an LtTunerError on senseless arguments
     options: str = ""  # in torch's schema language
 
     # (tensors, *options) -> an empty result. None where torch's way can be traced with symbolic sizes.
@@ -160,10 +158,4 @@ def named(specs: Mapping[str, Spec], numbers: Collection[str], tensors: Tensors)
 
 
 def in_shapes_of(specs: Mapping[str, Spec], numbers: Collection[str], *tensors: torch.Tensor) -> Operands:
-    """Returns the operands in their specs' shapes, with bytes viewed as their specs' types."""
-    return {
-        name: (each.view(specs[name].dtype) if specs[name].dtype.itemsize == 1 else each).reshape(
-            specs[name].shape
-        )
-        for name, each in named(specs, numbers, tensors).items()
-    }
+    return {name: specs[name].reshaped(each) for name, each in named(specs, numbers, tensors).items()}

@@ -1,6 +1,5 @@
 """What all matrix products share: specs, gates and the float64 reference."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
@@ -61,15 +60,12 @@ class ProductOperation(Operation):
 
     def operand_specs(self, problem: Problem) -> dict[str, Spec]:
         k = problem.k // 2 if problem.dtype == FP4 else problem.k
+        bias = {"bias": Spec.dense((problem.n,), TORCH_DTYPES[bias_dtype(problem)])}
         return {
             "a": Spec.matrices(problem.batch, problem.m, k, problem.layout[0], TORCH_DTYPES[problem.dtype]),
             "b": Spec.matrices(problem.batch, k, problem.n, problem.layout[1], TORCH_DTYPES[problem.dtype_b]),
             **self.scale_specs(problem),
-            **(
-                {"bias": Spec.dense((problem.n,), TORCH_DTYPES[bias_dtype(problem)])}
-                if problem.has_bias
-                else {}
-            ),
+            **(bias if problem.has_bias else {}),
         }
 
     def scale_specs(self, problem: Problem) -> dict[str, Spec]:
@@ -96,19 +92,9 @@ class ProductOperation(Operation):
     def gate_data(self, problem: Problem) -> list[Data]:
         return gate_data(problem)
 
-    @abstractmethod
-    def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None: ...
-
-    def fill_matrices(
-        self,
-        problem: Problem,
-        data: Data,
-        operands: Operands,
-        generator: torch.Generator,
-        unit: float,
-    ) -> None:
-        """Draws a, times `unit`, then b and the bias."""
-        for side, draw, factor in (("a", data.draw_a, unit), ("b", data.draw_b, 1.0)):
+    def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
+        """Draws a, times the data's unit, then b and the bias."""
+        for side, draw, factor in (("a", data.draw_a, data.unit), ("b", data.draw_b, 1.0)):
             matrix = _along_k(operands, side)
             for batches, rows, ks in blocks(len(matrix), matrix.shape[1], problem.k):
                 values = draw(Block(batches, rows, ks, generator))

@@ -24,3 +24,6 @@ def empty(tokens: int, top: int, experts: int, generator: torch.Generator) -> to
     ids = even(tokens, top, experts, generator)
     ids[1::3] = -1
     return ids.masked_fill_((ids >= 0) & (ids % 2 == experts % 2), experts)
+
+
+ROUTINGS = {"exact": even, "skewed": skewed, "empty": empty}  # by the names of their gates

@@ -13,7 +13,7 @@ _FIRST_HALF_STEP = 96
 
 
 def split_range(shape: spelling.Shape) -> tuple[int | None, spelling.Shape]:
-    """The first M of "1-512x4096x4096" or (range(1, 513), 4096, 4096), and the shape at the last."""
+    """Returns the first M of "1-512x4096x4096" or (range(1, 513), 4096, 4096), and the shape at the last."""
     if isinstance(shape, str):
         if match := re.fullmatch(rf"([\s(\[]*)(\d[\d,_^]*){_TO}(\d.*)", shape, re.DOTALL):
             return spelling.parse_size("the first M", match[2]), match[1] + match[3]
@@ -40,7 +40,7 @@ def parse_tokens(tokens: object) -> list[range]:
 
 
 def stretches(problem: Problem) -> Iterator[Problem]:
-    """Parts of a range, each of which is searched at its last M. All ranges are cut at the same places."""
+    """Cuts a range into parts, each searched at its last M. All ranges are cut at the same places."""
     first, power = problem.rows.start, 1
     while first <= problem.m:
         for last in (power, *([power * 3 // 2] if power * 3 // 2 >= _FIRST_HALF_STEP else [])):

@@ -19,9 +19,9 @@ BLOCKS = {
     "nvfp4": ((1, 16), (1, 16)),
 }
 
-# Those with a scale for each 128 of K.
+# The modes with a scale for each 128 of K.
 BLOCKWISE = ("1x128", "128x128")
-# Those whose scales are bytes in 128x4 tiles -> their type.
+# The modes whose scales are bytes in 128x4 tiles -> their type.
 TILED = {"mxfp8": "e8m0", "nvfp4": "fp8_e4m3"}
 # The values of torch's `ScalingType` for a and for b -> scale mode.
 RECIPES: dict[tuple[int, ...], str] = {
@@ -42,7 +42,7 @@ class Scale(NamedTuple):
 
 
 def grid_shapes(mode: str, sizes: Sizes) -> list[tuple[int, int]]:
-    """How many scales a and b.T have, down their rows and along K."""
+    """Returns how many scales a and b.T have, down their rows and along K."""
     m, n, k = sizes
     return [
         (1 if down == _WHOLE else ceil_div(rows, down), 1 if along == _WHOLE else ceil_div(k, along))
@@ -66,7 +66,7 @@ def modes_for(dtype: str) -> list[str]:
 
 
 def fitting_modes(modes: Sequence[str], sizes: Sizes, scale_a: Scale, scale_b: Scale) -> list[str]:
-    """The modes, among those given, that the scales fit, the simplest first."""
+    """Returns the modes, among those given, that the scales fit, the simplest first."""
     wanted = {mode: scales_of(mode, sizes) for mode in modes}
     fitting = [mode for mode, (a, b) in wanted.items() if _fits(scale_a, a, None) and _fits(scale_b, b, mode)]
     if fitting or "row" not in wanted:

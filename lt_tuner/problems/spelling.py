@@ -43,7 +43,7 @@ _THOUSANDS = re.compile(r"\d{1,3}(?:([, _'])\d{3})(?:\1\d{3})*")
 
 
 def squeeze(text: object) -> str:
-    """`text` without the case, spacing and punctuation in which spellings differ."""
+    """Returns `text` without the case, spacing and punctuation in which spellings differ."""
     return _squeezed(str(text))
 
 
@@ -53,7 +53,7 @@ def _squeezed(text: str) -> str:
 
 
 def choose(what: str, value: object, spellings: Mapping[str, str]) -> str:
-    """The name in `spellings` that `value` means; each maps to its other, space-separated spellings."""
+    """Returns the name in `spellings` that `value` means. Each maps to its synonyms, between spaces."""
     wanted = squeeze(value)
     for name, others in spellings.items():
         if wanted == squeeze(name) or wanted in others.split():

@@ -68,7 +68,7 @@ def estimated_us(problem: Problem) -> float:
 
 
 def merged(entries: Iterable[WorkloadEntry]) -> list[WorkloadEntry]:
-    """Each problem once, in the order given. Batch-invariant ones that differ only in M become one range."""
+    """Lists each problem once, in order. Batch-invariant ones that differ only in M become one range."""
     found: dict[Problem, WorkloadEntry] = {}
     for entry in entries:
         problem = entry.problem
@@ -85,7 +85,7 @@ def merged(entries: Iterable[WorkloadEntry]) -> list[WorkloadEntry]:
 
 
 def hull(first: Problem, second: Problem) -> Problem:
-    """The smallest range of M that holds both problems."""
+    """Returns the smallest range of M that holds both problems."""
     return first.between(min(first.rows.start, second.rows.start), max(first.m, second.m))
 
 

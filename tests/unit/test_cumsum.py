@@ -207,7 +207,7 @@ def test_problems_of_our_own_operations(shape, options, key):
         ("8x8x8", {"dim": 0}, "belongs to cumsum"),
         ("7168x2048x4", {"op": "nvfp4_gemv"}, "as its batch"),
         ("8x24", {"op": "nvfp4_gemv"}, "K cannot be 24"),
-        ("8x32", {"op": "nvfp4_gemv", "dtype": "bf16"}, "does not take dtype"),
+        ("8x32", {"op": "nvfp4_gemv", "dtype": "bf16"}, "in fp4_e2m1, not bf16"),
     ],
 )
 def test_options_that_do_not_suit_them_are_refused(shape, options, message):

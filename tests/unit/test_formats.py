@@ -42,9 +42,7 @@ def test_any_rows_and_columns_decode_as_the_whole_does(name):
     weight = QuantizedWeight.from_stored(name, *random_stored(name, N, k_of(name)))
     whole, ids = weight.dequantize(), torch.tensor([36, 0, 5, 5])
     assert torch.equal(weight.rows(ids), whole[ids])
-    part = weight.kind.decode(
-        weight.codes, weight.scales, "plain", slice(3, 9), slice(130, 257), torch.float32
-    )
+    part = weight.kind.decode(weight.packed, slice(3, 9), slice(130, 257), torch.float32)
     assert torch.equal(part * (1 if weight.alpha is None else weight.alpha), whole[3:9, 130:257])
 
 

@@ -42,11 +42,9 @@ class Fp8(WeightFormat):
         if (codes.view(torch.uint8).amax() == 0xFF) | (codes.view(torch.int8).amax() == 0x7F):
             raise InputError(f"{keys[0]!r} has codes that are NaN")
         if has_zero_scale(keys[1], packed.scales):
-            is_zero = packed.scales == 0
+            unscaled = Packed(codes, packed.scales == 0)
             for rows in row_ranges(codes.shape[-2], codes.shape[:-2].numel() * k):
-                check_unscaled(
-                    keys[1], self.decode(codes, is_zero, "plain", rows, slice(0, k), torch.float32)
-                )
+                check_unscaled(keys[1], self.decode(unscaled, rows, slice(0, k), torch.float32))
 
     def quantize(self, weights: torch.Tensor) -> Tensors:
         largest = torch.finfo(_E4M3).max
@@ -80,16 +78,8 @@ class Fp8(WeightFormat):
             f"or {blocks} for blocks of 128x128, not {tuple(scales.shape)}"
         )
 
-    def decode(
-        self,
-        codes: torch.Tensor,
-        scales: torch.Tensor,
-        layout: str,
-        rows: Rows,
-        ks: slice,
-        dtype: torch.dtype,
-    ) -> torch.Tensor:
-        grid = _grid(codes, scales).float()
+    def decode(self, packed: Packed, rows: Rows, ks: slice, dtype: torch.dtype) -> torch.Tensor:
+        codes, grid = packed.codes, _grid(packed.codes, packed.scales).float()
         down, along = (
             indices(part, grid.device) // (1 if count == size else STEP) % count
             for size, count, part in zip(codes.shape[-2:], grid.shape[-2:], (rows, ks), strict=True)
@@ -104,10 +94,8 @@ class Fp8(WeightFormat):
         grid = scales.reshape(grid_specs(problem)["scale_b"].shape)  # always a view
         return other_grids(problem, scale_b=grid).get("scale_b")
 
-    def as_given(
-        self, problem: Problem, codes: torch.Tensor, scales: torch.Tensor, batches: slice
-    ) -> Tensors:
-        return codes[0], scales
+    def as_given(self, codes: torch.Tensor, scales: torch.Tensor, layout: str, batches: slice) -> Packed:
+        return Packed(codes[0], scales)
 
     def write_test_data(
         self, packed: Packed, at: Ranges, values: torch.Tensor, exact: bool, generator: torch.Generator

@@ -66,17 +66,10 @@ class Nvfp4(WeightFormat):
         check_scale_shape("scale", codec.check_scales("scale", scales), codes, scale_layout)
         return "nvfp4"
 
-    def decode(
-        self,
-        codes: torch.Tensor,
-        scales: torch.Tensor,
-        layout: str,
-        rows: Rows,
-        ks: slice,
-        dtype: torch.dtype,
-    ) -> torch.Tensor:
-        columns, raw = slice(ks.start // BLOCK, ceil_div(ks.stop, BLOCK)), scales.view(torch.uint8)
-        if layout == "plain":
+    def decode(self, packed: Packed, rows: Rows, ks: slice, dtype: torch.dtype) -> torch.Tensor:
+        codes, raw = packed.codes, packed.scales.view(torch.uint8)
+        columns = slice(ks.start // BLOCK, ceil_div(ks.stop, BLOCK))
+        if packed.layout == "plain":
             raw = raw[..., rows, columns]
         else:
             down, across = indices(rows, raw.device), indices(columns, raw.device)
@@ -91,12 +84,10 @@ class Nvfp4(WeightFormat):
         codes = Spec.dense((problem.batch, rows, problem.k // 2), torch.uint8)
         return codes, Spec.dense((problem.batch, count), SCALE_DTYPE)
 
-    def as_given(
-        self, problem: Problem, codes: torch.Tensor, scales: torch.Tensor, batches: slice
-    ) -> Tensors:
-        if problem.scale_layout == "plain":
+    def as_given(self, codes: torch.Tensor, scales: torch.Tensor, layout: str, batches: slice) -> Packed:
+        if layout == "plain":
             scales = scales.reshape(*codes.shape[:-1], -1)
-        return codes[batches], scales[batches]
+        return Packed(codes[batches], scales[batches], layout=layout)
 
     def write_test_data(
         self, packed: Packed, at: Ranges, values: torch.Tensor, exact: bool, generator: torch.Generator

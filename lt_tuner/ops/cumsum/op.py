@@ -15,7 +15,7 @@ from lt_tuner.ops.call import Request
 from lt_tuner.ops.cumsum.call import CUMSUM
 from lt_tuner.ops.cumsum.scan import ScanSolver
 from lt_tuner.problems import Problem
-from lt_tuner.solvers.base import Operands, Solver
+from lt_tuner.solvers.base import Operands
 
 ERROR = 1e-5  # of a typical sum of Gaussian values, at the full length
 
@@ -30,9 +30,7 @@ class Cumsum(Operation):
     name = "cumsum"
     functions = (CUMSUM,)
     torch_may_win = False  # its bits change from run to run, and not on every try
-
-    def __init__(self, solvers: Sequence[Solver] = (ScanSolver(),)) -> None:
-        super().__init__(solvers)
+    usual_solvers = (ScanSolver(),)
 
     def operand_specs(self, problem: Problem) -> dict[str, Spec]:
         return {"x": Spec.dense((problem.m, problem.n, problem.k), TORCH_DTYPES[problem.dtype])}

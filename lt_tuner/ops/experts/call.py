@@ -9,14 +9,14 @@ from lt_tuner.errors import InputError
 from lt_tuner.formats.arguments import check_tensors, check_together
 from lt_tuner.formats.fp8.scale_grid import SCALE_DTYPES
 from lt_tuner.formats.spec import DTYPE_NAMES, HALVES, Spec
-from lt_tuner.ops.call import Call, Function, Miss, Tensors, fallback
+from lt_tuner.ops.call import Call, Function, Miss, Tensors, fallback, in_shapes_of
 from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.experts.operands import grid_shape, operand_specs
 from lt_tuner.ops.groups import INDEX_DTYPES
 from lt_tuner.problems.experts import experts_problem, objection
 from lt_tuner.problems.fusion import GLUS
 from lt_tuner.problems.rules import FP8_LINEAR_MODES
-from lt_tuner.solvers.base import Bindings, Operands
+from lt_tuner.solvers.base import Bindings
 
 
 def _check(tensors: Tensors, activation: object) -> None:
@@ -88,12 +88,6 @@ def _describe(tensors: Tensors, activation: str) -> Call:
         untunable = Miss.UNSUPPORTED
     elif not (gate_up.is_contiguous() and down.is_contiguous()):  # weights are never copied
         untunable = Miss.VIEW
-
-    def arrange(*given: torch.Tensor) -> Operands:
-        return {
-            name: each.reshape(spec.shape) for (name, spec), each in zip(specs.items(), given, strict=True)
-        }
-
     retyped = {
         name: Spec.dense(specs[name].shape, each.dtype)
         for name, each in (("ids", ids), ("weights", weights))
@@ -105,7 +99,7 @@ def _describe(tensors: Tensors, activation: str) -> Call:
         untunable=untunable,
         shape=tuple(x.shape),
         dtype=x.dtype,
-        arrange=arrange,
+        arrange=partial(in_shapes_of, specs, ()),
         ready=all(each.is_contiguous() for each in tensors)
         and all(each.dtype == torch.float32 for each in scales),
         worth_copying=True,

@@ -3,6 +3,7 @@
 import torch
 
 from lt_tuner.adapters.pytorch import autocast_off
+from lt_tuner.formats.base import Packed
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.ops.call import Matmul
 from lt_tuner.ops.groups import group_by_group, grouped_product
@@ -32,8 +33,8 @@ def layer(
         (_, n, k), format = matrices.shape, FORMATS[SPEC_OF_SCALE_MODE[scale_mode].name]
 
         def weights_of(expert: int) -> torch.Tensor:
-            own = matrices[expert], scales[index][expert]
-            return format.decode(*own, "plain", slice(0, n), slice(0, k), torch.float32).T.to(wide)
+            own = Packed(matrices[expert], scales[index][expert])
+            return format.decode(own, slice(0, n), slice(0, k), torch.float32).T.to(wide)
 
         wide = torch.promote_types(x.dtype, torch.float32)
         return group_by_group(matmul, rows.to(wide), weights_of, ends, n).to(x.dtype)

@@ -7,6 +7,7 @@ from math import sqrt
 import torch
 
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.base import Packed
 from lt_tuner.formats.blocks import slices
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.formats.table import format_of
@@ -18,10 +19,10 @@ from lt_tuner.ops.experts.operands import MATRICES, operand_specs
 from lt_tuner.ops.experts.solver import ExpertsSolver
 from lt_tuner.ops.groups import stays_on_device
 from lt_tuner.ops.product import combined
-from lt_tuner.ops.routings import Routing, empty, even, skewed
+from lt_tuner.ops.routings import ROUTINGS, Routing, empty, even
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import expert_size, slots
-from lt_tuner.solvers.base import Operands, Solver
+from lt_tuner.solvers.base import Operands
 
 _AT_ONCE = 2**23  # weights that are drawn or widened
 _TERMS = 24  # in a sum of the exact data, which stays small so that one lost term shows
@@ -34,9 +35,7 @@ class Experts(Operation):
     name = "experts"
     functions = (EXPERTS,)
     torch_may_win = False  # it takes twenty launches
-
-    def __init__(self, solvers: Sequence[Solver] = (ExpertsSolver(),)) -> None:
-        super().__init__(solvers)
+    usual_solvers = (ExpertsSolver(),)
 
     def operand_specs(self, problem: Problem) -> dict[str, Spec]:
         return operand_specs(problem)
@@ -55,9 +54,8 @@ class Experts(Operation):
 
     def gates(self, problem: Problem) -> list[Gate]:
         eps = torch.finfo(TORCH_DTYPES[problem.dtype]).eps
-        routings = {"exact": even, "skewed": skewed, "empty": empty}
         return [
-            *(Gate(name, partial(_fill_exact, problem, each)) for name, each in routings.items()),
+            *(Gate(name, partial(_fill_exact, problem, each)) for name, each in ROUTINGS.items()),
             Gate("random", partial(_fill_random, problem), rtol=eps, atol=_ERROR * eps),
         ]
 
@@ -69,14 +67,10 @@ class Experts(Operation):
         def product(rows: torch.Tensor, name: str, expert: int) -> torch.Tensor:
             matrix, grids, wide = operands[name][expert], operands.get(f"scale_{name}"), rows.double()
             parts = slices(len(matrix), max(1, _AT_ONCE // matrix.shape[1]))
-            blocks = (
-                matrix[part]
-                if grids is None
-                else format_of(problem).decode(
-                    matrix, grids[expert], "plain", part, slice(0, matrix.shape[1]), torch.float32
-                )
-                for part in parts
-            )
+            blocks = (matrix[part] for part in parts)
+            if grids is not None:
+                packed, ks = Packed(matrix, grids[expert]), slice(0, matrix.shape[1])
+                blocks = (format_of(problem).decode(packed, part, ks, torch.float32) for part in parts)
             return torch.cat([wide @ block.double().T for block in blocks], 1)
 
         for expert in set(ids.unique().tolist()).intersection(range(problem.experts)):

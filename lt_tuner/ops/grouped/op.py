@@ -1,7 +1,5 @@
 """The grouped GEMM's operands, test data, reference and solvers."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -16,18 +14,16 @@ from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
 from lt_tuner.ops.groups import group_ends, grouped_product, stays_on_device
 from lt_tuner.ops.product import ProductOperation
 from lt_tuner.ops.product_data import Data
-from lt_tuner.ops.routings import Routing, empty, even, skewed
+from lt_tuner.ops.routings import ROUTINGS, Routing, empty, even
 from lt_tuner.problems import Problem
-from lt_tuner.solvers.base import Operands, Solver
+from lt_tuner.solvers.base import Operands
 
 
 class GroupedMatmul(ProductOperation):
     name = "grouped_matmul"
     functions = (GROUPED_MATMUL,)
     aten = {"_grouped_mm": from_aten}  # noqa: RUF012
-
-    def __init__(self, solvers: Sequence[Solver] = (GroupedSolver(),)) -> None:
-        super().__init__(solvers)
+    usual_solvers = (GroupedSolver(),)
 
     def operand_specs(self, problem: Problem) -> dict[str, Spec]:
         dtype = TORCH_DTYPES[problem.dtype]
@@ -39,25 +35,16 @@ class GroupedMatmul(ProductOperation):
 
     def gates(self, problem: Problem) -> list[Gate]:
         first, *others = self.gate_data(problem)
-        routed = [
-            (first, even),
-            (replace(first, name="skewed"), skewed),
-            (replace(first, name="empty"), empty),
-        ]
+        routed = [(name, first, routing) for name, routing in ROUTINGS.items()]
         return [
-            Gate(data.name, partial(self.fill, problem, data, routing=routing), data.rtol, data.atol)
-            for data, routing in (*routed, *((each, even) for each in others))
+            Gate(name, partial(self._fill_routed, problem, data, routing), data.rtol, data.atol)
+            for name, data, routing in (*routed, *((each.name, each, even) for each in others))
         ]
 
-    def fill(
-        self,
-        problem: Problem,
-        data: Data,
-        operands: Operands,
-        generator: torch.Generator,
-        routing: Routing = even,
+    def _fill_routed(
+        self, problem: Problem, data: Data, routing: Routing, operands: Operands, generator: torch.Generator
     ) -> None:
-        self.fill_matrices(problem, data, operands, generator, data.unit)
+        self.fill(problem, data, operands, generator)
         ids = routing(problem.m, 1, problem.experts, generator).flatten()
         counts = (ids[:, None] == torch.arange(problem.experts, device=ids.device)).sum(0)
         operands["offsets"].copy_(counts.cumsum(0))
@@ -67,9 +54,8 @@ class GroupedMatmul(ProductOperation):
 
     def reference(self, problem: Problem, operands: Operands, out: torch.Tensor) -> None:
         out.zero_()
-        for group, (start, end) in enumerate(
-            pairwise([0, *group_ends(operands["offsets"], problem.m).tolist()])
-        ):
+        ends = group_ends(operands["offsets"], problem.m).tolist()
+        for group, (start, end) in enumerate(pairwise([0, *ends])):
             if start < end:
                 own = {"a": operands["a"][:, start:end], "b": operands["b"][group : group + 1]}
                 super().reference(problem.at(end - start), own, out[:, start:end])

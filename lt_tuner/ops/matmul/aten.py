@@ -83,5 +83,5 @@ EQUIVALENT: dict[str, Translate] = {"mm": _mm, "bmm": _bmm, "addmm": _addmm, "_i
 
 CONTAINING: dict[str, Translate] = {"baddbmm": _baddbmm, "_addmm_activation": _addmm_activation}
 
-# Those that `unrouted` takes.
+# The operators that `unrouted` takes.
 WITH_AN_ADDEND = ("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation")

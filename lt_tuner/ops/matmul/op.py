@@ -1,7 +1,5 @@
 """The dense GEMM's operands, test data, reference and solvers."""
 
-from collections.abc import Sequence
-
 import torch
 
 from lt_tuner.adapters import pytorch
@@ -16,24 +14,16 @@ from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
 from lt_tuner.ops.matmul.in_torch import float_product, int_mm_takes
 from lt_tuner.ops.matmul.rewrites.solver import RewriteSolver
 from lt_tuner.ops.product import ProductOperation, matrices
-from lt_tuner.ops.product_data import Data
 from lt_tuner.problems import Problem
-from lt_tuner.solvers.base import Operands, Solver
+from lt_tuner.solvers.base import Operands
 from lt_tuner.solvers.cublaslt.solver import CublasLtSolver
-
-_SOLVERS = (CublasLtSolver(), GemvSolver(), RewriteSolver(CublasLtSolver()), UnalignedSolver())
 
 
 class Matmul(ProductOperation):
     name = "matmul"
     functions = (MATMUL, LINEAR, AFFINE)
     aten, aten_containing = EQUIVALENT, CONTAINING
-
-    def __init__(self, solvers: Sequence[Solver] = _SOLVERS) -> None:
-        super().__init__(solvers)
-
-    def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
-        self.fill_matrices(problem, data, operands, generator, data.unit)
+    usual_solvers = (CublasLtSolver(), GemvSolver(), RewriteSolver(CublasLtSolver()), UnalignedSolver())
 
     def example(self, problem: Problem, operands: Operands) -> Request:
         (a, b), out_dtype = matrices(problem, operands), TORCH_DTYPES[problem.out_dtype]

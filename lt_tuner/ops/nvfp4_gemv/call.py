@@ -38,11 +38,9 @@ def _describe(operation: Operation, tensors: Tensors, scale_layout: object, alph
     )
     check_scale_shape("scale_a", scales[0], a, layout)
     check_scale_shape("scale_x", scales[1], x, layout, is_vector=True)
-    specs, numbers, shape = (
-        operation.operand_specs(problem),
-        alpha_numbers(["alpha"], [alpha], tensors),
-        a.shape[:-1],
-    )
+    specs = operation.operand_specs(problem)
+    numbers = alpha_numbers(["alpha"], [alpha], tensors)
+    shape = a.shape[:-1]
     arrange = partial(in_shapes_of, specs, numbers)
 
     def in_float64(*given: torch.Tensor) -> torch.Tensor:

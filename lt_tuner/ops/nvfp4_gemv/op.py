@@ -1,6 +1,7 @@
 """The NVFP4 GEMV's operands, test data, reference and solvers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -37,15 +38,15 @@ class Nvfp4Gemv(ProductOperation):
         return {"scale_a": a, "scale_b": b, "alpha": Spec.dense((), torch.float32)}
 
     def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
-        self.fill_matrices(problem, data, operands, generator, 1.0)
+        super().fill(problem, replace(data, unit=1.0), operands, generator)
         fill_scales(operands["scale_a"], 2.0, data.whole, generator)
         fill_scales(operands["scale_b"], 0.25, data.whole, generator)
         operands["alpha"].fill_(data.unit)
 
     def factor(self, problem: Problem, operands: Operands, side: str, at: Ranges) -> torch.Tensor:
         format, codes = format_of(problem), operands["a"] if side == "a" else operands["b"].mT
-        codes, scales = format.as_given(problem, codes, operands[f"scale_{side}"], at[0])
-        values = format.decode(codes, scales, problem.scale_layout, at[1], at[2], torch.float64)
+        packed = format.as_given(codes, operands[f"scale_{side}"], problem.scale_layout, at[0])
+        values = format.decode(packed, at[1], at[2], torch.float64)
         return values if side == "a" else values * operands["alpha"]
 
     def example(self, problem: Problem, operands: Operands) -> Request:

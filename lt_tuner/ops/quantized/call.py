@@ -38,10 +38,8 @@ def _describe_linear(
     op: str, format: WeightFormat, tensors: Tensors, scale_layout: object = "plain", *alphas: object
 ) -> Call:
     """The tensors are x, the codes, their scales, any bias, and any alpha that is not a number."""
-    layout, has_bias = (
-        parse_scale_layout(scale_layout),
-        len(tensors) > 3 + sum(each is None for each in alphas),
-    )
+    layout = parse_scale_layout(scale_layout)
+    has_bias = len(tensors) > 3 + sum(each is None for each in alphas)
     check_tensors("x weight scale bias", tensors)
     x, mode = tensors[0], format.check(tensors[1], tensors[2], layout)
     check_together(op, tensors)

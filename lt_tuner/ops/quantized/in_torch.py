@@ -24,8 +24,8 @@ def decode(problem: Problem, operands: Operands, name: str, at: Ranges, dtype: t
     if 0 in shape:
         return operands[name].new_zeros(shape, dtype=dtype)
     format = format_of(problem)
-    codes, scales = format.as_given(problem, operands[name], operands[f"scale_{name}"], at[0])
-    return format.decode(codes, scales, problem.scale_layout, at[1], at[2], dtype).reshape(shape)
+    packed = format.as_given(operands[name], operands[f"scale_{name}"], problem.scale_layout, at[0])
+    return format.decode(packed, at[1], at[2], dtype).reshape(shape)
 
 
 def combine(

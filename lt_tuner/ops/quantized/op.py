@@ -62,8 +62,9 @@ class QuantizedProduct(ProductOperation):
     def example(self, problem: Problem, operands: Operands) -> Request:
         tensors, alphas = dict(operands), [None for _ in alphas_of(problem)]
         for name in _quantized_operands(problem, operands):
-            own = self.format.as_given(problem, operands[name], operands[f"scale_{name}"], slice(None))
-            tensors[name], tensors[f"scale_{name}"] = own
+            scale = f"scale_{name}"
+            own = self.format.as_given(operands[name], operands[scale], problem.scale_layout, slice(None))
+            tensors[name], tensors[scale] = own.codes, own.scales
         return self.functions[0], (problem.scale_layout, *alphas) if alphas else (), list(tensors.values())
 
     def gate_data(self, problem: Problem) -> list[Data]:

@@ -60,7 +60,7 @@ class ScaledMatmul(ProductOperation):
         return problem if is_nt else replace(problem, layout="nt")
 
     def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
-        self.fill_matrices(problem, data, operands, generator, 1.0)
+        super().fill(problem, replace(data, unit=1.0), operands, generator)
         fill_scales(operands["scale_a"], 2 * data.unit, data.whole, generator)
         fill_scales(operands["scale_b"], 0.25, data.whole, generator)
 

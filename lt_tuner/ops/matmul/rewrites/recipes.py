@@ -101,7 +101,7 @@ def bytes_of_one_copy(problem: Problem) -> int:
 
 
 def padding(problem: Problem, row_bytes: int) -> Recipe:
-    """Whatever has an unaligned size is copied into zero-padded rows, and the output back out of them."""
+    """Copies whatever has an unaligned size into zero-padded rows, and the output back out of them."""
     recipe, inner = Recipe(), padded(problem, row_bytes)
     places = []
     for (base, (count, own)), (_, wide) in zip(
@@ -120,7 +120,7 @@ def padding(problem: Problem, row_bytes: int) -> Recipe:
 
 
 def body_and_tail(problem: Problem, row_bytes: int) -> Recipe:
-    """For an unaligned N alone. The weights are read where they are, and only the output is copied."""
+    """Splits an unaligned N in two. The weights are read where they are, and only the output is copied."""
     size, out_size = itemsize(problem.dtype), itemsize(problem.out_dtype)
     body = problem.n // (row_bytes // size) * (row_bytes // size)
     if unaligned_sizes(problem) != {"n"} or problem.layout[1] != "t" or problem.batch > 1 or not body:
@@ -141,16 +141,14 @@ def body_and_tail(problem: Problem, row_bytes: int) -> Recipe:
         recipe.parts.append(Part(replace(problem, n=columns), tuple(places)))
         kept = (columns - repeated) * out_size
         copy = Copy(Rows(problem.m, kept, problem.n * out_size), Rows(problem.m, kept, columns * out_size))
-        to, source = (
-            Place(OUT, (first + repeated) * out_size),
-            Place(WORKSPACE, out.offset + repeated * out_size),
-        )
+        to = Place(OUT, (first + repeated) * out_size)
+        source = Place(WORKSPACE, out.offset + repeated * out_size)
         recipe.after.append(Move(to, source, copy))
     return recipe
 
 
 def _storage(problem: Problem) -> dict[int, tuple[int, Rows]]:
-    """How many matrices the output and each operand have, and their rows."""
+    """Returns how many matrices the output and each operand have, and their rows."""
     m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
     a, b = (m, k) if problem.layout[0] == "n" else (k, m), (k, n) if problem.layout[1] == "n" else (n, k)
     return {
