@@ -124,12 +124,8 @@ def scaled_matmul(
     """
     if bias is not None and adds_bias_apart(bias, b, out_dtype):
         check_product_options(activation, out_dtype)
-        sums = DISPATCHER.dispatch(
-            _SCALED_MATMUL,
-            (None, torch.float32, scale_mode, bool(fast_accum)),
-            (a, b, scale_a, scale_b),
-            None,
-        )
+        in_fp32 = None, torch.float32, scale_mode, bool(fast_accum)
+        sums = DISPATCHER.dispatch(_SCALED_MATMUL, in_fp32, (a, b, scale_a, scale_b), None)
         result = activate(sums + bias, activation).to(out_dtype)
         return result if out is None else deliver(lambda: result, out, (a, b, scale_a, scale_b, bias))
     options = (activation, out_dtype, scale_mode, bool(fast_accum))

@@ -40,11 +40,8 @@ def choose_route(context: CallContext, plans: Plans | None, tensors: Tensors, di
             chosen = choose()
         except NotLoadedError as error:
             chosen = _RetryingRoute(own.miss(error.reason), choose)
-        return (
-            _CastingRoute(chosen, dispatch)
-            if call.follows_autocast and (found_wrong or on_record)
-            else chosen
-        )
+        casts = call.follows_autocast and (found_wrong or on_record)
+        return _CastingRoute(chosen, dispatch) if casts else chosen
 
     if call.asks_cublas and end_of_k.is_exposed(context.device) and has_far_rows(*tensors[:2]):
         return route(True)

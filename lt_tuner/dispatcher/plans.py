@@ -158,16 +158,8 @@ class Plans:
                     return None
         invariant = record.problem.batch_invariant
         graphs_only = operation.torch_may_win and not invariant and loses_on_the_host(record)
-        return LoadedPlan(
-            problem,
-            operation,
-            plan,
-            is_torch,
-            graphs_only,
-            invariant,
-            (solver, config),
-            record.effort.match_torch,
-        )
+        source, matches_torch = (solver, config), record.effort.match_torch
+        return LoadedPlan(problem, operation, plan, is_torch, graphs_only, invariant, source, matches_torch)
 
     def _advise(self, listed: StoredRecord) -> None:
         """Warns of stale records, once for each file, with the command that mends them."""

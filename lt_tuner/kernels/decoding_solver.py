@@ -1,7 +1,6 @@
 """Products whose weights are decoded in registers, on 16-bit tensor cores."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 import torch
 
@@ -47,22 +46,19 @@ class DecodingSolver(KernelSolver):
             raise UnsupportedError(
                 f"the {self.name} kernels take K up to {LONGEST_K:,}, and M and N up to {MAX_SIZE:,}"
             )
-        return [
-            *([skinny.choices(problem, gpu)] if skinny.takes(problem) else []),
-            tiled.choices(problem, gpu),
-        ]
+        few = [skinny.choices(problem, gpu)] if skinny.takes(problem) else []
+        return [*few, tiled.choices(problem, gpu)]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
         return (skinny.guess if skinny.takes(problem) else tiled.guess)(problem, gpu)
 
+    def arguments(self, problem: Problem, bindings: Bindings) -> Arguments:
+        return Arguments(problem, bindings)
+
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         make = skinny.kernel if settings["kernel"] == skinny.name(problem) else tiled.kernel
-        return make(Arguments(problem), gpu, settings)
+        return make(self.arguments(problem, Bindings()), gpu, settings)
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         make = skinny.plan if settings["kernel"] == skinny.name(problem) else tiled.plan
-
-        def bind(bindings: Bindings) -> Plan:
-            return make(Arguments(problem, bindings), card(device.index), settings, device)
-
-        return replace(bind(Bindings()), bind=bind)
+        return make(self.arguments(problem, bindings), card(device.index), settings, device)

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from lt_tuner.cuda.faults import FAR_ROW_BYTES
 from lt_tuner.formats.spec import ALIGNMENT
-from lt_tuner.problems.problem import canonical_layout
+from lt_tuner.problems.problem import Problem, canonical_layout, problem_of
 
 
 class Geometry(NamedTuple):
@@ -22,6 +22,9 @@ class Geometry(NamedTuple):
     row_strides: Mapping[str, int]  # of a, b or both, if gaps between aligned rows are all that is not dense
     batch_shape: tuple[int, ...]  # empty where a's leading dimensions fold into M
     shape: tuple[int, ...]  # of the result
+
+    def problem(self, op: str, dtype: str, **others: Any) -> Problem:
+        return problem_of(op, (self.m, self.n, self.k), dtype, self.layout, batch=self.batch, **others)
 
     def arrange(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Reshapes a to (batch, M, K) and b to (batch, K, N), which copies only if they are not dense."""

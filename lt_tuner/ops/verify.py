@@ -151,12 +151,10 @@ def exact_gate(operation: Operation, problem: Problem, plan: Plan, device: torch
 def _count_misses(out: torch.Tensor, expected: torch.Tensor, gate: Gate) -> int:
     """Counts the outputs that are outside the gate's tolerance, as NaN always is."""
     near = torch.zeros((), dtype=torch.int64, device=out.device)
-    for got, wanted in zip(
-        out.view(-1).split(BLOCK_ELEMENTS), expected.view(-1).split(BLOCK_ELEMENTS), strict=True
-    ):
-        near += (
-            got == wanted
-            if gate.exact
-            else (got - wanted).abs_() <= wanted.abs().mul_(gate.rtol).add_(gate.atol)
-        ).sum()
+    blocks = (each.view(-1).split(BLOCK_ELEMENTS) for each in (out, expected))
+    for got, wanted in zip(*blocks, strict=True):
+        if gate.exact:
+            near += (got == wanted).sum()
+        else:
+            near += ((got - wanted).abs_() <= wanted.abs().mul_(gate.rtol).add_(gate.atol)).sum()
     return out.numel() - int(near)

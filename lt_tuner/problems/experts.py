@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lt_tuner.problems.fusion import GLUS
 from lt_tuner.problems.limits import MAX_EXPERTS, MAX_GROUPED_SIZE, MAX_TOP_K
-from lt_tuner.problems.problem import Problem, canonical_layout
+from lt_tuner.problems.problem import Problem, canonical_layout, problem_of
 
 BLOCK_ROWS = 128  # of FP8's blocks of scales
 
@@ -14,22 +14,12 @@ def experts_problem(
 ) -> Problem:
     """Returns the problem of a layer of experts, whose N and K are those of one expert's gate_up."""
     dtype_b = dtype if scale_mode == "none" else "fp8_e4m3"
-    whole = replace(grouped_problem(m, n, k, dtype, experts, "nt"), op="experts", layout="nt")
+    whole = problem_of("experts", (m, n, k), dtype, "nt", experts=experts)
     return replace(whole, dtype_b=dtype_b, scale_mode=scale_mode, top_k=top_k, fusion=glu)
 
 
 def grouped_problem(m: int, n: int, k: int, dtype: str, groups: int, layout: str) -> Problem:
-    return Problem(
-        op="grouped_matmul",
-        m=m,
-        n=n,
-        k=k,
-        dtype=dtype,
-        dtype_b=dtype,
-        out_dtype=dtype,
-        layout=canonical_layout(layout, m, n, k),
-        experts=groups,
-    )
+    return problem_of("grouped_matmul", (m, n, k), dtype, canonical_layout(layout, m, n, k), experts=groups)
 
 
 def slots(problem: Problem) -> int:

@@ -1,7 +1,8 @@
 """The value that names one tunable computation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
 
@@ -115,6 +116,12 @@ class Problem:
 
     def __str__(self) -> str:
         return self.key
+
+
+def problem_of(op: str, sizes: Sequence[int], dtype: str, layout: str, **others: Any) -> Problem:
+    """Returns a problem of (M, N, K), whose b and output have a's type unless `others` say otherwise."""
+    (m, n, k), others = sizes, {"dtype_b": dtype, "out_dtype": dtype, **others}
+    return Problem(op=op, m=m, n=n, k=k, dtype=dtype, layout=layout, **others)
 
 
 def storage_dtype(dtype: str) -> str:

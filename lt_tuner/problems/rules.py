@@ -17,6 +17,7 @@ from lt_tuner.problems.problem import (
     SCALE_MODES,
     Problem,
     canonical_layout,
+    problem_of,
 )
 from lt_tuner.problems.ranges import check_order, split_range
 from lt_tuner.problems.scale_modes import TILED, grid_shapes
@@ -174,9 +175,7 @@ def quantized_problem(
 
 
 def scan_problem(outer: int, length: int, inner: int, dtype: str, out_dtype: str) -> Problem:
-    return Problem(
-        op="cumsum", m=outer, n=length, k=inner, dtype=dtype, dtype_b=dtype, out_dtype=out_dtype, layout=""
-    )
+    return problem_of("cumsum", (outer, length, inner), dtype, "", out_dtype=out_dtype)
 
 
 def _cumsum(sizes: Sequence[int], options: ProblemOptions) -> Problem:

@@ -3,7 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -14,7 +15,7 @@ from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.problems import Problem
-from lt_tuner.solvers.base import Configs, Plan, Solver, Space
+from lt_tuner.solvers.base import Bindings, Configs, Plan, Solver, Space
 from lt_tuner.store.record import Config
 
 # A config that has been checked.
@@ -42,18 +43,18 @@ class KernelSolver(Solver):
 
     @abstractmethod
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
-        """The allowed settings of each kernel. Raises UnsupportedError if no kernel suits the problem."""
+        """Lists the allowed settings of each kernel. Raises UnsupportedError if none suits the problem."""
 
     @abstractmethod
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        """A config that is good without a search."""
+        """Returns a config that is good without a search."""
 
     @abstractmethod
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
-        """The launch for these settings. Raises UnsupportedError if they do not go together."""
+        """Returns the launch for these settings. Raises UnsupportedError if they do not go together."""
 
     def kernels(self, problem: Problem, gpu: Card, settings: Settings) -> list[Kernel]:
-        """The kernels of a plan that are worth compiling ahead."""
+        """Lists the kernels of a plan that are worth compiling ahead."""
         return [self.kernel(problem, gpu, settings)]
 
     def fits(self, problem: Problem, gpu: Card, settings: Settings) -> bool:
@@ -66,7 +67,7 @@ class KernelSolver(Solver):
         return True
 
     @abstractmethod
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         """Builds the plan for settings that have been checked."""
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
@@ -78,14 +79,15 @@ class KernelSolver(Solver):
         return KernelSpace(self, problem, _card_of(device))
 
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
-        return self.plan(problem, device, self.checked(problem, _card_of(device), config))
+        bind = partial(self.plan, problem, device, self.checked(problem, _card_of(device), config))
+        return replace(bind(Bindings()), bind=bind)
 
     def without_clusters(self, problem: Problem, config: Config, device: torch.device) -> Config | None:
         has_clusters = self.kernel(problem, card(device.index), config).cluster > 1
         return {**config, "split": 1} if has_clusters else None
 
     def checked(self, problem: Problem, gpu: Card, config: Config) -> Settings:
-        """The config as settings, if every value is among the choices. Nothing else may reach NVRTC."""
+        """Returns the config as settings, if each value is a choice. Nothing else may reach NVRTC."""
         for choices in self.choices(problem, gpu):
             if config.keys() == choices.keys() and all(
                 type(value) in (int, str) and value in choices[name] for name, value in config.items()

@@ -15,6 +15,7 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import CudaError, UnsupportedError
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.solvers.base import Bindings
 from tests.kernel_cases import HOPPER, KERNEL_CASES, some_configs
 
 GEMV = Variant.of("gemv_rows", SIBLINGS=2)
@@ -110,7 +111,7 @@ def test_every_plan_hands_each_of_its_operands_to_a_kernel(monkeypatch):
         workspace, *addresses = (at + 1 << 40 for at in range(2 + len(operation.operand_specs(tuned))))
         for config in some_configs(name, tuned, HOPPER, 1):
             seen.clear()
-            operation.solvers[name].plan(tuned, torch.device("cuda", 0), config).launch(
+            operation.solvers[name].plan(tuned, torch.device("cuda", 0), config, Bindings()).launch(
                 0, workspace, *addresses
             )
             given = {

@@ -35,13 +35,9 @@ class Q6K(GgmlFormat):
         low, high = low.unflatten(-1, (2, 64)), high.unflatten(-1, (2, 32))
         tops = torch.cat([high >> shift & 3 for shift in (0, 2, 4, 6)], -1)
         codes = torch.cat([low & 15, low >> 4], -1) | tops << 4
-        groups = Groups(
-            codes.flatten(1).unflatten(1, (-1, GROUP)),
-            *(
-                each.flatten(1)[..., None]
-                for each in (scales.view(torch.int8), halves_in(d).expand_as(scales))
-            ),
-        )
+        factors = scales.view(torch.int8), halves_in(d).expand_as(scales)
+        in_groups = codes.flatten(1).unflatten(1, (-1, GROUP))
+        groups = Groups(in_groups, *(each.flatten(1)[..., None] for each in factors))
         return *_pack(groups), MIDDLE_CODE * groups.d.float() * groups.scales
 
     def blocks_of(self, packed: Packed, rows: slice) -> torch.Tensor:

@@ -10,7 +10,7 @@ from lt_tuner.problems import Problem
 from lt_tuner.problems.alignment import unaligned_sizes
 from lt_tuner.problems.experts import experts_in_use
 from lt_tuner.problems.limits import MAX_GROUPED_SIZE
-from lt_tuner.solvers.base import Plan
+from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
 from lt_tuner.store.record import Config
 
@@ -29,7 +29,7 @@ class GroupedSolver(KernelSolver):
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return tiled.kernel(_product(problem), gpu, settings["rows"], settings["tokens"])
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         others = ["offsets"] if problem.experts else ["bias"] * problem.has_bias
         launch = tiled.launcher(_product(problem), device, settings["rows"], settings["tokens"], *others)
         return Plan.of_launch(launch, device, summary_of(settings))

@@ -82,7 +82,7 @@ class GemvSolver(KernelSolver):
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return gemv_kernel(problem, settings, Bindings())
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         return _plan(problem, device, settings, {})
 
     def build_padded(

@@ -11,7 +11,7 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems.problem import Problem, ceil_div, itemsize, round_up
-from lt_tuner.solvers.base import Plan
+from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import C_TYPES, Choices, KernelSolver, Settings, power_of_two_below, summary_of
 
 MOST_SCRATCH = 0.01  # of the input
@@ -62,7 +62,7 @@ class ScanSolver(KernelSolver):
         }
         return (_walk if settings["kernel"] == "scan_walk" else _tiled)(problem, settings, types)
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         kernel = self.kernel(problem, card(device.index), settings)
         scratch_bytes = 0 if settings["kernel"] == "scan_walk" else _tiling(problem, settings).scratch_bytes
         if not scratch_bytes:

@@ -1,5 +1,6 @@
 """Four launches: a sort of the slots by expert, the tile kernel for each matrix, and the weighted sum."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -58,17 +59,8 @@ def plan(problem: Problem, device: torch.device, settings: Settings, bindings: B
     sizes = 4 * problem.experts, 4 * count, 4 * count, count * problem.n, 2 * count * problem.k
     *starts, workspace_bytes = accumulate((round_up(size, WORKSPACE_ALIGNMENT) for size in sizes), initial=0)
 
-    def launch(
-        stream: int,
-        workspace: int,
-        out: int,
-        x: int,
-        first: int,
-        second: int,
-        ids: int,
-        weights: int,
-        *scales: int,
-    ) -> None:
+    def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
+        x, first, second, ids, weights, *scales = operands
         offsets, tokens, places, hidden, results = [workspace + start for start in starts]
         first_scales, second_scales = scales or (0, 0)
         sort(stream, offsets, tokens, places, ids)
@@ -87,19 +79,9 @@ def _products(problem: Problem) -> dict[str, GroupedProduct]:
     """Returns the two grouped GEMMs, by the prefix of their settings."""
     m, inner, dtype, groups = slots(problem), problem.n // 2, problem.dtype, problem.experts
     first, second = (expert_scales(problem, name) for name in ("gate_up", "down"))
-    return {
-        "": GroupedProduct(
-            m=m,
-            n=inner,
-            k=problem.k,
-            dtype=dtype,
-            groups=groups,
-            scales=first,
-            glu=problem.fusion,
-            gathers=True,
-        ),
-        "down_": GroupedProduct(m=m, n=problem.k, k=inner, dtype=dtype, groups=groups, scales=second),
-    }
+    down = GroupedProduct(m=m, n=problem.k, k=inner, dtype=dtype, groups=groups, scales=second)
+    glu = replace(down, n=inner, k=problem.k, scales=first, glu=problem.fusion, gathers=True)
+    return {"": glu, "down_": down}
 
 
 def _sort(problem: Problem, bindings: Bindings) -> Kernel:
@@ -115,15 +97,9 @@ def _sort(problem: Problem, bindings: Bindings) -> Kernel:
 
 def _sum(problem: Problem, bindings: Bindings) -> Kernel:
     width = 1 if problem.k % 8 else 8
-    defines = {
-        "OUT": problem.dtype,
-        "WIDTH": width,
-        "THREADS": _SUM_THREADS,
-        **routing_defines(problem, bindings),
-    }
-    blocks = ceil_div(problem.k // width, _SUM_THREADS)
+    blocks, routing = ceil_div(problem.k // width, _SUM_THREADS), routing_defines(problem, bindings)
     return Kernel(
-        Variant.of("sum_slots", **defines),
+        Variant.of("sum_slots", OUT=problem.dtype, WIDTH=width, THREADS=_SUM_THREADS, **routing),
         blocks=problem.m * blocks,
         threads=_SUM_THREADS,
         constants={"packs_a_token": problem.k // width, "blocks_a_token": blocks},

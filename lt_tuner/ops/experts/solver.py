@@ -1,7 +1,5 @@
 """Runs a mixture of experts on the skinny kernels or on the grouped GEMM."""
 
-from dataclasses import replace
-
 import torch
 
 from lt_tuner.cuda.device import Card
@@ -43,10 +41,6 @@ class ExpertsSolver(KernelSolver):
         make = few_tokens.kernels if settings["kernel"] == few_tokens.NAME else many_tokens.kernels
         return make(problem, gpu, settings, Bindings())
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         make = few_tokens.plan if settings["kernel"] == few_tokens.NAME else many_tokens.plan
-
-        def bind(bindings: Bindings) -> Plan:
-            return make(problem, device, settings, bindings)
-
-        return replace(bind(Bindings()), bind=bind)
+        return make(problem, device, settings, bindings)

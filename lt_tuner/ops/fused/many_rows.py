@@ -174,25 +174,18 @@ def _joined(parts: Sequence[Problem], plans: Sequence[Plan], device: torch.devic
     workspace_bytes, out_bytes, own = 0, 0, slice(0)
     for part, plan in zip(parts, plans, strict=True):
         own = slice(own.stop, own.stop + part.batch + part.has_bias)
-        launches.append(partial(_launch_part, plan.launch_on_parts(), workspace_bytes, out_bytes, own))
+        launches.append(_part(plan.launch_on_parts(), workspace_bytes, out_bytes, own))
         workspace_bytes += round_up(plan.workspace_bytes, WORKSPACE_ALIGNMENT)
         out_bytes += part.batch * part.m * part.n * itemsize(part.out_dtype)
     launch = side_by_side(launches, device) if concurrent else partial(_in_turn, launches)
     return Plan.of_launch(launch, device, plans[0].summary, workspace_bytes)
 
 
-def _launch_part(
-    launch: Launch,
-    workspace_at: int,
-    out_at: int,
-    own: slice,
-    stream: int,
-    workspace: int,
-    out: int,
-    a: int,
-    *others: int,
-) -> None:
-    launch(stream, workspace + workspace_at, out + out_at, a, *others[own])
+def _part(launch: Launch, workspace_at: int, out_at: int, own: slice) -> Launch:
+    def part(stream: int, workspace: int, out: int, a: int, *others: int) -> None:
+        launch(stream, workspace + workspace_at, out + out_at, a, *others[own])
+
+    return part
 
 
 def _in_turn(launches: Sequence[Launch], *addresses: int) -> None:

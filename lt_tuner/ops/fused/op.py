@@ -64,25 +64,18 @@ class FusedProduct(Operation):
         # The reference rounds the normalised x, and a kernel may round it before the gain instead.
         atol = random.atol + fusion.norm * _NORM_ERROR * torch.finfo(TORCH_DTYPES[problem.dtype]).eps
         if fusion.glu:  # the product of two large sums is not exact in fp32
-            whole, atol = (
-                self._single.gate_data(replace(narrowest, out_dtype="bf16"))[:1],
-                _GATED_ERROR * atol,
-            )
+            whole = self._single.gate_data(replace(narrowest, out_dtype="bf16"))[:1]
+            atol *= _GATED_ERROR
         gates = [
-            Gate(data.name, partial(self._fill, problem, data), data.rtol, data.atol)
+            Gate(data.name, partial(self._fill, problem, data, False), data.rtol, data.atol)
             for data in (*whole, replace(random, atol=atol))
         ]
         if _may_be_a_batch(problem):
-            gates.insert(1, Gate("reversed", partial(self._fill, problem, whole[0], reverse=True)))
+            gates.insert(1, Gate("reversed", partial(self._fill, problem, whole[0], True)))
         return gates
 
     def _fill(
-        self,
-        problem: Problem,
-        data: Data,
-        operands: Operands,
-        generator: torch.Generator,
-        reverse: bool = False,
+        self, problem: Problem, data: Data, reverse: bool, operands: Operands, generator: torch.Generator
     ) -> None:
         fusion = fusion_of(problem)
         if _may_be_a_batch(problem):
@@ -105,7 +98,7 @@ class FusedProduct(Operation):
         x = operands["a"]
         if "norm" in operands:
             x = normalised(x.double(), operands["norm"].double(), SEARCHED_EPS, 0).to(x.dtype)
-        products = self._empty_products(problem, x, torch.float64)
+        products = [x.new_empty((1, problem.m, each.n), dtype=torch.float64) for each in singles_of(problem)]
         for index, single in enumerate(singles_of(problem)):
             self._single.reference(single, {**of_single(operands, index), "a": x}, products[index])
         _store(problem, products, operands, out)
@@ -115,17 +108,13 @@ class FusedProduct(Operation):
         if fusion.norm:
             x = normalised(x, operands["norm"], SEARCHED_EPS, 0)
         in_place = not (fusion.glu or fusion.residual)
-        products = (
-            results_in(out, (1, problem.m), fusion.results)
-            if in_place
-            else self._empty_products(problem, x, x.dtype)
-        )
+        if in_place:
+            products = results_in(out, (1, problem.m), fusion.results)
+        else:
+            products = [x.new_empty((1, problem.m, width)) for width in fusion.widths]
         for index, single in enumerate(singles_of(problem)):
             self._single.through_torch(single, {**of_single(operands, index), "a": x}, products[index])
         return out if in_place else out.copy_(combined(products, fusion.glu, operands.get("residual")))
-
-    def _empty_products(self, problem: Problem, x: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
-        return [x.new_empty((1, problem.m, width), dtype=dtype) for width in fusion_of(problem).widths]
 
     def example(self, problem: Problem, operands: Operands) -> Request:
         singles = [

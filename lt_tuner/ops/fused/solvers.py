@@ -1,12 +1,11 @@
 """The skinny kernels, compiled with the options of fusion.cuh."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from lt_tuner.cuda.device import Card, card
-from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.cuda.device import Card
 from lt_tuner.kernels.arguments import Arguments, Fields
 from lt_tuner.kernels.decoding_solver import DecodingSolver
 from lt_tuner.kernels.skinny import quantized as skinny
@@ -66,14 +65,11 @@ class FusedGemvSolver(GemvSolver):
     def beats_torch(self, problem: Problem) -> bool:
         return True  # torch needs several launches
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
-        def bind(bindings: Bindings) -> Plan:
-            arguments = FusedArguments(problem, bindings, single=self._single)
-            fields = arguments.fields({"a": "x", "b": "weights", "bias": "bias"})
-            launch = gemv_kernel(problem, settings, bindings).launcher(device, None, "out", *fields)
-            return Plan.of_launch(launch, device, summary_of(settings))
-
-        return replace(bind(Bindings()), bind=bind)
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
+        arguments = FusedArguments(problem, bindings, single=self._single)
+        fields = arguments.fields({"a": "x", "b": "weights", "bias": "bias"})
+        launch = gemv_kernel(problem, settings, bindings).launcher(device, None, "out", *fields)
+        return Plan.of_launch(launch, device, summary_of(settings))
 
 
 class FusedDecodingSolver(DecodingSolver):
@@ -89,12 +85,5 @@ class FusedDecodingSolver(DecodingSolver):
     def guess(self, problem: Problem, gpu: Card) -> Settings:
         return next(each for each in defaults.for_decoding(problem, gpu) if self.fits(problem, gpu, each))
 
-    def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
-        return skinny.kernel(FusedArguments(problem, single=self._single), gpu, settings)
-
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
-        def bind(bindings: Bindings) -> Plan:
-            arguments = FusedArguments(problem, bindings, single=self._single)
-            return skinny.plan(arguments, card(device.index), settings, device)
-
-        return replace(bind(Bindings()), bind=bind)
+    def arguments(self, problem: Problem, bindings: Bindings) -> Arguments:
+        return FusedArguments(problem, bindings, single=self._single)

@@ -11,13 +11,8 @@ from lt_tuner.formats.arguments import check_tensors, is_ordinary
 from lt_tuner.formats.spec import DTYPE_NAMES
 from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_product_options
 from lt_tuner.ops.geometry import Geometry, geometry_of
-from lt_tuner.ops.matmul.in_torch import (
-    TorchProduct,
-    default_output,
-    float_product,
-    torch_way,
-)
-from lt_tuner.problems.problem import EPILOGUE_NAMES, Problem
+from lt_tuner.ops.matmul.in_torch import TorchProduct, default_output, float_product, torch_way
+from lt_tuner.problems.problem import EPILOGUE_NAMES
 from lt_tuner.problems.rules import MATMUL_OUTPUTS
 from lt_tuner.solvers.base import Operands
 
@@ -64,18 +59,9 @@ def _describe(
     if dtype == "fp32" and pytorch.fp32_precision() == "tf32":
         dtype = "tf32"
     out_dtype = product.out_dtype or default_output(a)
-    problem = Problem(
-        op="matmul",
-        m=geometry.m,
-        n=geometry.n,
-        k=geometry.k,
-        batch=geometry.batch,
-        dtype=dtype,
-        dtype_b=dtype,
-        out_dtype=DTYPE_NAMES.get(out_dtype, str(out_dtype)),
-        layout=geometry.layout,
-        epilogue=EPILOGUE_NAMES[bias is not None, product.activation],
-    )
+    out_name = DTYPE_NAMES.get(out_dtype, str(out_dtype))
+    epilogue = EPILOGUE_NAMES[bias is not None, product.activation]
+    problem = geometry.problem("matmul", dtype, out_dtype=out_name, epilogue=epilogue)
     bias_fits = bias is None or (bias.shape == (geometry.n,) and bias.dtype in (a.dtype, out_dtype))
     tunable = b.dtype == a.dtype and problem.out_dtype in MATMUL_OUTPUTS[dtype] and bias_fits
     bias_is_ready = bias is None or (bias.is_contiguous() and bias.dtype == out_dtype)

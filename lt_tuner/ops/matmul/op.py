@@ -30,11 +30,8 @@ class Matmul(ProductOperation):
         asked = None if out_dtype in (a.dtype, torch.int32) else out_dtype
         if problem.epilogue == "none" and problem.layout != "nt":
             return MATMUL, (asked,), (a, b)
-        return (
-            LINEAR,
-            (problem.activation, asked),
-            (a, b.mT, operands["bias"]) if problem.has_bias else (a, b.mT),
-        )
+        tensors = (a, b.mT, operands["bias"]) if problem.has_bias else (a, b.mT)
+        return LINEAR, (problem.activation, asked), tensors
 
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
         (a, b), bias = matrices(problem, operands), operands.get("bias")

@@ -1,6 +1,5 @@
 """A batch of NVFP4 matrices, each times its vector."""
 
-from dataclasses import replace
 from math import gcd
 
 import torch
@@ -65,14 +64,11 @@ class Nvfp4GemvSolver(KernelSolver):
             ACCESS=access,
         )
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
-        def bind(bindings: Bindings) -> Plan:
-            kernel = self.kernel(problem, card(device.index), settings, bindings)
-            alpha = [] if "alpha" in bindings.numbers else ["device_alpha"]
-            launch = kernel.launcher(device, None, "out", *_OPERANDS, *alpha)
-            return Plan.of_launch(launch, device, summary_of(settings))
-
-        return replace(bind(Bindings()), bind=bind)
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
+        kernel = self.kernel(problem, card(device.index), settings, bindings)
+        alpha = [] if "alpha" in bindings.numbers else ["device_alpha"]
+        launch = kernel.launcher(device, None, "out", *_OPERANDS, *alpha)
+        return Plan.of_launch(launch, device, summary_of(settings))
 
 
 def _dense_strides(problem: Problem) -> tuple[int, ...]:

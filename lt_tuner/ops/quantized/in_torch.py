@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lt_tuner.adapters import pytorch
@@ -12,6 +11,7 @@ from lt_tuner.formats.operands import alphas_of, weights_of
 from lt_tuner.formats.spec import TORCH_DTYPES
 from lt_tuner.formats.table import format_of
 from lt_tuner.ops.call import Matmul
+from lt_tuner.ops.product import combined
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Operands
 
@@ -32,10 +32,8 @@ def combine(
     sums: Sequence[torch.Tensor], alphas: Sequence[torch.Tensor | float], bias: torch.Tensor | None
 ) -> torch.Tensor:
     """Applies the epilogue to x's product with each weight matrix."""
-    first, *up = [each * alpha for each, alpha in zip(sums, alphas, strict=True)] if alphas else sums
-    if up:
-        return F.silu(first) * up[0]
-    return first if bias is None else first + bias
+    scaled = [each * alpha for each, alpha in zip(sums, alphas, strict=True)] if alphas else sums
+    return combined(scaled, "silu" if len(sums) > 1 else None, bias)
 
 
 def product_in_torch(
@@ -50,9 +48,8 @@ def product_in_torch(
     operands, dtype = arrange(*tensors), TORCH_DTYPES[problem.out_dtype]
 
     def decoded(name: str, rows: slice) -> torch.Tensor:
-        return decode(
-            problem, operands, name, (slice(0, problem.batch), rows, slice(0, problem.k)), torch.float32
-        )
+        at = slice(0, problem.batch), rows, slice(0, problem.k)
+        return decode(problem, operands, name, at, torch.float32)
 
     def columns(x: torch.Tensor, rows: slice) -> torch.Tensor:
         return combine(

@@ -67,16 +67,11 @@ def _describe(
         raise InputError(f"a batch of scaled products takes per-tensor scales, not {mode}")
     if mode in TILED and a.is_cuda:
         check_card(mode, card(a.device.index).capability)
-    problem = Problem(
-        op=operation.name,
-        m=geometry.m,
-        n=geometry.n,
-        k=k,
-        batch=geometry.batch,
-        dtype=dtypes[0],
+    problem = geometry._replace(k=k).problem(
+        operation.name,
+        dtypes[0],
         dtype_b=dtypes[1],
         out_dtype=DTYPE_NAMES[out_dtype],
-        layout=geometry.layout,
         epilogue=EPILOGUE_NAMES[bias is not None, activation],
         scale_mode=mode,
         fast_accum=bool(fast_accum),
@@ -105,12 +100,9 @@ def _describe(
         and b.stride(0) == 1
         and (mode == "tensor" or (scale_a.shape, scale_b.shape) == (scales[0].shape, scales[1].shape))
     )
+    through_torch = product.directly if as_torch_takes_them else product.copied
     return Call(
-        through_torch=product.of_nothing
-        if empty
-        else product.directly
-        if as_torch_takes_them
-        else product.copied,
+        through_torch=product.of_nothing if empty else through_torch,
         problem=problem,
         untunable=Miss.EMPTY if empty else None if bias_fits else Miss.UNSUPPORTED,
         shape=geometry.shape,

@@ -47,11 +47,9 @@ class ScaledMatmul(ProductOperation):
         """Returns the layouts in which cuBLASLt reads the scales."""
         mode = problem.scale_mode
         if mode in TILED:
-            a, b = (scale.shape for scale in scales_of(mode, (problem.m, problem.n, problem.k)))
-            return {
-                "scale_a": Spec.dense(a, _TILED_DTYPES[mode]),
-                "scale_b": Spec.dense(b, _TILED_DTYPES[mode]),
-            }
+            scales = scales_of(mode, (problem.m, problem.n, problem.k))
+            a, b = (Spec.dense(scale.shape, _TILED_DTYPES[mode]) for scale in scales)
+            return {"scale_a": a, "scale_b": b}
         grid_a, grid_b = grid_specs(problem).values()
         return {"scale_a": grid_a, "scale_b": Spec(grid_b.shape[::-1], grid_b.strides[::-1], grid_b.dtype)}
 
@@ -67,9 +65,7 @@ class ScaledMatmul(ProductOperation):
     def factor(self, problem: Problem, operands: Operands, side: str, at: Ranges) -> torch.Tensor:
         mode, scale, index = problem.scale_mode, operands[f"scale_{side}"], "ab".index(side)
         if mode in TILED:
-            grid = scale_tiles.untile(
-                scale, *grid_shapes(mode, (problem.m, problem.n, problem.k))[index]
-            ).float()
+            grid = scale_tiles.untile(scale, *grid_shapes(mode, (problem.m, problem.n, problem.k))[index])
         else:
             grid = scale if side == "a" else scale.t()
         rows, ks = (
@@ -79,12 +75,7 @@ class ScaledMatmul(ProductOperation):
 
     def example(self, problem: Problem, operands: Operands) -> Request:
         a, b = matrices(problem, operands)
-        options = (
-            problem.activation,
-            TORCH_DTYPES[problem.out_dtype],
-            problem.scale_mode,
-            problem.fast_accum,
-        )
+        options = problem.activation, TORCH_DTYPES[problem.out_dtype], problem.scale_mode, problem.fast_accum
         return self.functions[0], options, list({**operands, "a": a, "b": b}.values())
 
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
@@ -97,15 +88,11 @@ class ScaledMatmul(ProductOperation):
     def script_lines(self, problem: Problem) -> list[str]:
         """Returns the script for one matrix of a batch. Tiled scales are all 1, so it needs no tiling."""
         lines, tiled = scripts.factors(problem, 1), problem.scale_mode in TILED
-        for name, spec in self.scale_specs(problem).items():
+        scales = self.scale_specs(problem)
+        for name, spec in scales.items():
             drawn = f"torch.empty_strided({spec.shape}, {spec.strides}).random_(1, 3)"
             lines.append(f"{name} = {f'torch.ones({spec.shape}).to({spec.dtype})' if tiled else drawn}")
-        arguments = [
-            scripts.cast("a", problem.dtype),
-            scripts.cast("b", problem.dtype_b),
-            "scale_a",
-            "scale_b",
-        ]
+        arguments = [scripts.cast("a", problem.dtype), scripts.cast("b", problem.dtype_b), *scales]
         if problem.dtype == "fp4_e2m1":
             lines.append("codes = [torch.tensor([12, 10, 0, 2, 4]).byte()[x.long() + 2] for x in (a, b.mT)]")
             lines.append(
