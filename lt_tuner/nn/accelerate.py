@@ -40,14 +40,14 @@ def accelerate(model: Model) -> Model:
     An `LtTunerWarning` names those that were left alone, and why.
     """
     layers, left_alone = layers_of(model), defaultdict[str, list[str]](list)
-    unused = set(multiplied_by_owners(layers))
+    unused = multiplied_by_owners(layers)
     compressed_tensors.route(layers.values())
     for router in routers_in(layers).values():
         if _STOCK not in vars(_class_of(router)):
             _set_class(router, _routed(_class_of(router)))
     for name, layer in layers.items():
         if is_experts(layer):
-            reason = experts.obstacle(layer)
+            reason = experts.plain_obstacle(layer) or experts.other_formula(layer)
             (experts_interface.restore if reason else experts_interface.route)(layer)
             left_alone[reason].append(name)
             continue
@@ -56,8 +56,7 @@ def accelerate(model: Model) -> Model:
         ):
             _set_class(layer, _routed(_class_of(layer)))
         if is_a_product(layer):
-            reason = "its owner multiplies the weight itself" if layer in unused else _obstacle(layer)
-            left_alone[reason].append(name)
+            left_alone[unused.get(layer) or _obstacle(layer)].append(name)
     total, title = sum(map(len, left_alone.values())), type(model).__name__
     routed = len(left_alone.pop("", ()))
     if not total:

@@ -51,13 +51,8 @@ def _declared_formula(layer: Any) -> str:
     return "" if has_default_glu(layer, is_fp8(layer)) and glu_of(layer) else _OTHER_GLU
 
 
-def obstacle(layer: Any) -> str:
-    """Says why the layer is left to transformers, or else is empty."""
-    return plain_obstacle(layer) or other_formula(layer)
-
-
 def plain_obstacle(layer: Any) -> str:
-    """Returns any `obstacle` that shows without running the layer, and is quick enough for each call."""
+    """Says why the layer is left to transformers, or else is empty. It never runs the layer, so is quick."""
     if reason := _declared_formula(layer):
         return reason
     weight = layer.gate_up_proj

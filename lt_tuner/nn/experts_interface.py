@@ -93,9 +93,8 @@ def _forward(
     # The model may have changed its settings or its type since.
     if not is_dynamo_compiling() and (settings := _settings(self)) != config.tried:
         config.tried, config.has_other_formula = settings, bool(experts.other_formula(self))
-    if not (config.has_other_formula or experts.plain_obstacle(self)) and (
-        is_fp8 or not _trains(self, *arguments)
-    ):
+    is_taken = not (config.has_other_formula or experts.plain_obstacle(self))
+    if is_taken and (is_fp8 or not _trains(self, *arguments)):
         return _multiply(self, *arguments)
     return config.stock_forward(self, is_fp8)(self, *arguments)
 

@@ -41,7 +41,11 @@ class QuantizedModule(nn.Module):
     def __init__(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype) -> None:
         nn.Module.__init__(self)  # nn.Linear's would make a weight
         mark_when_saving(QuantizedModule)
-        self._check(weights)
+        for name, weight in zip(self.prefixes, weights, strict=True):
+            if not isinstance(weight, QuantizedWeight):
+                raise InputError(f"{name} must be a QuantizedWeight, not {type(weight).__name__}")
+            if len(weight.shape) != self.dimensions:
+                raise InputError(f"{name} must have {self.dimensions} dimensions, not {tuple(weight.shape)}")
         vars(self).update(format=weights[0].format, quantize_x=weights[0].quantize_x)
         self.dtype, self._extras = dtype, dict[str, Any]()
         for prefix, weight in zip(self.prefixes.values(), weights, strict=True):
@@ -82,13 +86,6 @@ class QuantizedModule(nn.Module):
         )
         weight.quantize_x = self.quantize_x
         return weight
-
-    def _check(self, weights: Sequence[QuantizedWeight]) -> None:
-        for name, weight in zip(self.prefixes, weights, strict=True):
-            if not isinstance(weight, QuantizedWeight):
-                raise InputError(f"{name} must be a QuantizedWeight, not {type(weight).__name__}")
-            if len(weight.shape) != self.dimensions:
-                raise InputError(f"{name} must have {self.dimensions} dimensions, not {tuple(weight.shape)}")
 
     def _is_read_only(self, name: str) -> bool:
         return name in self.replaced or any(name in each for each in self.stored_names(self.format))
@@ -136,16 +133,8 @@ class QuantizedModule(nn.Module):
             destination.update(zip((prefix + name for name in names), tensors, strict=True))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        local_metadata, _strict, missing_keys, _unexpected_keys, error_msgs = others
         keys = [[prefix + name for name in names] for names in self.stored_names(self.format)]
         given = {key: state_dict.pop(key) for own in keys for key in own if key in state_dict}
         absent = [key for own in keys for key in own if key not in given]
@@ -154,9 +143,7 @@ class QuantizedModule(nn.Module):
         for key in state_dict:
             if key.startswith(prefix) and ((name := key[len(prefix) :]) in self.replaced or "lora_" in name):
                 error_msgs.append(f"{key} cannot be applied to a quantised layer")
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(state_dict, prefix, *others)
         missing_keys += absent
         assign = local_metadata.get("assign_to_params_buffers", False)
         if given and absent:  # even if not `strict`, since codes mean nothing under other scales

@@ -44,7 +44,7 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None, quantiz
     modules = layers_of(model)
     products = _chosen({name: each for name, each in modules.items() if is_a_product(each)}, layers)
     owners = Counter(id(each) for module in modules.values() for each in module.parameters(recurse=False))
-    reasons = dict.fromkeys(multiplied_by_owners(modules), "its owner multiplies the weight itself")
+    reasons = multiplied_by_owners(modules)
     if layers is None:
         reasons |= {
             each: "it shares its weight"
@@ -66,9 +66,8 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None, quantiz
     finally:
         untie_quantized(model)
     if by_reason or not converted:
-        warn_of(
-            by_reason, f"{len(converted)} of {title}'s {len(products)} linear layers are quantised", title
-        )
+        summary = f"{len(converted)} of {title}'s {len(products)} linear layers are quantised"
+        warn_of(by_reason, summary, title)
     return model
 
 

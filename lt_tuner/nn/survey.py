@@ -56,8 +56,9 @@ def routers_in(layers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     }
 
 
-def multiplied_by_owners(layers: Mapping[str, nn.Module]) -> list[nn.Module]:
-    return [each.out_proj for each in layers.values() if isinstance(each, nn.MultiheadAttention)]
+def multiplied_by_owners(layers: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
+    found = (each.out_proj for each in layers.values() if isinstance(each, nn.MultiheadAttention))
+    return dict.fromkeys(found, "its owner multiplies the weight itself")
 
 
 def listed(names: Sequence[str]) -> str:
