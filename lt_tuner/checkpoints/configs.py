@@ -107,17 +107,15 @@ def blaming(summary: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = printable(" ".join(f"{type(error).__name__}: {error}".split()))[:400]
-        raise (UnsupportedError if isinstance(error, ImportError) else InputError)(
-            f"{summary}: {cause}"
-        ) from None
+        kind = UnsupportedError if isinstance(error, ImportError) else InputError
+        raise kind(f"{summary}: {cause}") from None
 
 
 def checked(values: dict[str, Any], title: str) -> dict[str, Any]:
     """Checks a config's numbers, and drops its `quantization_config` and what would be fetched."""
     for key, value in values.items():
-        numbers = [
-            each for each in (value if isinstance(value, list) else [value]) if type(each) in (int, float)
-        ]
+        items = value if isinstance(value, list) else [value]
+        numbers = [each for each in items if type(each) in (int, float)]
         for pattern, limit in _LIMITS.items():
             if re.fullmatch(pattern, key) and not all(each <= limit for each in numbers):
                 raise InputError(f"{title} has {key} {quoted(value)}, more than the limit of {limit:,}")

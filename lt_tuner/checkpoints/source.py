@@ -1,5 +1,6 @@
 """The files of a folder, or of a repository on the Hugging Face Hub."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,13 +30,9 @@ class Source:
         return found
 
     def gguf_files(self) -> list[str]:
-        folder = Path(self.name)
         with self._reaching():
-            names = (
-                [each.name for each in folder.iterdir()]
-                if folder.is_dir()
-                else list_repo_files(self.name, revision=self.revision)
-            )
+            is_folder = Path(self.name).is_dir()
+            names = os.listdir(self.name) if is_folder else list_repo_files(self.name, revision=self.revision)
         return sorted(name for name in names if name.lower().endswith(".gguf"))
 
     @contextmanager

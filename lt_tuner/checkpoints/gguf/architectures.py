@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lt_tuner.checkpoints.gguf.metadata import Metadata
 from lt_tuner.checkpoints.gguf.rope import FREQUENCIES, SHORT_AND_LONG, frequency_base
@@ -60,13 +59,12 @@ def _no_window(keys: Metadata, shared: Settings) -> Settings:
     return shared
 
 
-@dataclass(frozen=True)
-class Architecture:
+class Architecture(NamedTuple):
     model_type: str
     # Reads the architecture's own keys, and returns its config's settings from those that all share.
     settings: Callable[[Metadata, Settings], Settings] = _no_window
-    names: Mapping[str, str] = field(default_factory=lambda: _LLAMA_NAMES)
-    optional_biases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    names: Mapping[str, str] = _LLAMA_NAMES
+    optional_biases: Mapping[str, tuple[str, ...]] = {}
     rope_tensors: tuple[str, ...] = ()
     has_rope: bool = True
     has_partial_rope: bool = False  # it may rotate only the start of each head

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from lt_tuner.adapters.huggingface import conv1d, tied_weights
 from lt_tuner.checkpoints.base import Contents, StoredWeight, is_replaceable
 from lt_tuner.checkpoints.gguf.config import architecture_of, config_of
-from lt_tuner.checkpoints.gguf.file import Entry, read_header
+from lt_tuner.checkpoints.gguf.file import read_header
 from lt_tuner.checkpoints.gguf.generation import generation_config_of
 from lt_tuner.checkpoints.gguf.metadata import Metadata
 from lt_tuner.checkpoints.source import Source
@@ -31,7 +31,7 @@ _KEPT = {each.spec.title: each for each in FORMATS.values() if isinstance(each, 
 _FLOATS = ("F32", "F16", "BF16")
 # Those, and whatever else llama.cpp puts in a Q4_K_M file: the byte of a block at which its scale starts.
 _SCALE_AT = {name: each.scale_at for name, each in _KEPT.items()}
-_SCALE_AT |= dict.fromkeys(("Q5_K", "Q5_0", "Q5_1", "Q8_0"), 0)
+_SCALE_AT |= dict.fromkeys(("Q5_K", "Q5_0", "Q5_1"), 0)
 _KINDS = (*_SCALE_AT, *_FLOATS)
 
 
@@ -166,12 +166,9 @@ class GgufCheckpoint:
         return pairs.swapaxes(1, 2).reshape(rows.shape)
 
     def _warn_of_widening(self, keys: list[str], dtype: torch.dtype) -> None:
-        by_kind = defaultdict[str, list[Entry]](list)
-        for entry in map(self._entries.__getitem__, keys):
-            if entry.kind not in _FLOATS:
-                by_kind[entry.kind].append(entry)
-        if widened := [entry for entries in by_kind.values() for entry in entries]:
-            counts = " and ".join(f"{len(entries)} {kind}" for kind, entries in sorted(by_kind.items()))
+        if widened := [self._entries[key] for key in keys if self._entries[key].kind not in _FLOATS]:
+            kinds = Counter(each.kind for each in widened)
+            counts = " and ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
             before = sum(prod(each.stored_shape) for each in widened)
             after = sum(prod(each.shape) for each in widened) * dtype.itemsize
             warnings.warn(

@@ -18,7 +18,7 @@ Parameters = dict[str, Any]
 FREQUENCIES = "rope_freqs.weight"
 SHORT_AND_LONG = ("rope_factors_short.weight", "rope_factors_long.weight")
 
-DEFAULT_BASE = 10_000.0
+_DEFAULT_BASE = 10_000.0
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 
@@ -61,7 +61,7 @@ def rope_parameters(
 
 
 def frequency_base(keys: Metadata, key: str) -> float:
-    base: float = keys.number(key, DEFAULT_BASE)
+    base: float = keys.number(key, _DEFAULT_BASE)
     if base <= 1:
         raise keys.damaged(key, "it must be above 1")
     return base
