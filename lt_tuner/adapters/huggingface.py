@@ -49,8 +49,8 @@ class ExpertsConfig:
 
     def stock_forward(self, layer: Any, is_fp8: bool) -> Any:
         """Returns the implementation that the layer's own config chooses."""
-        fp8 = sys.modules[_FP8].ALL_FP8_EXPERTS_FUNCTIONS if is_fp8 else None
-        functions = sys.modules[_EXPERTS].ALL_EXPERTS_FUNCTIONS if fp8 is None else fp8
+        module = sys.modules[_FP8 if is_fp8 else _EXPERTS]
+        functions = module.ALL_FP8_EXPERTS_FUNCTIONS if is_fp8 else module.ALL_EXPERTS_FUNCTIONS
         name = self.stock._experts_implementation
         return functions[name] if name in functions else unwrap(type(layer).forward)
 

@@ -96,9 +96,8 @@ class _Reader:
             return known
         if not is_arithmetic(node):
             raise _NoMatchError
-        if node.target.overloadpacket not in _ARITHMETIC:
-            return self(source_of(node))
-        return _ARITHMETIC[node.target.overloadpacket](*map(self, node.args))
+        operation = _ARITHMETIC.get(packet_of(node))
+        return operation(*map(self, node.args)) if operation else self(source_of(node))
 
 
 def glu_at(root: Node, first: Node, second: Node) -> tuple[str, set[Node]] | None:

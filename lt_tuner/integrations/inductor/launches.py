@@ -187,13 +187,12 @@ def _glus(graph: Graph, singles: dict[Node, Single]) -> Iterator[Launch]:
     branches = dict(singles)  # the nodes that a GLU may start from
     sources: dict[Node, frozenset[Node]] = {}  # for arithmetic on nothing but those, which of them
     for node in graph.nodes:
+        inputs = set(filter(is_tensor, node.all_input_nodes))
         if part := _part_of_merged(node, singles):
             branches[node] = part
         if node in branches:
             sources[node] = frozenset([node])
-        elif (
-            is_arithmetic(node) and (inputs := set(filter(is_tensor, node.all_input_nodes))) <= sources.keys()
-        ):
+        elif is_arithmetic(node) and inputs <= sources.keys():
             found = frozenset().union(*(sources[each] for each in inputs))
             if len(found) == 2 and (launch := _glu(node, found, branches)):
                 yield launch
@@ -283,9 +282,7 @@ def _added_to(result: Node, total: Node) -> Node | None:
     terms: Sequence[Any] = total.args
     if total.target != aten.add.Tensor or total.kwargs or not all(map(is_tensor, terms)):
         return None
-    wanted = value_of(total)
-    alike = all(
-        each.dtype == wanted.dtype and equal(each.shape, wanted.shape) for each in map(value_of, terms)
-    )
+    wanted, values = value_of(total), map(value_of, terms)
+    alike = all(each.dtype == wanted.dtype and equal(each.shape, wanted.shape) for each in values)
     others: list[Node] = [each for each in terms if origin_of(each) is not result]
     return others[0] if alike and len(others) == 1 and _is_dense(total) else None

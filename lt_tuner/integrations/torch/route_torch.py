@@ -8,7 +8,7 @@ functions, that holds on every thread and for names imported earlier, and leaves
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -32,7 +32,7 @@ _switches: set["Switch"] = set()
 _in_place = ExitStack()
 
 
-class Switch:
+class Switch(AbstractContextManager["Switch"]):
     """`route_torch` lasts until every switch has been undone. Leaving a `with` block undoes its own."""
 
     def undo(self) -> None:
@@ -40,9 +40,6 @@ class Switch:
             _switches.discard(self)
             if not _switches:
                 _in_place.close()
-
-    def __enter__(self) -> "Switch":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.undo()
