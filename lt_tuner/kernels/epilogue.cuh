@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 enum Activation : i64 { NONE, RELU, GELU_TANH };  // in the order of ACTIVATIONS in problems/problem.py
-enum class Gate { NONE, SILU, GELU, GELU_TANH };  // in the order of GATES in problems/fusion.py
+enum class Gate { NONE, SILU, GELU, GELU_TANH };  // in the order of GLUS in problems/fusion.py
 
 __device__ inline float activate(float value, Activation activation) {
     if (activation == RELU) return value < 0 ? 0 : value;  // keeps NaN, as torch does

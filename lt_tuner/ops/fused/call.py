@@ -29,12 +29,8 @@ _FUSED_BY = FUSED | {each.op: each.fused_op for each in FORMAT_SPECS.values()}
 
 # An operator's schema has no nested values, so each single call gets four places, used or not.
 _SINGLE = "str? function{0}, int tensors{0}, str? scale_layout{0}, float? alpha{0}"
-_OPTIONS = ", ".join(
-    [
-        "bool has_norm, float eps, float offset, str? gate, bool has_residual",
-        *map(_SINGLE.format, range(MOST_MATRICES)),
-    ]
-)
+_SHARED = "bool has_norm, float eps, float offset, str? gate, bool has_residual"
+_OPTIONS = ", ".join([_SHARED, *map(_SINGLE.format, range(MOST_MATRICES))])
 
 
 class RMSNorm(NamedTuple):
@@ -101,9 +97,8 @@ class _Unfused:
             x = normalised(x, self.norm(tensors), self.eps, self.offset) if self.has_norm else x
             calls = [partial(dispatch, *single, (x, *tensors[place])) for *single, place in self.singles]
             if self.glu or len(calls) == 1:
-                return combined(
-                    [call(None) for call in calls], self.glu, tensors[-1] if self.has_residual else None
-                )
+                residual = tensors[-1] if self.has_residual else None
+                return combined([call(None) for call in calls], self.glu, residual)
             if pytorch.is_observed() or pytorch.needs_grad(tensors):
                 return torch.cat([call(None).flatten() for call in calls])
             buffer = x.new_empty(self.shape(tensors))

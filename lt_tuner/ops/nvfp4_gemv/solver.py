@@ -8,7 +8,7 @@ from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats import scale_tiles
-from lt_tuner.formats.nvfp4 import codec as nvfp4
+from lt_tuner.formats.table import format_of
 from lt_tuner.kernels.skinny.schedule import schedule, schedule_choices, skinny_kernel
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Bindings, Plan
@@ -41,7 +41,8 @@ class Nvfp4GemvSolver(KernelSolver):
         bindings, rows, tiled = bindings or Bindings(), settings["rows"], problem.scale_layout == "tiled"
         if rows * settings["unroll"] > _MOST_ROW_STEPS // (2 if settings["warps"] > 8 else 1):
             raise UnsupportedError("the loads in flight do not fit in registers")
-        strides = tuple(bindings.batch_strides.values()) or _dense_strides(problem)
+        (a, scale_a), (x, scale_x) = (format_of(problem).specs(problem, count) for count in (problem.m, 1))
+        strides = [*bindings.batch_strides.values()] or [each.strides[0] for each in (a, x, scale_a, scale_x)]
         access = gcd(16, problem.k // 2, *strides[:2])
         if any(stride % (16 if tiled else 2) for stride in strides[2:]):
             access = min(access, 8)
@@ -69,9 +70,3 @@ class Nvfp4GemvSolver(KernelSolver):
         alpha = [] if "alpha" in bindings.numbers else ["device_alpha"]
         launch = kernel.launcher(device, None, "out", *_OPERANDS, *alpha)
         return Plan.of_launch(launch, device, summary_of(settings))
-
-
-def _dense_strides(problem: Problem) -> tuple[int, ...]:
-    rows, k = (problem.m, 1), problem.k
-    scales = (nvfp4.scale_count(count, k, problem.scale_layout) for count in rows)
-    return (*(count * k // 2 for count in rows), *scales)
