@@ -76,6 +76,7 @@ _LAZY = {
     "integrations.torch.record": ("record",),
     "integrations.torch.route_torch": ("route_torch",),
     "nn.accelerate": ("accelerate", "restore", "_new_routed"),
+    "nn.compressed_tensors": ("_compressed_forward",),
     "nn.embedding": ("QuantizedEmbedding",),
     "nn.experts_interface": ("RoutedConfig",),
     "nn.linear": ("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear", "QuantizedLinear"),

@@ -20,6 +20,11 @@ def alphas_of(problem: Problem) -> list[str]:
     return [f"alpha_{name}" for name in weights_of(problem)] if format_of(problem).has_alpha else []
 
 
+def matrices_of(problem: Problem) -> list[str]:
+    """Returns the names of the weights' codes, and then of their scales."""
+    return [*weights_of(problem), *(f"scale_{name}" for name in weights_of(problem))]
+
+
 def operand_specs(problem: Problem) -> dict[str, Spec]:
     values = {"a": Spec.dense((problem.batch, problem.m, problem.k), TORCH_DTYPES[problem.dtype])}
     scales = {"scale_a": grid_specs(problem)["scale_a"]} if problem.dtype in FP8 else {}

@@ -3,7 +3,6 @@
 A layer only changes class, to a subclass of the same name, so all that it holds stays where it was.
 """
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -23,11 +22,11 @@ from lt_tuner.adapters.huggingface import conv1d, is_experts
 from lt_tuner.adapters.pytorch import is_plain
 from lt_tuner.dispatcher.core import AFFINE_CALL, DISPATCHER, LINEAR_CALL
 from lt_tuner.dispatcher.fast_path import NO_FAST_PATH, FastPath
-from lt_tuner.errors import LtTunerWarning
 from lt_tuner.nn import compressed_tensors, experts, experts_interface, foreign
 from lt_tuner.nn.module import QuantizedModule
-from lt_tuner.nn.survey import is_a_product, layers_of, multiplied_by_owners, routers_in
+from lt_tuner.nn.survey import is_a_product, layers_of, multiplied_by_owners, routers_in, warn_of
 
+_ADVICE = "; see lt_tuner.route_torch"
 Model = TypeVar("Model", bound=nn.Module)
 
 _STOCK = "_lt_tuner_stock"
@@ -60,13 +59,9 @@ def accelerate(model: Model) -> Model:
     total, title = sum(map(len, left_alone.values())), type(model).__name__
     routed = len(left_alone.pop("", ()))
     if not total:
-        message = f"{title} has no plain nn.Linear or Conv1D to route"
+        warn_of({}, f"{title} has no plain nn.Linear or Conv1D to route", title, _ADVICE)
     elif left_alone:
-        causes = "; ".join(f"{_some_of(names, title)}, since {cause}" for cause, names in left_alone.items())
-        message = f"{routed} of {title}'s {total} linear layers are routed. Left alone: {causes}"
-    else:
-        return model
-    warnings.warn(f"{message}; see lt_tuner.route_torch", LtTunerWarning, stacklevel=2)
+        warn_of(left_alone, f"{routed} of {title}'s {total} linear layers are routed", title, _ADVICE)
     return model
 
 
@@ -151,10 +146,6 @@ def _obstacle(layer: nn.Module) -> str:
     if weight is not None and not (is_plain(weight) or is_unwrapped):
         return f"its weight's class, {type(weight).__name__}, has a product of its own"
     return ""
-
-
-def _some_of(names: list[str], title: str) -> str:
-    return f"{names[0] or title!r}{f' and {len(names) - 1} more' if len(names) > 1 else ''}"
 
 
 def _kept_forwards(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[Callable[[Any], None]]:

@@ -33,8 +33,8 @@ def route(modules: Iterable[Any]) -> None:
             vars(model)[_HOOK] = model._forward_pre_hooks.pop(model.ct_decompress_hook.id)
             for layer in layers:
                 # A bound method is pickled by its name, and would reopen as nn.Linear's, which has no scales.
-                bound: Any = partial(forward, layer)
-                bound.__func__ = forward  # which that package reads when it offloads a layer
+                bound: Any = partial(_compressed_forward, layer)
+                bound.__func__ = _compressed_forward  # which that package reads when it offloads a layer
                 vars(layer).update({_FORWARD: layer.forward, "forward": bound})
                 layer._lt_tuner_quantize_x = _rounds_to_fp8(layer.quantization_scheme.input_activations)
 
@@ -47,12 +47,15 @@ def restore(module: Any) -> None:
         module.ct_decompress_hook = module.register_forward_pre_hook(vars(module).pop(_HOOK))
 
 
-def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
+def _compressed_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     if "weight_packed" not in self._parameters:
         quantize_x = getattr(self, "_lt_tuner_quantize_x", False)
         return multiply(input, FP8Weight(self.weight, self.weight_scale, quantize_x), self.bias)
     alpha = self.weight_global_scale.float().reciprocal()
     return multiply(input, NVFP4Weight(self.weight_packed, self.weight_scale, alpha), self.bias)
+
+
+_compressed_forward.__module__ = "lt_tuner"  # where pickles look for it
 
 
 def _rounds_to_fp8(activations: Any) -> bool:

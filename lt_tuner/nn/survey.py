@@ -73,8 +73,7 @@ def listed(names: Sequence[str]) -> str:
     return printable(", ".join(shown) + ", and more" * (len(alike) > _MOST_NAMES))
 
 
-def warn_of(left: Mapping[str, Sequence[str]], summary: str, title: str) -> None:
+def warn_of(left: Mapping[str, Sequence[str]], summary: str, title: str, advice: str = "") -> None:
     causes = (f"{listed([name or title for name in names])}, since {cause}" for cause, names in left.items())
-    warnings.warn(
-        f"{summary}{'. Left alone: ' * bool(left)}{'; '.join(causes)}", LtTunerWarning, stacklevel=3
-    )
+    message = f"{summary}{'. Left alone: ' * bool(left)}{'; '.join(causes)}{advice}"
+    warnings.warn(message, LtTunerWarning, stacklevel=3)

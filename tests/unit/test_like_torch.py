@@ -226,7 +226,7 @@ def test_what_is_left_alone_is_named_with_its_cause():
         lt_tuner.accelerate(model)
     assert [str(each.message) for each in caught] == [
         "1 of Sequential's 6 linear layers are routed. Left alone: "
-        "'1' and 1 more, since Adapted has a forward of its own; "
+        "'1' and 1 like it, since Adapted has a forward of its own; "
         "'3', since it is lazy and has not run yet; "
         "'4', since something has replaced its forward; "
         "'5.out_proj', since its owner multiplies the weight itself; see lt_tuner.route_torch"

@@ -77,7 +77,7 @@ def test_another_formula_is_left_to_transformers_and_said(compiled, family, chan
     with pytest.warns(LtTunerWarning, match=f"the backend leaves .*{cause}"):
         assert_logits_near(compiled(model)(IDS).logits, expected)
     assert problems_run(dispatcher, "grouped_matmul") == 4
-    with pytest.warns(LtTunerWarning, match=f"experts' and 1 more, since .*{cause}"):
+    with pytest.warns(LtTunerWarning, match=f"experts' and 1 like it, since .*{cause}"):
         assert_logits_near(lt_tuner.accelerate(model)(IDS).logits, expected)
     with pytest.warns(LtTunerWarning, match=cause):
         lt_tuner.quantize(model, "fp8")

@@ -161,6 +161,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
         shared_bytes=_shared_bytes(problem, settings),
         BLOCK_TOKENS=_tokens(problem),
         # In a model, the weights would push out of L2 what the kernels between ours write and read.
+        # 16-bit weights gain nothing from it.
         EVICT_FIRST=bool(problem.fusion) and not problem.top_k and gpu.capability == (9, 0),
         **decoder,
         **arguments.epilogue,

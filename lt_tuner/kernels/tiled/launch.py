@@ -261,12 +261,7 @@ def _workspace_ends(arguments: Arguments, settings: Settings) -> list[int]:
         if problem.dtype in FP8
         else problem.batch * problem.m * (problem.dtype == "fp32")
     )
-    sizes = (
-        slots * tiling.x_step_bytes,
-        4 * gains,
-        4 * _arrivals(tiling, grid),
-        _parts_bytes(tiling, grid),
-    )
+    sizes = (slots * tiling.x_step_bytes, 4 * gains, 4 * _arrivals(tiling, grid), _parts_bytes(tiling, grid))
     return list(accumulate(round_up(size, WORKSPACE_ALIGNMENT) for size in sizes))
 
 

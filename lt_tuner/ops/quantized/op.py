@@ -8,7 +8,7 @@ import torch
 
 from lt_tuner.formats.base import STEP, Packed, WeightFormat
 from lt_tuner.formats.blocks import BLOCK_ELEMENTS, Ranges, blocks
-from lt_tuner.formats.operands import alphas_of, operand_specs, weights_of
+from lt_tuner.formats.operands import alphas_of, matrices_of, operand_specs, weights_of
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.kernels.decoding_solver import DecodingSolver
@@ -41,7 +41,7 @@ class QuantizedProduct(ProductOperation):
         return operand_specs(problem)
 
     def rotated(self, problem: Problem) -> Sequence[str]:
-        return [*weights_of(problem), *(f"scale_{name}" for name in weights_of(problem))]
+        return matrices_of(problem)
 
     def arithmetic(self, problem: Problem) -> str | None:
         return _decoded_dtype(problem)
