@@ -16,19 +16,20 @@ from lt_tuner.errors import (
     SearchError,
     UnsupportedError,
 )
+from lt_tuner.pickles import serve_old_modules
 from lt_tuner.problems import Problem
 
 if TYPE_CHECKING:
     from lt_tuner import dispatcher, nvfp4
     from lt_tuner.api import search
-    from lt_tuner.formats.k_quant import Q6KWeight
-    from lt_tuner.formats.q4k_weight import Q4KWeight
-    from lt_tuner.integrations.accelerate import accelerate, restore
-    from lt_tuner.integrations.checkpoints.load import load
-    from lt_tuner.integrations.layers.linear import FP8Linear, NVFP4Linear, Q4KLinear, Q6KLinear
-    from lt_tuner.integrations.quantize import quantize
-    from lt_tuner.integrations.record import record
-    from lt_tuner.integrations.route_torch import route_torch
+    from lt_tuner.checkpoints.gguf.weights import Q4KWeight, Q6KWeight
+    from lt_tuner.checkpoints.load import load
+    from lt_tuner.formats.weight import QuantizedWeight
+    from lt_tuner.integrations.torch.record import record
+    from lt_tuner.integrations.torch.route_torch import route_torch
+    from lt_tuner.nn.accelerate import accelerate, restore
+    from lt_tuner.nn.linear import FP8Linear, NVFP4Linear, Q4KLinear, Q6KLinear, QuantizedLinear
+    from lt_tuner.nn.quantize import quantize
     from lt_tuner.programs.autotune import autotune
     from lt_tuner.store.record import Record
 
@@ -48,6 +49,8 @@ __all__ = [
     "Q4KWeight",
     "Q6KLinear",
     "Q6KWeight",
+    "QuantizedLinear",
+    "QuantizedWeight",
     "Record",
     "SearchError",
     "UnsupportedError",
@@ -64,27 +67,32 @@ __all__ = [
 ]
 
 # Loaded on first use, so that importing the package waits for neither torch nor pydantic.
+# Those that are not in `__all__` are here for pickles, which then survive the move of a file.
 _LAZY = {
-    "search": "lt_tuner.api",
-    "accelerate": "lt_tuner.integrations.accelerate",
-    "autotune": "lt_tuner.programs.autotune",
-    "restore": "lt_tuner.integrations.accelerate",
-    "record": "lt_tuner.integrations.record",
-    "route_torch": "lt_tuner.integrations.route_torch",
-    "load": "lt_tuner.integrations.checkpoints.load",
-    "quantize": "lt_tuner.integrations.quantize",
-    **dict.fromkeys(
-        ("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear"), "lt_tuner.integrations.layers.linear"
-    ),
-    "Record": "lt_tuner.store.record",
-    "Q4KWeight": "lt_tuner.formats.q4k_weight",
-    "Q6KWeight": "lt_tuner.formats.k_quant",
+    "api": ("search",),
+    "checkpoints.gguf.weights": ("Q4KWeight", "Q6KWeight"),
+    "checkpoints.load": ("load",),
+    "formats.weight": ("QuantizedWeight",),
+    "integrations.torch.record": ("record",),
+    "integrations.torch.route_torch": ("route_torch",),
+    "nn.accelerate": ("accelerate", "restore", "_new_routed"),
+    "nn.compressed_tensors": ("_compressed_forward",),
+    "nn.embedding": ("QuantizedEmbedding",),
+    "nn.experts_interface": ("RoutedConfig",),
+    "nn.linear": ("FP8Linear", "NVFP4Linear", "Q4KLinear", "Q6KLinear", "QuantizedLinear"),
+    "nn.quantize": ("quantize",),
+    "nn.quantized_experts": ("QuantizedExperts",),
+    "programs.autotune": ("autotune",),
+    "store.record": ("Record",),
 }
+
+serve_old_modules()
 
 
 def __getattr__(name: str) -> Any:
     if name in ("dispatcher", "nvfp4"):
         return import_module(f"lt_tuner.{name}")
-    if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"lt_tuner.{module}"), name))
     raise AttributeError(f"module 'lt_tuner' has no attribute {name!r}")

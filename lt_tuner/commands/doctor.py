@@ -1,5 +1,3 @@
-"""`lt-tuner doctor`."""
-
 import os
 import platform
 from contextlib import suppress
@@ -9,11 +7,12 @@ from typing import Any
 import lt_tuner
 from lt_tuner.commands import options
 from lt_tuner.errors import CacheError, NoGpuError, printable
+from lt_tuner.reports.units import plural
 
 
 def doctor(cache: options.Cache = None, device: options.Device = "0", as_json: options.Json = False) -> None:
-    """Say which library, card and cache are in use."""
-    from lt_tuner.commands.tables import print_json
+    """Describe the torch, cuBLASLt, GPU and cache in use."""
+    from lt_tuner.commands.tables import print_json, terminal_columns, wrapped
 
     facts = _gather(cache, device)
     if as_json:
@@ -31,7 +30,7 @@ def doctor(cache: options.Cache = None, device: options.Device = "0", as_json: o
         *(("warning", warning) for warning in facts["warnings"]),
     ]
     for label, text in lines:
-        print(f"{label:<9} {printable(text)}")
+        print(*wrapped(f"{label:<9} {printable(text)}", terminal_columns(), hanging=10), sep="\n")
 
 
 def _gather(cache: Path | None, device: str) -> dict[str, Any]:
@@ -70,14 +69,9 @@ def _gather(cache: Path | None, device: str) -> dict[str, Any]:
         facts["nvrtc"] = {"error": str(error)}
     capability = None
     try:
-        gpu = require_gpu(device_index(device))
-        found = card(gpu.index)
-        facts["gpu"] = {
-            "name": found.name,
-            "capability": "{}.{}".format(*found.capability),
-            "sm_count": found.sm_count,
-        }
-        capability = found.capability
+        gpu = card(require_gpu(device_index(device)).index)
+        capability = gpu.capability
+        facts["gpu"] = {"name": gpu.name, "capability": "{}.{}".format(*capability), "sm_count": gpu.sm_count}
     except NoGpuError as error:
         facts["gpu"] = {"error": str(error)}
     facts["known_faults"] = [
@@ -97,4 +91,4 @@ def _gather(cache: Path | None, device: str) -> dict[str, Any]:
 
 def _cache_line(cache: dict[str, Any]) -> str:
     usable = f", of which this installation can use {cache['usable']}" if cache["records"] else ""
-    return f"{cache['path']}: {cache['records']} record{'s' * (cache['records'] != 1)}{usable}"
+    return f"{cache['path']}: {plural(cache['records'], 'record')}{usable}"

@@ -2,19 +2,16 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p, sizeof
 from typing import Any
 
-from lt_tuner.cuda.cublaslt_abi import PROTOTYPES, Algo, Attribute, Compute, DataType, Status
+from lt_tuner.cuda.cublaslt_abi import PROTOTYPES, Algo, Attribute, Status
 from lt_tuner.errors import CudaError, NoGpuError
 
 
-class CublasLtError(CudaError):
-    def __init__(self, function: str, status: int) -> None:
-        known = status in Status._value2member_map_
-        super().__init__(f"{function}: CUBLAS_STATUS_{Status(status).name if known else status}")
-        self.status = status
+def status_error(function: str, status: int) -> CudaError:
+    name = Status(status).name if status in list(Status) else status
+    return CudaError(f"{function}: CUBLAS_STATUS_{name}")
 
 
 class CublasLt:
@@ -35,7 +32,7 @@ class CublasLt:
 
     def call(self, name: str, *arguments: object) -> None:
         if status := self.functions[name](*arguments):
-            raise CublasLtError(name, status)
+            raise status_error(name, status)
 
     def set(self, name: str, owner: object, attribute: Attribute, value: int) -> None:
         self.call(name, owner, attribute.number, byref(attribute.ctype(value)), sizeof(attribute.ctype))
@@ -64,9 +61,9 @@ class CublasLt:
 
 
 class Resource:
-    """Something that cuBLASLt allocated. It is freed with its last reference."""
+    """What `cublasLt<kind>Create` makes, by default the current device's handle. Freed when unreferenced."""
 
-    def __init__(self, library: CublasLt, kind: str, arguments: Sequence[int] = ()) -> None:
+    def __init__(self, library: CublasLt, kind: str = "", *arguments: int) -> None:
         self.library = library
         self._prefix = f"cublasLt{kind}"
         created = c_void_p()
@@ -77,26 +74,6 @@ class Resource:
 
     def set(self, attribute: Attribute, value: int) -> None:
         self.library.set(f"{self._prefix}SetAttribute", self.address, attribute, value)
-
-    def get(self, attribute: Attribute) -> int:
-        return self.library.get(f"{self._prefix}GetAttribute", self.address, attribute)
-
-
-def create_handle(library: CublasLt) -> Resource:
-    """A handle for the current device."""
-    return Resource(library, "")
-
-
-def create_operation(library: CublasLt, compute: Compute, scale: DataType) -> Resource:
-    return Resource(library, "MatmulDesc", (compute, scale))
-
-
-def create_layout(library: CublasLt, dtype: DataType, rows: int, columns: int, ld: int) -> Resource:
-    return Resource(library, "MatrixLayout", (dtype, rows, columns, ld))
-
-
-def create_preference(library: CublasLt) -> Resource:
-    return Resource(library, "MatmulPreference")
 
 
 def _file_of(function: Any) -> str:

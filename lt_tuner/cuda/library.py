@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,18 +16,11 @@ OVERRIDE_VARIABLE = "LT_TUNER_CUBLASLT"
 _WHEEL_FOLDERS = {13: "cu13", 12: "cublas"}
 
 
-def wheel_file(relative: str) -> Path | None:
-    """A file that one of NVIDIA's wheels installed under `nvidia/`."""
-    candidates = (Path(entry) / "nvidia" / relative for entry in sys.path)
-    return next((path for path in candidates if path.is_file()), None)
-
-
 def wheel_library(major: int) -> Path | None:
-    return wheel_file(f"{_WHEEL_FOLDERS[major]}/lib/libcublasLt.so.{major}")
-
-
-def torch_cuda_major() -> int | None:
-    return int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
+    """The library that one of NVIDIA's wheels installed."""
+    relative = f"nvidia/{_WHEEL_FOLDERS[major]}/lib/libcublasLt.so.{major}"
+    candidates = (Path(entry) / relative for entry in sys.path)
+    return next((path for path in candidates if path.is_file()), None)
 
 
 @cache
@@ -39,13 +33,11 @@ def cublaslt() -> CublasLt:
 
 @cache
 def torchs_cublaslt() -> CublasLt:
-    major = torch_cuda_major()
+    major = int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
     if major is not None:
         # Importing torch maps every installed major version, so ask for its own by name.
-        try:
+        with suppress(OSError):
             return CublasLt(ctypes.CDLL(f"libcublasLt.so.{major}", mode=os.RTLD_NOLOAD))
-        except OSError:
-            pass
     for candidate in _WHEEL_FOLDERS:
         if major in (None, candidate) and (path := wheel_library(candidate)):
             return CublasLt(ctypes.CDLL(str(path)))

@@ -14,7 +14,6 @@ ALIGNMENT = 16
 WORKSPACE_ALIGNMENT = 256  # that cuBLASLt asks for, and so that of each region of a workspace
 _TORCH_ALIGNMENT = 512  # of its allocator
 
-
 TORCH_DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
@@ -43,13 +42,13 @@ class Spec(NamedTuple):
 
     @classmethod
     def matrices(cls, batch: int, rows: int, columns: int, letter: str, dtype: torch.dtype) -> "Spec":
-        """A dense batch of row-major (`n`) or column-major (`t`) matrices."""
+        """Returns a dense batch of row-major (`n`) or column-major (`t`) matrices."""
         inner = (columns, 1) if letter == "n" else (1, rows)
         return cls((batch, rows, columns), (rows * columns, *inner), dtype)
 
     @property
     def span(self) -> int:
-        """Elements from the first to the end of the last row's padding."""
+        """Counts the elements from the first to the end of the last row's padding."""
         return max((size * stride for size, stride in zip(self.shape, self.strides, strict=True)), default=1)
 
     @property
@@ -65,8 +64,12 @@ class Spec(NamedTuple):
         steps = zip(self.shape, self.strides, tensor.stride(), strict=True)
         return tensor.dtype == self.dtype and all(size == 1 or want == have for size, want, have in steps)
 
+    def reshaped(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Gives `tensor` this shape, and views bytes as this type."""
+        return (tensor.view(self.dtype) if self.dtype.itemsize == 1 else tensor).reshape(self.shape)
+
     def conform(self, tensor: torch.Tensor, alignment: int = ALIGNMENT) -> torch.Tensor:
-        """`tensor`, of this shape, or a copy of it where its type, strides or address would not do."""
+        """Returns `tensor`, or a copy of it where its type, strides or address would not do."""
         if self.describes(tensor) and tensor.data_ptr() % alignment == 0 and not tensor.is_neg():
             return tensor
         if self.span != prod(self.shape):
@@ -79,7 +82,7 @@ class Spec(NamedTuple):
 def zeros_in_order(
     specs: Mapping[str, Spec], count: int, device: torch.device
 ) -> list[dict[str, torch.Tensor]]:
-    """So many sets of tensors, which follow each other in one allocation."""
+    """Allocates so many sets of tensors, which follow each other in one block of memory."""
     *starts, nbytes = accumulate(
         (round_up(each.nbytes, _TORCH_ALIGNMENT) for each in specs.values()), initial=0
     )

@@ -1,6 +1,6 @@
-"""A public function's arguments, understood."""
+"""How the dispatcher describes a call to a public function."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache, partial
@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from lt_tuner.errors import InputError
+from lt_tuner.formats.spec import Spec
 from lt_tuner.problems import Problem
 from lt_tuner.problems.problem import ACTIVATIONS
 from lt_tuner.solvers.base import Bindings, Operands
@@ -70,12 +71,12 @@ class Call:
     decline: Callable[..., NoReturn] | None = None
 
     # (dispatch, *tensors) -> result, from other calls to the dispatcher, whose problems are its `parts`.
-    # The router runs it in place of `through_torch`.
+    # The dispatcher runs it in place of `through_torch`.
     composed: Callable[..., torch.Tensor] | None = None
     parts: tuple[Problem, ...] = ()
 
-    # (matmul, *tensors) -> result, where torch's way is made of plain products. The router runs it in place
-    # of `through_torch`, with a `matmul` that is guarded against cuBLASLt's faults.
+    # (matmul, *tensors) -> result, where torch's way is made of plain products. The dispatcher runs it in
+    # place of `through_torch`, with a `matmul` that is guarded against cuBLASLt's faults.
     from_matmuls: Callable[..., torch.Tensor] | None = None
 
     # If not, it is neither a hit nor a miss: only its parts count, or it is one of torch's own calls, which
@@ -96,9 +97,7 @@ class Function:
     """A way to call an operation. It is also an operator of that name in `torch.ops.lt_tuner`."""
 
     name: str
-    describe: Callable[
-        ..., Call
-    ]  # (tensors, *options). Raises an LtTunerError on arguments that make no sense.
+    describe: Callable[..., Call]  # (tensors, *options); raises an LtTunerError on senseless arguments
     options: str = ""  # in torch's schema language
 
     # (tensors, *options) -> an empty result. None where torch's way can be traced with symbolic sizes.
@@ -113,18 +112,18 @@ Request = tuple[Function, tuple[Any, ...], Tensors]
 # The arguments of one of torch's operators -> the same call to ours, if there is such a call.
 Translate = Callable[..., Request | None]
 
-# (function, options, tensors, out) -> result, as the router has it.
+# (function, options, tensors, out) -> result, as the dispatcher has it.
 Dispatch = Callable[..., torch.Tensor]
 
 
 def fallback(compute: Callable[..., torch.Tensor]) -> dict[str, Any]:
-    """The fields of a `Call` whose way through torch is `compute(matmul, *tensors)`."""
+    """Returns the fields of a `Call` whose way through torch is `compute(matmul, *tensors)`."""
     return {"through_torch": partial(compute, torch.matmul), "from_matmuls": compute}
 
 
 @cache
 def torch_only(function: Function) -> Function:
-    """The same function, never tuned or counted. The router still keeps it from cuBLASLt's split-K bug."""
+    """Returns the same function, never tuned or counted, but still guarded against cuBLASLt's faults."""
 
     def composed(compose: Callable[..., torch.Tensor], dispatch: Dispatch, *tensors: torch.Tensor) -> Any:
         return compose(lambda part, *others: dispatch(torch_only(part), *others), *tensors)
@@ -141,12 +140,6 @@ def torch_only(function: Function) -> Function:
     return replace(function, describe=describe)
 
 
-def check_tensors(names: str, values: Sequence[object]) -> None:
-    for name, value in zip(names.split(), values, strict=False):
-        if not isinstance(value, torch.Tensor):
-            raise InputError(f"{name} must be a tensor, not {type(value).__name__}")
-
-
 def check_product_options(activation: object, out_dtype: object) -> None:
     if activation not in ACTIVATIONS:
         *others, last = map(repr, ACTIVATIONS)
@@ -159,18 +152,10 @@ def check_out_dtype(out_dtype: object) -> None:
         raise InputError(f"out_dtype must be a torch.dtype, not {out_dtype!r}")
 
 
-def is_ordinary(tensors: Tensors) -> bool:
-    """Whether all are strided tensors of known sizes on one device."""
-    return all(
-        tensor.layout == torch.strided
-        and not tensor.is_nested
-        and tensor.device == tensors[0].device
-        and all(type(size) is int for size in tensor.shape)
-        for tensor in tensors
-    )
+def named(specs: Mapping[str, Spec], numbers: Collection[str], tensors: Tensors) -> Operands:
+    """Pairs a call's tensors with its operands' names, leaving out the operands that are `numbers`."""
+    return dict(zip((name for name in specs if name not in numbers), tensors, strict=True))
 
 
-def check_together(op: str, tensors: Tensors) -> None:
-    if not is_ordinary(tensors):
-        places = sorted({str(tensor.device) for tensor in tensors})
-        raise InputError(f"{op} takes dense tensors on one device; these are on {' and '.join(places)}")
+def in_shapes_of(specs: Mapping[str, Spec], numbers: Collection[str], *tensors: torch.Tensor) -> Operands:
+    return {name: specs[name].reshaped(each) for name, each in named(specs, numbers, tensors).items()}

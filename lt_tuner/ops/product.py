@@ -1,6 +1,5 @@
 """What all matrix products share: specs, gates and the float64 reference."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
@@ -11,16 +10,16 @@ import torch.nn.functional as F
 
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats import e2m1
+from lt_tuner.formats.blocks import BLOCK_ELEMENTS, Ranges, blocks, slices
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.ops.base import Gate, Operation
-from lt_tuner.ops.blocks import BLOCK_ELEMENTS, Ranges, blocks, slices
 from lt_tuner.ops.product_data import Block, Data, gate_data
 from lt_tuner.problems.problem import FP4, Problem, bias_dtype
 from lt_tuner.solvers.base import Operands
 
 
 def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
-    """May overwrite `values`."""
+    """Applies the activation, in place unless `values` needs gradients."""
     if activation is None:
         return values
     if activation == "relu":
@@ -31,14 +30,17 @@ def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
     return gelu(values, approximate="tanh")
 
 
-def fill_scales(scales: torch.Tensor, size: float, data: Data, generator: torch.Generator) -> None:
-    """From `size` to twice that."""
-    values = torch.empty(scales.shape, dtype=torch.float32, device=scales.device)
-    if data.whole:
-        values.random_(1, 3, generator=generator)
-    else:
-        values.uniform_(1, 2, generator=generator)
-    scales.copy_(values.mul_(size))
+def combined(
+    products: Sequence[torch.Tensor], glu: str | None, residual: torch.Tensor | None
+) -> torch.Tensor:
+    """Returns one product, or `glu(gate projection) * up projection` of two, plus any residual."""
+    first = products[0]
+    if glu is None:
+        return first if residual is None else first + residual
+    opened = (
+        F.silu(first) if glu == "silu" else F.gelu(first, approximate="none" if glu == "gelu" else "tanh")
+    )
+    return opened * products[1] if residual is None else torch.addcmul(residual, opened, products[1])
 
 
 def fill_bias(data: Data, operands: Operands, generator: torch.Generator) -> None:
@@ -47,7 +49,7 @@ def fill_bias(data: Data, operands: Operands, generator: torch.Generator) -> Non
 
 
 def matrices(problem: Problem, operands: Operands) -> list[torch.Tensor]:
-    """a and b, with a batch only if there are several."""
+    """Returns a and b, with a batch dimension only if there are several of each."""
     return [operands[name][0] if problem.batch == 1 else operands[name] for name in "ab"]
 
 
@@ -58,15 +60,12 @@ class ProductOperation(Operation):
 
     def operand_specs(self, problem: Problem) -> dict[str, Spec]:
         k = problem.k // 2 if problem.dtype == FP4 else problem.k
+        bias = {"bias": Spec.dense((problem.n,), TORCH_DTYPES[bias_dtype(problem)])}
         return {
             "a": Spec.matrices(problem.batch, problem.m, k, problem.layout[0], TORCH_DTYPES[problem.dtype]),
             "b": Spec.matrices(problem.batch, k, problem.n, problem.layout[1], TORCH_DTYPES[problem.dtype_b]),
             **self.scale_specs(problem),
-            **(
-                {"bias": Spec.dense((problem.n,), TORCH_DTYPES[bias_dtype(problem)])}
-                if problem.has_bias
-                else {}
-            ),
+            **(bias if problem.has_bias else {}),
         }
 
     def scale_specs(self, problem: Problem) -> dict[str, Spec]:
@@ -93,19 +92,9 @@ class ProductOperation(Operation):
     def gate_data(self, problem: Problem) -> list[Data]:
         return gate_data(problem)
 
-    @abstractmethod
-    def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None: ...
-
-    def fill_matrices(
-        self,
-        problem: Problem,
-        data: Data,
-        operands: Operands,
-        generator: torch.Generator,
-        unit: float,
-    ) -> None:
-        """Draws a, times `unit`, then b and the bias."""
-        for side, draw, factor in (("a", data.draw_a, unit), ("b", data.draw_b, 1.0)):
+    def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
+        """Draws a, times the data's unit, then b and the bias."""
+        for side, draw, factor in (("a", data.draw_a, data.unit), ("b", data.draw_b, 1.0)):
             matrix = _along_k(operands, side)
             for batches, rows, ks in blocks(len(matrix), matrix.shape[1], problem.k):
                 values = draw(Block(batches, rows, ks, generator))
@@ -116,11 +105,11 @@ class ProductOperation(Operation):
         fill_bias(data, operands, generator)
 
     def factors_of_b(self, operands: Operands) -> torch.Tensor:
-        """A view of floating-point values to which all of b is proportional."""
-        return next(operands[name] for name in ("alpha_b", "scale_b", "b") if name in operands)
+        """Views the floating-point values to which all of b is proportional."""
+        return operands["b"]
 
     def factor(self, problem: Problem, operands: Operands, side: str, at: Ranges) -> torch.Tensor:
-        """A (batch, rows, K) block of a or of b.T, in float64."""
+        """Returns a (batch, rows, K) block of a or of b.T, in float64."""
         batches, rows, ks = at
         matrix = _along_k(operands, side)
         if problem.dtype == FP4:
@@ -139,14 +128,14 @@ class ProductOperation(Operation):
             del total  # before the next is made
 
     def result(self, problem: Problem, operands: Operands, at: Ranges, depth: int) -> torch.Tensor:
-        """A (batch, M, N) block of the output, in float64."""
+        """Returns a (batch, M, N) block of the output, in float64."""
         total = self.sums(problem, operands, "b", at, depth)
         if (bias := operands.get("bias")) is not None:
             total += bias[at[2]]
         return activate(total, problem.activation)
 
     def sums(self, problem: Problem, operands: Operands, side: str, at: Ranges, depth: int) -> torch.Tensor:
-        """That block of a's product with the operand `side`, from `depth` of K at a time."""
+        """Returns that block of a's product with the operand `side`, from `depth` of K at a time."""
         batches, rows, columns = at
         total = operands["a"].new_zeros([part.stop - part.start for part in at], dtype=torch.float64)
         for ks in slices(problem.k, depth):

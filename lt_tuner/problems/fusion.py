@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
-from lt_tuner.problems.problem import FP4, FP8, Problem
+from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
+from lt_tuner.problems.problem import Problem
 
-GATES = (None, "silu", "gelu", "gelu_tanh")  # as fusion.cuh has them
+GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
 MOST_MATRICES = 4
 MOST_TOKENS = 16  # that the skinny kernels fuse with weights of any format, and that cuBLASLt leaves to them
 MOST_DENSE_TOKENS = 32  # with 16-bit weights
@@ -18,44 +19,44 @@ _WORDS = {"norm": "rmsnorm", "residual": "", "silu": "swiglu", "gelu": "geluerf"
 
 
 class Fusion(NamedTuple):
-    """`widths` are the rows of each weight matrix, which a problem's N adds up."""
+    """What is fused with a product. `widths` are the rows of each weight matrix, which N adds up."""
 
     widths: tuple[int, ...]
     norm: bool = False
-    gate: str | None = None
+    glu: str | None = None
     residual: bool = False
 
     @property
     def results(self) -> tuple[int, ...]:
-        """Their widths. A gate makes one of two."""
-        return self.widths[:1] if self.gate else self.widths
+        """The widths of the results. A GLU makes one result of two products."""
+        return self.widths[:1] if self.glu else self.widths
 
     @property
     def sides(self) -> int:
-        """The products in each result."""
-        return 2 if self.gate else 1
+        """The number of products in each result."""
+        return 2 if self.glu else 1
 
     def __str__(self) -> str:
         siblings = "+".join(map(str, self.results)) if len(self.results) > 1 else ""
-        return " ".join(filter(None, ["norm" * self.norm, siblings, self.gate, "residual" * self.residual]))
+        return " ".join(filter(None, ["norm" * self.norm, siblings, self.glu, "residual" * self.residual]))
 
 
 def fusion_of(problem: Problem) -> Fusion:
-    """An ordinary product has one matrix, and nothing else."""
+    """Returns a problem's fusion. An ordinary product's has one matrix, and nothing else."""
     fusion = parse_fusion(problem.fusion) if problem.fusion else Fusion(())
     return fusion._replace(widths=fusion.widths or (problem.n // fusion.sides,) * fusion.sides)
 
 
 def parse_fusion(value: object) -> Fusion:
-    """Such as `norm,4096+1024+1024`. It has widths only where they are written."""
+    """Parses a fusion such as `norm,4096+1024+1024`, with widths only where they are written."""
     parts = re.findall(r"[^\s,]+", re.sub(r"\s*\+\s*", "+", " ".join(str(value).split())))
     sums = [part for part in parts if part[0].isdigit()]
     words = [spelling.choose("fusion", part, _WORDS) for part in parts if not part[0].isdigit()]
-    gates = [word for word in words if word in GATES]
-    if len(sums) + len(gates) > 1:
-        raise InputError("a fusion has one gate or one list of widths, such as 4096+1024+1024, at most")
+    glus = [word for word in words if word in GLUS]
+    if len(sums) + len(glus) > 1:
+        raise InputError("a fusion has one activation or one list of widths, such as 4096+1024+1024, at most")
     widths = tuple(spelling.parse_size("each width", each) for part in sums for each in part.split("+"))
-    return Fusion(widths, "norm" in words, next(iter(gates), None), "residual" in words)
+    return Fusion(widths, "norm" in words, next(iter(glus), None), "residual" in words)
 
 
 def most_fused_tokens(is_dense: bool) -> int:
@@ -63,19 +64,19 @@ def most_fused_tokens(is_dense: bool) -> int:
 
 
 def is_skinny(problem: Problem) -> bool:
-    """Whether one of our kernels takes its rows."""
+    """Whether the problem has few enough rows for our fused kernels."""
     return problem.m <= most_fused_tokens(is_dense=problem.dtype_b == problem.dtype)
 
 
 def suits_cublaslt(problem: Problem) -> bool:
     fusion = fusion_of(problem)
     is_aligned = not any(size % WIDTH_MULTIPLE for size in (*fusion.widths, problem.k))
-    is_plain = not (fusion.norm or fusion.gate) and problem.dtype_b == problem.dtype
+    is_plain = not (fusion.norm or fusion.glu) and problem.dtype_b == problem.dtype
     return problem.m > MOST_TOKENS and is_aligned and is_plain
 
 
 def objection(problem: Problem) -> str | None:
-    """Why no plan computes it as a whole."""
+    """Returns why no plan computes the fused problem as a whole, if none does."""
     fusion = fusion_of(problem)
     if not problem.fusion:
         return "it needs a fusion, such as norm, 4096+1024+1024, silu or residual"
@@ -92,13 +93,13 @@ def objection(problem: Problem) -> str | None:
     if not (is_skinny(problem) or suits_cublaslt(problem)):
         if problem.dtype_b != problem.dtype:
             return f"quantised weights are fused for up to {MOST_TOKENS} rows"
-        if fusion.norm or fusion.gate:
-            return f"a norm or a gate is fused for up to {MOST_DENSE_TOKENS} rows"
+        if fusion.norm or fusion.glu:
+            return f"a norm or a GLU is fused for up to {MOST_DENSE_TOKENS} rows"
         return f"above {MOST_DENSE_TOKENS} rows, K and every width must be multiples of {WIDTH_MULTIPLE}"
     if problem.dtype not in ("fp16", "bf16") or problem.out_dtype != problem.dtype:
         return "it takes and gives fp16 or bf16"
     if problem.layout != "nt" or problem.activation:
         return "it takes layout nt, and no epilogue but a bias"
-    if problem.k % (multiple := 64 if problem.dtype_b == FP4 else 16 if problem.dtype_b in FP8 else 1):
-        return f"K must be a multiple of {multiple}"
+    if (format := SPEC_OF_SCALE_MODE.get(problem.scale_mode)) and problem.k % format.skinny_k:
+        return f"K must be a multiple of {format.skinny_k}"
     return None

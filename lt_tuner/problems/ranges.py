@@ -13,7 +13,7 @@ _FIRST_HALF_STEP = 96
 
 
 def split_range(shape: spelling.Shape) -> tuple[int | None, spelling.Shape]:
-    """The first M of "1-512x4096x4096" or (range(1, 513), 4096, 4096), and the shape at the last."""
+    """Returns the first M of "1-512x4096x4096" or (range(1, 513), 4096, 4096), and the shape at the last."""
     if isinstance(shape, str):
         if match := re.fullmatch(rf"([\s(\[]*)(\d[\d,_^]*){_TO}(\d.*)", shape, re.DOTALL):
             return spelling.parse_size("the first M", match[2]), match[1] + match[3]
@@ -25,7 +25,7 @@ def split_range(shape: spelling.Shape) -> tuple[int | None, spelling.Shape]:
 
 
 def parse_tokens(tokens: object) -> list[range]:
-    """From "1,8,32", "1-512", a number, a range, or a list of those."""
+    """Reads token counts from "1,8,32", "1-512", a number, a range, or a list of those."""
     if isinstance(tokens, list | tuple):
         return [rows for each in tokens for rows in parse_tokens(each)]
     if isinstance(tokens, range):
@@ -40,7 +40,7 @@ def parse_tokens(tokens: object) -> list[range]:
 
 
 def stretches(problem: Problem) -> Iterator[Problem]:
-    """Parts of a range, each of which is searched at its last M. All ranges are cut at the same places."""
+    """Cuts a range into parts, each searched at its last M. All ranges are cut at the same places."""
     first, power = problem.rows.start, 1
     while first <= problem.m:
         for last in (power, *([power * 3 // 2] if power * 3 // 2 >= _FIRST_HALF_STEP else [])):
@@ -56,7 +56,7 @@ def check_order(first: int, last: int) -> None:
 
 
 def parse_grid(shape: str) -> list[range]:
-    """Each size of 16x256x1024-32768:8 is `N`, `FIRST-LAST` or `FIRST-LAST:STEP`, with both ends."""
+    """Reads a grid such as 16x256x1024-32768:8. Each size is `N`, `FIRST-LAST` or `FIRST-LAST:STEP`."""
     joined = re.sub(rf"(?<=\d)(?:{_TO}|{_STEP})(?=\d)", ":", shape.lower())
     try:
         return [_sizes(part) for part in spelling.split_sizes(joined)]

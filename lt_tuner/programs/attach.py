@@ -1,33 +1,33 @@
-"""Routes and counts the products of one process of `lt-tuner run`."""
+"""Turns on `route_torch` in one process of `lt-tuner run`, and counts its hits and misses."""
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from lt_tuner.cuda import nvrtc
-from lt_tuner.integrations import route_torch
+from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.dispatcher.counts import Cell, MissKind
+from lt_tuner.integrations.torch import route_torch
 from lt_tuner.ops.call import Miss
 from lt_tuner.programs.journal import Address, Journal
-from lt_tuner.routing.router import ROUTER
-from lt_tuner.routing.stats import Cell, MissKind
 
 
-def attach(address: Sequence[str], on_cpu: bool, complain: Callable[[str], None]) -> None:
-    _read_ahead()
-    journal = Journal(Address(*address), complain)
+def attach(address: Sequence[str], on_cpu: bool, warn: Callable[[str], None]) -> None:
+    _preload()
+    journal = Journal(Address(*address), warn)
 
     def new_cell(kind: MissKind) -> Cell:
         # Else a tuned run would still report misses with no record, and list nothing to tune.
         reason = Miss.VIEW if kind.reason is Miss.NO_RECORD and not kind.suits_a_plan else kind.reason
         return journal.cell(reason.value, kind.by_default, kind.untuned(on_cpu))
 
-    ROUTER.counts.hits, ROUTER.counts.new_cell = journal.cell(None, False, None), new_cell
+    DISPATCHER.counts.hits, DISPATCHER.counts.new_cell = journal.cell(None, False, None), new_cell
     if on_cpu:
         route_torch.BACKEND = "CPU"
     route_torch.route_torch()
 
 
-def _read_ahead() -> None:
-    """Loads what a first product would. By then the program may have lost the right to, and would fail."""
-    import_module("torch._dynamo")
+def _preload() -> None:
+    """Loads the files that a first product needs, before the program can drop its right to read them."""
+    import_module("lt_tuner.adapters.pytorch.dynamo")
     for path in nvrtc.source_files().values():
         nvrtc.sources(path)

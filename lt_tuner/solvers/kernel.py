@@ -3,7 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -14,7 +15,7 @@ from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.problems import Problem
-from lt_tuner.solvers.base import Configs, Plan, Solver, Space
+from lt_tuner.solvers.base import Bindings, Configs, Plan, Solver, Space
 from lt_tuner.store.record import Config
 
 # A config that has been checked.
@@ -30,29 +31,30 @@ _COMPILED_AHEAD = 8
 
 class KernelSolver(Solver):
     files: tuple[str, ...]
+    headers: tuple[str, ...] = ()  # that macros name, such as the decoders of its formats
 
     # Raise it when a stored config would no longer be right, or would mean another launch.
     revision = 1
 
     @cached_property
     def version(self) -> str:
-        paths = (nvrtc.source_files()[f"{name}.cu"] for name in self.files)
-        return f"{self.revision}-{nvrtc.fingerprint(*paths)}"
+        names = (*(f"{name}.cu" for name in self.files), *self.headers)
+        return f"{self.revision}-{nvrtc.fingerprint(*(nvrtc.source_files()[name] for name in names))}"
 
     @abstractmethod
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
-        """Raises UnsupportedError if no kernel suits the problem."""
+        """Lists the allowed settings of each kernel. Raises UnsupportedError if none suits the problem."""
 
     @abstractmethod
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        """A config that is good without a search."""
+        """Returns a config that is good without a search."""
 
     @abstractmethod
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
-        """Raises UnsupportedError if the settings do not go together."""
+        """Returns the launch for these settings. Raises UnsupportedError if they do not go together."""
 
     def kernels(self, problem: Problem, gpu: Card, settings: Settings) -> list[Kernel]:
-        """All that are worth compiling ahead, where a plan has several."""
+        """Lists the kernels of a plan that are worth compiling ahead."""
         return [self.kernel(problem, gpu, settings)]
 
     def fits(self, problem: Problem, gpu: Card, settings: Settings) -> bool:
@@ -61,11 +63,12 @@ class KernelSolver(Solver):
         return False
 
     def beats_torch(self, problem: Problem) -> bool:
-        """Whether the guess is known to."""
+        """Whether the guess is known to be faster than torch."""
         return True
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
-        return plan_of(self.kernel(problem, card(device.index), settings), device, settings)
+    @abstractmethod
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
+        """Builds the plan for settings that have been checked."""
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
         gpu = _card_of(device)
@@ -76,31 +79,21 @@ class KernelSolver(Solver):
         return KernelSpace(self, problem, _card_of(device))
 
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
-        return self.plan(problem, device, self.checked(problem, _card_of(device), config))
+        bind = partial(self.plan, problem, device, self.checked(problem, _card_of(device), config))
+        return replace(bind(Bindings()), bind=bind)
 
     def without_clusters(self, problem: Problem, config: Config, device: torch.device) -> Config | None:
-        return (
-            {**config, "split": 1} if self.kernel(problem, card(device.index), config).cluster > 1 else None
-        )
+        has_clusters = self.kernel(problem, card(device.index), config).cluster > 1
+        return {**config, "split": 1} if has_clusters else None
 
     def checked(self, problem: Problem, gpu: Card, config: Config) -> Settings:
-        """Only what is in the lists may reach the compiler."""
+        """Returns the config as settings, if each value is a choice. Nothing else may reach NVRTC."""
         for choices in self.choices(problem, gpu):
             if config.keys() == choices.keys() and all(
                 type(value) in (int, str) and value in choices[name] for name, value in config.items()
             ):
                 return {name: config[name] for name in choices}
         raise CacheError(f"the {self.name} solver has no such config for this problem")
-
-
-def plan_of(kernel: Kernel, device: torch.device, settings: Settings) -> Plan:
-    """For a kernel that takes the output and then the operands, and no workspace."""
-    enqueue = kernel.launcher(device)
-
-    def launch(stream: int, workspace: int, *addresses: int) -> None:
-        enqueue(stream, *addresses)
-
-    return Plan.of_launch(launch, device, summary_of(settings))
 
 
 def summary_of(settings: Settings) -> str:
@@ -110,7 +103,7 @@ def summary_of(settings: Settings) -> str:
 
 
 def power_of_two_below(value: float, most: int) -> int:
-    """The largest up to `value` and `most`, and at least 1."""
+    """The largest power of two up to `value` and `most`, and at least 1."""
     return 1 << max(0, min(int(value), most).bit_length() - 1)
 
 
@@ -143,7 +136,7 @@ class KernelSpace(Space):
         )
 
     def _every_config(self, choices: Choices) -> Iterable[Settings]:
-        """The nearest to the guess first."""
+        """Yields every combination of the choices, the nearest to the guess first."""
 
         def distance(settings: Settings) -> int:
             return sum(
@@ -152,14 +145,11 @@ class KernelSpace(Space):
                 if self._guess.get(name) in values
             )
 
-        yield from sorted(
-            (dict(zip(choices, values, strict=True)) for values in product(*choices.values())), key=distance
-        )
+        configs = (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
+        yield from sorted(configs, key=distance)
 
     def _offer(self, candidates: Iterable[Settings]) -> Configs:
-        fitting = [
-            settings for settings in candidates if self._solver.fits(self._problem, self._gpu, settings)
-        ]
+        fitting = [each for each in candidates if self._solver.fits(self._problem, self._gpu, each)]
         for at, settings in enumerate(fitting):
             self._compile_ahead(fitting[at : at + _COMPILED_AHEAD])
             yield settings

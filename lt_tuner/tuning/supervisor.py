@@ -6,11 +6,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from multiprocessing.connection import Pipe
 from typing import NamedTuple
 
 from lt_tuner.errors import NoGpuError, SearchError
-from lt_tuner.store.record import Reason, Rejection
+from lt_tuner.store.record import Reason, Rejection, Target
 from lt_tuner.tuning.messages import (
     Answer,
     Candidate,
@@ -19,7 +20,6 @@ from lt_tuner.tuning.messages import (
     Faulted,
     Job,
     Message,
-    Ready,
     Request,
     Running,
     Trial,
@@ -32,9 +32,7 @@ _MOST_LOSSES = 20
 
 Watch = Callable[[Job], None]
 
-
-GPU = "lt_tuner.tuning.worker.device:Gpu"
-_START_S = 300
+GPU = "lt_tuner.tuning.worker.device:Device"
 # The parent's path alone: a `random.py` in the working directory must not shadow anything.
 _BOOT = """
 import os, sys
@@ -51,21 +49,14 @@ class WorkerLostError(Exception):
 
 
 class Worker:
-    """A fresh interpreter: unlike multiprocessing's, it does not import the user's main module."""
+    """A worker process. Unlike multiprocessing's, it does not import the user's main module."""
 
     def __init__(self, kind: str, device: int) -> None:
         self._connection, far_end = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with far_end:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _BOOT,
-                    str(far_end.fileno()),
-                    kind,
-                    str(device),
-                ],
+                [sys.executable, "-c", _BOOT, str(far_end.fileno()), kind, str(device)],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -75,7 +66,7 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         try:
-            greeting = self.receive(_START_S)
+            greeting = self.receive(_SETUP_S)
             if isinstance(greeting, Failed):
                 raise greeting.error
         except BaseException as error:
@@ -83,14 +74,14 @@ class Worker:
             if isinstance(error, WorkerLostError):
                 raise NoGpuError(f"the worker process did not start: {error.rejection.detail}") from None
             raise
-        assert isinstance(greeting, Ready)
-        self.target = greeting.target
+        assert isinstance(greeting, Target)
+        self.target = greeting
 
     def send(self, request: Request) -> None:
         try:
             self._connection.send(request)
         except OSError:
-            raise WorkerLostError(self._death()) from None
+            raise WorkerLostError(self._cause_of_exit()) from None
 
     def receive(self, limit_s: float) -> Message:
         try:
@@ -98,7 +89,7 @@ class Worker:
                 raise WorkerLostError(Rejection(Reason.HUNG, f"no answer in {limit_s:.0f} s"))
             message: Message = self._connection.recv()
         except (EOFError, OSError):
-            raise WorkerLostError(self._death()) from None
+            raise WorkerLostError(self._cause_of_exit()) from None
         if isinstance(message, Faulted):
             raise WorkerLostError(Rejection(Reason.FAULTED, message.detail))
         return message
@@ -107,7 +98,7 @@ class Worker:
         with self._process, self._connection, self._log:
             self._process.kill()
 
-    def _death(self) -> Rejection:
+    def _cause_of_exit(self) -> Rejection:
         status = self._process.wait()
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
         last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
@@ -116,26 +107,23 @@ class Worker:
 
 
 class Fault(NamedTuple):
-    """A candidate has cost a worker."""
+    """A candidate that crashed or hung the worker."""
 
     candidate: Candidate
     rejection: Rejection
 
 
-class Supervisor:
+class Supervisor(AbstractContextManager["Supervisor"]):
     def __init__(self, device: int = 0, kind: str = GPU) -> None:
         self._kind, self._device = kind, device
         self._worker: Worker | None = Worker(kind, device)
         self.target = self._worker.target
 
-    def __enter__(self) -> "Supervisor":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def run(self, job: Job, watch: Watch) -> Done | Failed:
-        """`watch` sees the job after each trial."""
+        """Runs the job, in a new worker after each fault, and calls `watch` after each trial."""
 
         def note(trial: Trial) -> None:
             job.trials[trial.candidate.key], job.spent_s = trial, time.monotonic() - started

@@ -10,7 +10,7 @@ from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.problem import EPILOGUE_NAMES, FP4
 from lt_tuner.problems.scale_modes import RECIPES, Scale, fitting_modes, modes_for
 from lt_tuner.problems.spelling import parse_layout
-from lt_tuner.workloads.operands import Matrix, known_dtype, product_of
+from lt_tuner.workloads.operands import Matrix, known_dtype, problem_of
 
 _PLAIN = ("aten::mm", "aten::bmm", "aten::_int_mm")
 _ADDING = ("aten::addmm", "aten::baddbmm", "aten::_addmm_activation")
@@ -69,7 +69,7 @@ def aten_problem(name: str, recorded: Mapping[str, Any], options: ProblemOptions
         and (not scalars or scalars[0] is None or float(scalars[0] or 1) == 1)
     )
     epilogue = EPILOGUE_NAMES[has_bias, activation]
-    return product_of(a, b, ProblemOptions(out_dtype=out_dtype, epilogue=epilogue))
+    return problem_of(a, b, ProblemOptions(out_dtype=out_dtype, epilogue=epilogue))
 
 
 def _matrix(tensor: _Input, letter: str, tf32: bool) -> Matrix:
@@ -84,9 +84,8 @@ def _grouped(a: _Input, b: _Input) -> Problem:
     if (len(a.sizes), len(b.sizes)) != (2, 3):
         raise InputError(f"{_GROUPED} of other than rows in groups")
     layout = "nt" if b.strides and b.strides[1] == 1 else "nn"
-    said = ProblemOptions(
-        op="grouped_matmul", dtype=known_dtype(a.type, _TYPES), layout=layout, experts=b.sizes[0]
-    )
+    dtype = known_dtype(a.type, _TYPES)
+    said = ProblemOptions(op="grouped_matmul", dtype=dtype, layout=layout, experts=b.sizes[0])
     return make_problem((a.sizes[0], b.sizes[2], a.sizes[1]), said)
 
 
@@ -113,9 +112,9 @@ def _scaled(name: str, a: Matrix, b: Matrix, rest: list[_Input], options: Proble
         fast_accum=fast_accum.value or options.fast_accum,
         epilogue="bias" if bias.sizes else None,
     )
-    return product_of(a, b, said)
+    return problem_of(a, b, said)
 
 
 def _unpacked(matrix: Matrix) -> Matrix:
-    """An element of an FP4 tensor is two values of a row."""
+    """The matrix in FP4 values, of which each element of the tensor holds two."""
     return matrix._replace(columns=2 * matrix.columns, row_stride=2 * matrix.row_stride)

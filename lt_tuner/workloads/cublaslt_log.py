@@ -8,7 +8,7 @@ from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions
 from lt_tuner.problems.problem import EPILOGUES
 from lt_tuner.workloads.findings import Findings
-from lt_tuner.workloads.operands import Matrix, known_dtype, product_of
+from lt_tuner.workloads.operands import Matrix, known_dtype, problem_of
 from lt_tuner.workloads.text import count_lines, line_blocks
 
 IF_EMPTY = "it has no Trace line of a product that can be tuned; log with CUBLASLT_LOG_LEVEL=2"
@@ -32,7 +32,7 @@ _TYPES = {
     "r_32i": "int32",
 }
 # Not the aux forms, which also keep values for a backward pass.
-_EPILOGUES = {each.cublaslt.lower(): name for name, each in EPILOGUES.items()}
+_EPILOGUES = {each.cublaslt.lower() for each in EPILOGUES.values()}
 # The library's modes for our a and our b -> ours.
 _SCALE_MODES = {
     ("scalar_32f", "scalar_32f"): None,
@@ -48,8 +48,8 @@ def is_in(text: bytes) -> bool:
     return b"][cublaslt" in text
 
 
-def read_log(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
-    """A log says everything about its calls, so `options` have nothing to fill in."""
+def read(blocks: Iterable[bytes], options: ProblemOptions, findings: Findings) -> None:
+    # A log says everything about its calls, so `options` have nothing to fill in.
     calls: Counter[bytes] = Counter()
     for block in line_blocks(blocks):
         found = _CALL.findall(block)
@@ -58,12 +58,12 @@ def read_log(blocks: Iterable[bytes], options: ProblemOptions, findings: Finding
         findings.skip_damaged("line", len(re.findall(_START, block)) - len(found))
         findings.skip_other_output(count_lines(block) - len(re.findall(_START + rb".*", block)))
         if sum(map(len, calls)) > _MOST_WAITING_BYTES:
-            _hand_over(calls, findings)
-    _hand_over(calls, findings)
+            _add_calls(calls, findings)
+    _add_calls(calls, findings)
 
 
-def _hand_over(calls: Counter[bytes], findings: Findings) -> None:
-    """Equal calls are parsed once."""
+def _add_calls(calls: Counter[bytes], findings: Findings) -> None:
+    """Parses each distinct call once, adds it to the findings, and empties the counter."""
     for call, count in calls.items():
         try:
             problem = _problem(*(dict(_ATTRIBUTE.findall(part)) for part in call.decode().split("\n", 3)))
@@ -98,14 +98,14 @@ def _problem(
     epilogue = operation.get("epilogue", "default").removeprefix("epilogue_")
     if epilogue not in _EPILOGUES:
         raise InputError(f"epilogue {epilogue.upper()}")
+    is_fast = operation.get("fastaccumulationflag", "0") not in ("0", "false")
     options = ProblemOptions(
         out_dtype=result.dtype,
         epilogue=None if epilogue == "default" else epilogue,
         scale_mode=_SCALE_MODES[modes],
-        fast_accum=a.dtype.startswith("fp8")
-        and operation.get("fastaccumulationflag", "0") not in ("0", "false"),
+        fast_accum=is_fast and a.dtype.startswith("fp8"),
     )
-    return product_of(a, b, options)
+    return problem_of(a, b, options)
 
 
 def _matrix(layout: dict[str, str]) -> Matrix:
@@ -113,14 +113,8 @@ def _matrix(layout: dict[str, str]) -> Matrix:
     order = layout.get("order", "order_col")
     if order not in ("order_col", "order_row"):
         raise InputError(order.upper())
-    return Matrix(
-        known_dtype(layout["type"], _TYPES),
-        rows,
-        columns,
-        *((ld, 1) if order == "order_row" else (1, ld)),
-        batch=int(layout.get("batchcount", 1)),
-        # A batch of pointers has no stride.
-        batch_stride=None
-        if "pointer" in layout.get("batchmode", "")
-        else int(layout.get("stridedbatchoffset", 0)),
-    )
+    dtype, batch = known_dtype(layout["type"], _TYPES), int(layout.get("batchcount", 1))
+    strides = (ld, 1) if order == "order_row" else (1, ld)
+    # A batch of pointers has no stride.
+    offset = None if "pointer" in layout.get("batchmode", "") else int(layout.get("stridedbatchoffset", 0))
+    return Matrix(dtype, rows, columns, *strides, batch=batch, batch_stride=offset)

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from lt_tuner import InputError, dispatcher
+from lt_tuner.dispatcher import plans
+from lt_tuner.dispatcher.core import Dispatcher
 from lt_tuner.errors import CudaError, LtTunerWarning, MissError
-from lt_tuner.ops import blocks
+from lt_tuner.formats import blocks
 from lt_tuner.ops.call import Miss
 from lt_tuner.ops.cumsum import op as cumsum
-from lt_tuner.routing import plans
-from lt_tuner.routing.router import Router
 from lt_tuner.solvers.base import ListedSpace, Plan, Solver
-from tests.helpers import integers, offset, problem, use_router
+from tests.helpers import integers, offset, problem, use_dispatcher
 from tests.kernel_cases import scan
 from tests.unit import cpu_solvers
 
@@ -78,7 +78,7 @@ def solver():
 def rig(solver, monkeypatch):
     rig = cpu_solvers.CpuDevice()
     rig.operations = {"cumsum": CpuCumsum([solver])}
-    use_router(monkeypatch, Router(rig.operations, lambda device: rig.target))
+    use_dispatcher(monkeypatch, Dispatcher(rig.operations, lambda device: rig.target))
     monkeypatch.setattr(plans, "_warned", set())
     return rig
 
@@ -207,7 +207,7 @@ def test_problems_of_our_own_operations(shape, options, key):
         ("8x8x8", {"dim": 0}, "belongs to cumsum"),
         ("7168x2048x4", {"op": "nvfp4_gemv"}, "as its batch"),
         ("8x24", {"op": "nvfp4_gemv"}, "K cannot be 24"),
-        ("8x32", {"op": "nvfp4_gemv", "dtype": "bf16"}, "does not take dtype"),
+        ("8x32", {"op": "nvfp4_gemv", "dtype": "bf16"}, "in fp4_e2m1, not bf16"),
     ],
 )
 def test_options_that_do_not_suit_them_are_refused(shape, options, message):

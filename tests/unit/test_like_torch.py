@@ -15,7 +15,7 @@ from torch import nn
 import lt_tuner
 from lt_tuner import dispatcher
 from lt_tuner.errors import CudaError, UnsupportedError
-from lt_tuner.integrations import route_torch
+from lt_tuner.integrations.torch import route_torch
 from lt_tuner.ops.call import Miss
 from lt_tuner.ops.product import activate
 from tests.helpers import exact_linear, integers, python
@@ -226,7 +226,7 @@ def test_what_is_left_alone_is_named_with_its_cause():
         lt_tuner.accelerate(model)
     assert [str(each.message) for each in caught] == [
         "1 of Sequential's 6 linear layers are routed. Left alone: "
-        "'1' and 1 more, since Adapted has a forward of its own; "
+        "'1' and 1 like it, since Adapted has a forward of its own; "
         "'3', since it is lazy and has not run yet; "
         "'4', since something has replaced its forward; "
         "'5.out_proj', since its owner multiplies the weight itself; see lt_tuner.route_torch"

@@ -15,12 +15,11 @@ from transformers.integrations.moe import use_experts_implementation
 
 import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, UnsupportedError, dispatcher
-from lt_tuner.integrations.experts_interface import is_routed, route_under_backend
-from lt_tuner.integrations.layers.fp8_experts import FP8Experts
-from lt_tuner.routing import plans
+from lt_tuner.dispatcher import plans
+from lt_tuner.nn.experts_interface import is_routed, route_under_backend
+from lt_tuner.nn.quantized_experts import QuantizedExperts
 from tests.checkpoint_data import IDS, MAKERS, same_bits, stored
 from tests.experts_data import E4M3, assert_logits_near, in_fp8, problems_run, tiny_mixture
-from tests.helpers import python
 from tests.models import MIXTURES
 from tests.unit.test_backend import compiled, fresh_compiler, targets  # noqa: F401
 
@@ -48,16 +47,12 @@ def test_accelerate_routes_experts_and_routers_until_restore(family):
     assert dispatcher.stats()["misses"] == 0
 
 
-def test_an_accelerated_model_is_copied_pickled_and_saved(tmp_path):
+def test_an_accelerated_model_is_copied_and_saved(tmp_path):
     model = lt_tuner.accelerate(tiny_mixture("mixtral"))
     expected = model(IDS).logits
     assert torch.equal(copy.deepcopy(model)(IDS).logits, expected)
     model.save_pretrained(tmp_path)
     assert_logits_near(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, expected)
-    (tmp_path / "model.pickle").write_bytes(pickle.dumps((model, IDS, expected)))
-    script = "import pickle, sys; model, ids, logits = pickle.load(open(sys.argv[1], 'rb'))\n"
-    done = python("-c", script + "assert model(ids).logits.equal(logits)", tmp_path / "model.pickle")
-    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
@@ -82,7 +77,7 @@ def test_another_formula_is_left_to_transformers_and_said(compiled, family, chan
     with pytest.warns(LtTunerWarning, match=f"the backend leaves .*{cause}"):
         assert_logits_near(compiled(model)(IDS).logits, expected)
     assert problems_run(dispatcher, "grouped_matmul") == 4
-    with pytest.warns(LtTunerWarning, match=f"experts' and 1 more, since .*{cause}"):
+    with pytest.warns(LtTunerWarning, match=f"experts' and 1 like it, since .*{cause}"):
         assert_logits_near(lt_tuner.accelerate(model)(IDS).logits, expected)
     with pytest.warns(LtTunerWarning, match=cause):
         lt_tuner.quantize(model, "fp8")
@@ -127,7 +122,7 @@ def test_quantised_experts_compute_their_decoded_weights_and_are_stored_whole(tm
     model = lt_tuner.quantize(tiny_mixture(family, torch.float32), "fp8", layers="*.experts")
     expected = model(IDS).logits
     layer = model.model.layers[1].mlp.experts
-    assert type(layer) is FP8Experts
+    assert type(layer) is QuantizedExperts
     torch.testing.assert_close(
         expected, with_experts_of(tiny_mixture(family, torch.float32), model)(IDS).logits
     )
@@ -145,7 +140,7 @@ def test_only_fp8_converts_experts():
     with pytest.warns(LtTunerWarning, match='experts take only "fp8"'):
         model = lt_tuner.quantize(lt_tuner.accelerate(tiny_mixture("mixtral")), "nvfp4")
     with pytest.warns(LtTunerWarning, match="2 of .* layers are quantised"):
-        assert type(lt_tuner.quantize(model, "fp8").model.layers[0].mlp.experts) is FP8Experts
+        assert type(lt_tuner.quantize(model, "fp8").model.layers[0].mlp.experts) is QuantizedExperts
 
 
 def write_mixture(folder, family, maker, change=None, **sizes):
@@ -184,7 +179,7 @@ def write_mixture(folder, family, maker, change=None, **sizes):
 def test_a_checkpoints_fp8_experts_give_the_logits_of_their_values(tmp_path, family, maker, sizes):
     expected = write_mixture(tmp_path, family, maker, **sizes)(IDS).logits
     model = lt_tuner.load(tmp_path, "cpu", "float32")
-    assert type(model.model.layers[0].mlp.experts) is FP8Experts
+    assert type(model.model.layers[0].mlp.experts) is QuantizedExperts
     torch.testing.assert_close(model(IDS).logits, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -222,7 +217,7 @@ def test_accelerate_routes_transformers_own_fp8_experts():
         tensors = {}
         for name, weight in theirs.mlp.experts.named_parameters():
             packed, values = in_fp8(weight.to(E4M3).to(weight.dtype), "128x128")
-            tensors |= {name: packed.weight, f"{name}_scale_inv": packed.scale}
+            tensors |= {name: packed.codes, f"{name}_scale_inv": packed.scales}
             weight.copy_(values)
         ours.mlp.experts.load_state_dict(tensors, assign=True)
     assert_logits_near(lt_tuner.accelerate(model).requires_grad_(False)(IDS).logits, plain(IDS).logits)

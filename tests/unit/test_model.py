@@ -14,7 +14,7 @@ from lt_tuner import InputError, LtTunerWarning
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.problems.ranges import parse_tokens
 from lt_tuner.problems.workload_entry import estimated_us
-from lt_tuner.workloads.model import model_demands
+from lt_tuner.workloads.model import model_entries
 from tests.kernel_cases import experts
 
 transformers = pytest.importorskip("transformers")
@@ -51,7 +51,7 @@ def read(tmp_path):
 
     def counts(config, tokens=8, tp=1, merged=False, fused=False, **options):
         (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
-        found = model_demands(
+        found = model_entries(
             str(tmp_path), parse_tokens(tokens), tp, ProblemOptions(**options), merged, fused
         )
         return {each.problem.key: each.count for each in found}
@@ -333,12 +333,15 @@ def test_a_kernel_named_in_the_config_is_not_fetched(read, capfd):
     ("config", "arguments", "message"),
     [
         ('{"model_type": ', {}, "not valid JSON"),
-        ("[]", {}, "no model_type"),
+        ("[]", {}, "no JSON object"),
+        ("{}", {}, "no model_type"),
+        ({**SMALL, "quantization_config": "fp8"}, {}, "no sense"),
         ({"model_type": "nothing"}, {}, "model type 'nothing'"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, {}, "needs remote code"),
         ({**SMALL, "architectures": ["Mine"], "auto_map": {"AutoModel": "a.Mine"}}, {}, "needs remote code"),
         ({**SMALL, "hidden_size": "wide"}, {}, "cannot build"),
         ({**SMALL, "num_hidden_layers": 10**9}, {}, "limit of 1,024"),
+        ({**SMALL, "vision_depth": 10**9}, {}, "limit of 1,024"),
         (GPT2, {"tp": 2}, "no tensor-parallel plan"),
         (SMALL, {"tp": 3, "merged": True}, "does not divide model.layers.0.self_attn.q_proj evenly"),
         (SMALL, {"tp": 2, "fused": True}, "goes with neither"),
@@ -359,7 +362,7 @@ def test_a_bad_model_is_refused_in_one_line(read, config, arguments, message):
 @pytest.mark.parametrize("name", ["", "absent", "absent/config.json"])
 def test_a_missing_path(tmp_path, name):
     with pytest.raises(InputError, match=r"cannot read .*No such file"):
-        model_demands(str(tmp_path / name), [range(1, 2)], 1, ProblemOptions())
+        model_entries(str(tmp_path / name), [range(1, 2)], 1, ProblemOptions(), False, False)
 
 
 def test_an_unreachable_hub(monkeypatch):
@@ -368,7 +371,7 @@ def test_an_unreachable_hub(monkeypatch):
 
     monkeypatch.setattr(transformers.PreTrainedConfig, "get_config_dict", unreachable)
     with pytest.raises(InputError, match=r"no file or folder, and the hub gave no config: no connection$"):
-        model_demands("someone/model", [range(1, 2)], 1, ProblemOptions())
+        model_entries("someone/model", [range(1, 2)], 1, ProblemOptions(), False, False)
 
 
 def test_a_missing_extra(read, monkeypatch):

@@ -1,4 +1,4 @@
-"""The operation's operands, test data, reference and solvers."""
+"""The scan's operands, test data, reference and solvers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -7,15 +7,15 @@ from math import sqrt
 
 import torch
 
+from lt_tuner.formats.blocks import BLOCK_ELEMENTS, slices
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.ops import scripts
 from lt_tuner.ops.base import Gate, Operation
-from lt_tuner.ops.blocks import BLOCK_ELEMENTS, slices
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.cumsum.call import CUMSUM
 from lt_tuner.ops.cumsum.scan import ScanSolver
 from lt_tuner.problems import Problem
-from lt_tuner.solvers.base import Operands, Solver
+from lt_tuner.solvers.base import Operands
 
 ERROR = 1e-5  # of a typical sum of Gaussian values, at the full length
 
@@ -30,9 +30,7 @@ class Cumsum(Operation):
     name = "cumsum"
     functions = (CUMSUM,)
     torch_may_win = False  # its bits change from run to run, and not on every try
-
-    def __init__(self, solvers: Sequence[Solver] = (ScanSolver(),)) -> None:
-        super().__init__(solvers)
+    usual_solvers = (ScanSolver(),)
 
     def operand_specs(self, problem: Problem) -> dict[str, Spec]:
         return {"x": Spec.dense((problem.m, problem.n, problem.k), TORCH_DTYPES[problem.dtype])}
@@ -90,7 +88,7 @@ class Cumsum(Operation):
 
 
 def _columns(x: torch.Tensor) -> Iterator[tuple[slice, list[slice], slice]]:
-    """Blocks of whole columns, each cut into runs along them."""
+    """Cuts x into blocks of whole columns, and each of those into runs along them."""
     outer, length, inner = x.shape
     across = min(inner, BLOCK_ELEMENTS)
     down = min(length, BLOCK_ELEMENTS // across)
@@ -104,7 +102,7 @@ def _fill(draw: Draw, operands: Operands, generator: torch.Generator) -> None:
 
 
 def _fill_differences(operands: Operands, generator: torch.Generator) -> None:
-    """The steps between small whole numbers, so that every run of terms has a small and exact sum."""
+    """Draws the steps between small whole numbers, so that every run of terms has an exact sum."""
     x = operands["x"]
     for outer, runs, inner in _columns(x):
         last = torch.zeros_like(x[outer, :1, inner], dtype=torch.float32)
@@ -115,5 +113,5 @@ def _fill_differences(operands: Operands, generator: torch.Generator) -> None:
 
 
 def _fill_bits(operands: Operands, generator: torch.Generator) -> None:
-    """Integers of the full range, whose sums wrap."""
+    """Draws integers of the full range, whose sums wrap."""
     operands["x"].view(-1).view(torch.uint8).random_(generator=generator)

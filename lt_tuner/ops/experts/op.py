@@ -1,4 +1,4 @@
-"""The operation's test data, reference and solvers. docs/verification.md gives the reasoning."""
+"""The test data, reference and solvers of a layer of experts."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,25 +7,26 @@ from math import sqrt
 import torch
 
 from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.base import Packed
+from lt_tuner.formats.blocks import slices
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
+from lt_tuner.formats.table import format_of
 from lt_tuner.ops.base import Gate, Operation
-from lt_tuner.ops.blocks import slices
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.experts.call import EXPERTS
 from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.experts.operands import MATRICES, operand_specs
 from lt_tuner.ops.experts.solver import ExpertsSolver
-from lt_tuner.ops.fused.operands import combined
-from lt_tuner.ops.grouped.in_torch import stays_on_device
-from lt_tuner.ops.grouped.routings import Routing, empty, even, skewed
-from lt_tuner.ops.quantised.scale_grid import decoded
+from lt_tuner.ops.groups import stays_on_device
+from lt_tuner.ops.product import combined
+from lt_tuner.ops.routings import ROUTINGS, Routing, empty, even
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import expert_size, slots
-from lt_tuner.solvers.base import Operands, Solver
+from lt_tuner.solvers.base import Operands
 
 _AT_ONCE = 2**23  # weights that are drawn or widened
 _TERMS = 24  # in a sum of the exact data, which stays small so that one lost term shows
-# On multiples of 128 every gate is ReLU to the last bit. The others keep the results within fp16.
+# On multiples of 128 every activation is ReLU to the last bit. The others keep the results within fp16.
 _GATE_UNIT, _UP_UNIT, _DOWN_UNIT = 128.0, 2.0**-9, 0.25
 _ERROR = 6  # in epsilons: where an expert's result is rounded the other way, it may be far above the sum
 
@@ -34,9 +35,7 @@ class Experts(Operation):
     name = "experts"
     functions = (EXPERTS,)
     torch_may_win = False  # it takes twenty launches
-
-    def __init__(self, solvers: Sequence[Solver] = (ExpertsSolver(),)) -> None:
-        super().__init__(solvers)
+    usual_solvers = (ExpertsSolver(),)
 
     def operand_specs(self, problem: Problem) -> dict[str, Spec]:
         return operand_specs(problem)
@@ -55,24 +54,23 @@ class Experts(Operation):
 
     def gates(self, problem: Problem) -> list[Gate]:
         eps = torch.finfo(TORCH_DTYPES[problem.dtype]).eps
-        routings = {"exact": even, "skewed": skewed, "empty": empty}
         return [
-            *(Gate(name, partial(_fill_exact, problem, each)) for name, each in routings.items()),
+            *(Gate(name, partial(_fill_exact, problem, each)) for name, each in ROUTINGS.items()),
             Gate("random", partial(_fill_random, problem), rtol=eps, atol=_ERROR * eps),
         ]
 
     def reference(self, problem: Problem, operands: Operands, out: torch.Tensor) -> None:
-        """It rounds where every plan does: after the gate, and each expert's result."""
+        """Computes in float64, but rounds where every plan does: the GLU's result, and each expert's."""
         x, ids, inner = operands["a"][0], operands["ids"], problem.n // 2
         totals = torch.zeros_like(x, dtype=torch.float64)
 
         def product(rows: torch.Tensor, name: str, expert: int) -> torch.Tensor:
             matrix, grids, wide = operands[name][expert], operands.get(f"scale_{name}"), rows.double()
             parts = slices(len(matrix), max(1, _AT_ONCE // matrix.shape[1]))
-            blocks = (
-                matrix[part] if grids is None else decoded(matrix, grids[expert], problem.scale_mode, part)
-                for part in parts
-            )
+            blocks = (matrix[part] for part in parts)
+            if grids is not None:
+                packed, ks = Packed(matrix, grids[expert]), slice(0, matrix.shape[1])
+                blocks = (format_of(problem).decode(packed, part, ks, torch.float32) for part in parts)
             return torch.cat([wide @ block.double().T for block in blocks], 1)
 
         for expert in set(ids.unique().tolist()).intersection(range(problem.experts)):
@@ -95,7 +93,7 @@ class Experts(Operation):
 
 
 def _fill_exact(problem: Problem, routing: Routing, operands: Operands, generator: torch.Generator) -> None:
-    """Whole numbers, times powers of two that every type of weights holds."""
+    """Draws whole numbers, times powers of two that every type of weights holds."""
 
     def whole(like: torch.Tensor, low: int, high: int) -> torch.Tensor:
         return torch.empty_like(like, dtype=torch.float32).random_(low, high + 1, generator=generator)
@@ -132,7 +130,7 @@ def _poison_the_unused(problem: Problem, operands: Operands) -> None:
 
 
 def _fill_random(problem: Problem, operands: Operands, generator: torch.Generator) -> None:
-    """Gaussian operands, scaled so that every product's outputs are about 1."""
+    """Draws Gaussian operands, scaled so that every product's outputs are about 1."""
     operands["a"].normal_(generator=generator)
     operands["ids"].copy_(even(problem.m, problem.top_k, problem.experts, generator))
     operands["weights"].copy_(operands["weights"].normal_(generator=generator).softmax(1))

@@ -1,4 +1,4 @@
-"""Understands fused calls, each of which is made of ordinary calls that share x."""
+"""Describes fused calls, each of which is made of ordinary calls that share x."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,31 +10,27 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.errors import InputError
-from lt_tuner.ops.call import Call, Function, Request, Tensors, check_tensors, check_together
-from lt_tuner.ops.fp8_linear.call import FP8_LINEAR, W8A16_LINEAR
-from lt_tuner.ops.fused.operands import combined, joined, normalised, results_in
-from lt_tuner.ops.matmul.call import LINEAR
-from lt_tuner.ops.quantised.call import NVFP4_LINEAR, Q4K_LINEAR, Q6K_LINEAR
+from lt_tuner.formats.arguments import check_tensors, check_together
+from lt_tuner.ops.call import Call, Function, Request, Tensors
+from lt_tuner.ops.fused.operands import joined, normalised, results_in
+from lt_tuner.ops.matmul import LINEAR
+from lt_tuner.ops.product import combined
+from lt_tuner.ops.quantized import LINEARS
 from lt_tuner.problems import Problem
-from lt_tuner.problems.fusion import GATES, MOST_MATRICES, MOST_TOKENS, Fusion, is_skinny, objection
+from lt_tuner.problems.formats import FORMAT_SPECS
+from lt_tuner.problems.fusion import GLUS, MOST_MATRICES, MOST_TOKENS, Fusion, is_skinny, objection
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Bindings, Operands
 
-SINGLES = {
-    each.name: each for each in (LINEAR, FP8_LINEAR, W8A16_LINEAR, Q4K_LINEAR, Q6K_LINEAR, NVFP4_LINEAR)
-}
-_FUSED_BY = {**FUSED, "fp8_linear": FUSED["w8a16_linear"]}
+SINGLES = {LINEAR.name: LINEAR, **LINEARS}
+_FUSED_BY = FUSED | {each.op: each.fused_op for each in FORMAT_SPECS.values()}
 
 # An operator's schema has no nested values, so each single call gets four places, used or not.
 _SINGLE = "str? function{0}, int tensors{0}, str? scale_layout{0}, float? alpha{0}"
-_OPTIONS = ", ".join(
-    [
-        "bool has_norm, float eps, float offset, str? gate, bool has_residual",
-        *map(_SINGLE.format, range(MOST_MATRICES)),
-    ]
-)
+_SHARED = "bool has_norm, float eps, float offset, str? gate, bool has_residual"
+_OPTIONS = ", ".join([_SHARED, *map(_SINGLE.format, range(MOST_MATRICES))])
 
 
 class RMSNorm(NamedTuple):
@@ -46,15 +42,15 @@ class RMSNorm(NamedTuple):
 
 
 def request(
-    singles: Sequence[Request], norm: RMSNorm | None = None, gate: str | None = None, residual: Any = None
+    singles: Sequence[Request], norm: RMSNorm | None = None, glu: str | None = None, residual: Any = None
 ) -> Request:
-    """One call in place of `singles`, whose first tensors are the same."""
+    """Joins `singles`, whose first tensors are the same, into one fused call."""
     if not 1 <= len(singles) <= MOST_MATRICES:
         raise InputError(f"a fused product takes from 1 to {MOST_MATRICES} weights, not {len(singles)}")
     if norm is not None and not isinstance(norm, RMSNorm):
         raise InputError(f"norm must be a dispatcher.RMSNorm, not {type(norm).__name__}")
     options: tuple[Any, ...] = (False, 0.0, 0.0) if norm is None else (True, norm.eps, norm.offset)
-    options += (gate, residual is not None)
+    options += (glu, residual is not None)
     tensors = [singles[0][2][0]]
     for function, own_options, own_tensors in singles:
         options += (function.name, len(own_tensors) - 1, *(own_options or (None, None)))
@@ -66,12 +62,12 @@ def request(
 
 @dataclass(frozen=True)
 class _Unfused:
-    """The options, understood; and the same result from ordinary calls."""
+    """A fused call's parsed options, and the same result from ordinary calls."""
 
     has_norm: bool
     eps: float
     offset: float
-    gate: str | None
+    glu: str | None
     has_residual: bool
     singles: Sequence[tuple[Function, tuple[Any, ...], slice]]  # each with the place of its tensors after x
 
@@ -93,18 +89,17 @@ class _Unfused:
 
     def shape(self, tensors: Tensors) -> tuple[int, ...]:
         rows, widths = tensors[0].shape[:-1], self.widths(tensors)
-        return (*rows, widths[0]) if self.gate or len(widths) == 1 else (prod(rows) * sum(widths),)
+        return (*rows, widths[0]) if self.glu or len(widths) == 1 else (prod(rows) * sum(widths),)
 
     def compute(self, dispatch: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
         x = tensors[0]
-        with torch_state.autocast_off(x.device.type):
+        with pytorch.autocast_off(x.device.type):
             x = normalised(x, self.norm(tensors), self.eps, self.offset) if self.has_norm else x
             calls = [partial(dispatch, *single, (x, *tensors[place])) for *single, place in self.singles]
-            if self.gate or len(calls) == 1:
-                return combined(
-                    [call(None) for call in calls], self.gate, tensors[-1] if self.has_residual else None
-                )
-            if torch_state.is_observed() or torch_state.needs_grad(tensors):
+            if self.glu or len(calls) == 1:
+                residual = tensors[-1] if self.has_residual else None
+                return combined([call(None) for call in calls], self.glu, residual)
+            if pytorch.is_observed() or pytorch.needs_grad(tensors):
                 return torch.cat([call(None).flatten() for call in calls])
             buffer = x.new_empty(self.shape(tensors))
             for call, out in zip(calls, results_in(buffer, x.shape[:-1], self.widths(tensors)), strict=True):
@@ -112,21 +107,21 @@ class _Unfused:
             return buffer
 
     def core_options(self, options: Sequence[Any]) -> tuple[Any, ...]:
-        """Those for what is fused above the skinny kernels' rows."""
-        return (False, 0.0, 0.0, None, self.has_residual and not self.gate, *options[5:])
+        """Returns the options for the part that is still fused above the skinny kernels' rows."""
+        return (False, 0.0, 0.0, None, self.has_residual and not self.glu, *options[5:])
 
     def around_core(
         self, core: tuple[Any, ...], dispatch: Callable[..., torch.Tensor], *tensors: torch.Tensor
     ) -> torch.Tensor:
-        """The norm and the gate in torch, and one fused call between them."""
+        """Computes the norm and the GLU in torch, with one fused call between them."""
         x, weights = tensors[0], tensors[1 : self.singles[-1][2].stop]
         residual = tensors[-1] if self.has_residual else None
-        with torch_state.autocast_off(x.device.type):
+        with pytorch.autocast_off(x.device.type):
             x = normalised(x, self.norm(tensors), self.eps, self.offset) if self.has_norm else x
-            if not self.gate:
+            if not self.glu:
                 return dispatch(FUSED_LINEAR, core, (x, *weights, *[residual] * self.has_residual), None)
             both = dispatch(FUSED_LINEAR, core, (x, *weights), None)
-            return combined(results_in(both, x.shape[:-1], self.widths(tensors)), self.gate, residual)
+            return combined(results_in(both, x.shape[:-1], self.widths(tensors)), self.glu, residual)
 
 
 def _in_torch(
@@ -174,7 +169,7 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
 
 
 def _checked(unfused: _Unfused, tensors: Tensors) -> list[Call]:
-    """The single calls, once all arguments are known to go together."""
+    """Checks that all arguments go together, and describes the single calls."""
     x = tensors[0]
     check_tensors("x", tensors)
     calls = [function.describe((x, *tensors[place]), *own) for function, own, place in unfused.singles]
@@ -185,9 +180,9 @@ def _checked(unfused: _Unfused, tensors: Tensors) -> list[Call]:
         if function is LINEAR:
             _check_dense(x, *tensors[place])
     widths = unfused.widths(tensors)
-    if unfused.gate not in GATES:
-        raise InputError(f"activation must be one of {', '.join(map(repr, GATES[1:]))}, not {unfused.gate!r}")
-    if unfused.gate and widths[0] != widths[1]:
+    if unfused.glu not in GLUS:
+        raise InputError(f"activation must be one of {', '.join(map(repr, GLUS[1:]))}, not {unfused.glu!r}")
+    if unfused.glu and widths[0] != widths[1]:
         raise InputError(f"gate and up must have as many rows, not {widths[0]} and {widths[1]}")
     if unfused.has_norm:
         if (weight := extras[0]).shape != x.shape[-1:] or not weight.is_floating_point():
@@ -203,7 +198,7 @@ def _checked(unfused: _Unfused, tensors: Tensors) -> list[Call]:
 
 
 def _check_dense(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
-    """`linear` leaves these to torch, which broadcasts and converts more than a fused product does."""
+    """Refuses what `linear` would leave to torch, which broadcasts and converts more than we do."""
     if not (x.dim() and x.is_floating_point()):
         raise InputError(f"x must be floating-point (..., K), not {_said(x)}")
     if weight.shape[1:] != x.shape[-1:] or weight.dtype != x.dtype:
@@ -219,10 +214,10 @@ def _said(tensor: torch.Tensor) -> str:
 
 
 def _fused_problem(unfused: _Unfused, singles: Sequence[Problem]) -> Problem | None:
-    """None if no plan could compute them together."""
+    """Returns the problem of the products together, or None if no plan could compute it."""
     if singles[0].m > MOST_TOKENS and len({each.has_bias for each in singles}) > 1:
         return None  # only our kernels can skip a bias
-    fusion = Fusion(tuple(each.n for each in singles), unfused.has_norm, unfused.gate, unfused.has_residual)
+    fusion = Fusion(tuple(each.n for each in singles), unfused.has_norm, unfused.glu, unfused.has_residual)
     epilogue = "bias" if any(each.has_bias for each in singles) else "none"
     problem, *unlike = {
         replace(each, op=_FUSED_BY[each.op], n=sum(fusion.widths), epilogue=epilogue, fusion=str(fusion))

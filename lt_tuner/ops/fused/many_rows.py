@@ -1,4 +1,4 @@
-"""More than a few rows: siblings or a residual, with cuBLASLt's algorithms."""
+"""Runs sibling GEMMs, such as QKV, or a GEMM with a residual, on cuBLASLt when x has many rows."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ from lt_tuner.solvers.base import Launch, Plan, Solver, Space
 from lt_tuner.solvers.cublaslt.algorithm import first_safe
 from lt_tuner.solvers.cublaslt.descriptors import Strides
 from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT, Product
-from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of, product_of
+from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
 from lt_tuner.solvers.parts import PartsSpace, parts_in
 from lt_tuner.store.record import Config
@@ -52,21 +52,21 @@ class ManyRowsSolver(Solver):
         for way in _ways(problem, device):
             with suppress(UnsupportedError):
                 sizes = _sizes(_parts(problem, way))
-                inner = [AlgorithmSpace(each, _product(each, device), card(device.index)) for each in sizes]
+                inner = [AlgorithmSpace(_product(each, device)) for each in sizes]
                 spaces.append(({"way": way}, inner))
         if not spaces:
             raise UnsupportedError("cuBLASLt has no algorithm for one of the products")
         return PartsSpace(spaces)
 
     def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
-        _, algorithms = _understood(problem, config, device)
+        _, algorithms = _parse_config(problem, config, device)
         return {
             **config,
             "parts": [from_fields(_product(each, device), old) for each, old in algorithms.items()],
         }
 
     def build(self, problem: Problem, config: Config, device: torch.device) -> Plan:
-        parts, algorithms = _understood(problem, config, device)
+        parts, algorithms = _parse_config(problem, config, device)
         if fusion_of(problem).residual:
             return _with_residual(parts[0], algorithms[parts[0]], device)
         plans = [(_pair if each.batch > 1 else _one_call)(each, algorithms[each], device) for each in parts]
@@ -86,7 +86,7 @@ def _ways(problem: Problem, device: torch.device) -> list[str]:
 
 
 def _parts(problem: Problem, way: object) -> list[Problem]:
-    """One for each call of the library. A batch has two weights, since three need not be evenly spaced."""
+    """Returns a problem for each cuBLASLt call. A batch is two, as three may be unevenly spaced."""
     parts: list[Problem] = []
     for single in singles_of(problem):
         if way == "batch" and parts[-1:] == [single]:
@@ -97,7 +97,7 @@ def _parts(problem: Problem, way: object) -> list[Problem]:
 
 
 def _sizes(parts: Sequence[Problem]) -> list[Problem]:
-    """The largest first, which is the one that a search explores."""
+    """Returns the distinct parts, the largest first, which is the one that a search explores."""
     return sorted(dict.fromkeys(parts), key=lambda each: -each.n * each.batch)
 
 
@@ -105,13 +105,13 @@ def _untuned_picks(parts: Sequence[Problem], device: torch.device) -> list[Confi
     return [first_safe(_product(each, device).heuristic(), each.k) for each in parts]
 
 
-def _understood(
+def _parse_config(
     problem: Problem, config: Config, device: torch.device
 ) -> tuple[list[Problem], dict[Problem, Config]]:
     if not suits_cublaslt(problem):  # as a range's search asks
         raise UnsupportedError(
             f"the many_rows solver takes more than {MOST_TOKENS} rows, aligned 16-bit weights, "
-            "and no norm or gate"
+            "and no norm or GLU"
         )
     parts = _parts(problem, config.get("way"))
     configs = parts_in(config, len(sizes := _sizes(parts)))
@@ -122,16 +122,16 @@ def _understood(
 
 def _product(problem: Problem, device: torch.device, distance: int | None = None) -> Product:
     """A batch shares x, and its weights lie `distance` elements apart."""
-    return product_of(problem, device, strides=Strides.dense(problem)._replace(a_batch=0, b_batch=distance))
+    return Product(problem, device, strides=Strides.dense(problem)._replace(a_batch=0, b_batch=distance))
 
 
 def _one_call(problem: Problem, config: Config, device: torch.device, distance: int | None = None) -> Plan:
-    return plan_of(_product(problem, device, distance), config, device)
+    return plan_of(_product(problem, device, distance), config)
 
 
 def _with_residual(problem: Problem, config: Config, device: torch.device) -> Plan:
     one = byref(c_float(1))
-    plan = plan_of(_product(problem, device), config, device, scalars=(one, one))
+    plan = plan_of(_product(problem, device), config, scalars=(one, one))
     multiply: Any = plan.launch
 
     def launch(*addresses: int) -> None:
@@ -174,25 +174,18 @@ def _joined(parts: Sequence[Problem], plans: Sequence[Plan], device: torch.devic
     workspace_bytes, out_bytes, own = 0, 0, slice(0)
     for part, plan in zip(parts, plans, strict=True):
         own = slice(own.stop, own.stop + part.batch + part.has_bias)
-        launches.append(partial(_launch_part, plan.launch_on_parts(), workspace_bytes, out_bytes, own))
+        launches.append(_part(plan.launch_on_parts(), workspace_bytes, out_bytes, own))
         workspace_bytes += round_up(plan.workspace_bytes, WORKSPACE_ALIGNMENT)
         out_bytes += part.batch * part.m * part.n * itemsize(part.out_dtype)
     launch = side_by_side(launches, device) if concurrent else partial(_in_turn, launches)
     return Plan.of_launch(launch, device, plans[0].summary, workspace_bytes)
 
 
-def _launch_part(
-    launch: Launch,
-    workspace_at: int,
-    out_at: int,
-    own: slice,
-    stream: int,
-    workspace: int,
-    out: int,
-    a: int,
-    *others: int,
-) -> None:
-    launch(stream, workspace + workspace_at, out + out_at, a, *others[own])
+def _part(launch: Launch, workspace_at: int, out_at: int, own: slice) -> Launch:
+    def part(stream: int, workspace: int, out: int, a: int, *others: int) -> None:
+        launch(stream, workspace + workspace_at, out + out_at, a, *others[own])
+
+    return part
 
 
 def _in_turn(launches: Sequence[Launch], *addresses: int) -> None:

@@ -7,29 +7,21 @@ from functools import partial
 import torch
 
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec, zeros_in_order
+from lt_tuner.kernels.skinny.schedule import SEARCHED_EPS
 from lt_tuner.ops.base import Gate, Operation
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.fused.call import FUSED_LINEAR, RMSNorm, request
 from lt_tuner.ops.fused.many_rows import ManyRowsSolver
-from lt_tuner.ops.fused.operands import (
-    combined,
-    joined,
-    normalised,
-    of_single,
-    operand_specs,
-    results_in,
-    singles_of,
-)
+from lt_tuner.ops.fused.operands import joined, normalised, of_single, operand_specs, results_in, singles_of
 from lt_tuner.ops.fused.solvers import solver_for
-from lt_tuner.ops.product import ProductOperation
+from lt_tuner.ops.product import ProductOperation, combined
 from lt_tuner.ops.product_data import Block, Data
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import fusion_of, suits_cublaslt
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Operands
-from lt_tuner.solvers.skinny import SEARCHED_EPS
 
-# On multiples of 128 every gate is ReLU to the last bit. The second keeps the result within fp16.
+# On multiples of 128 every activation is ReLU to the last bit. The second keeps the result within fp16.
 _EXACT_GAINS = (256, 2**-9)
 _NORM_ERROR = 3  # in epsilons, where the two roundings differ by 0.3 in the root mean square
 _GATED_ERROR = 8  # each product's error is multiplied by the other product
@@ -71,33 +63,26 @@ class FusedProduct(Operation):
         *whole, random = self._single.gate_data(narrowest)
         # The reference rounds the normalised x, and a kernel may round it before the gain instead.
         atol = random.atol + fusion.norm * _NORM_ERROR * torch.finfo(TORCH_DTYPES[problem.dtype]).eps
-        if fusion.gate:  # the product of two large sums is not exact in fp32
-            whole, atol = (
-                self._single.gate_data(replace(narrowest, out_dtype="bf16"))[:1],
-                _GATED_ERROR * atol,
-            )
+        if fusion.glu:  # the product of two large sums is not exact in fp32
+            whole = self._single.gate_data(replace(narrowest, out_dtype="bf16"))[:1]
+            atol *= _GATED_ERROR
         gates = [
-            Gate(data.name, partial(self._fill, problem, data), data.rtol, data.atol)
+            Gate(data.name, partial(self._fill, problem, data, False), data.rtol, data.atol)
             for data in (*whole, replace(random, atol=atol))
         ]
         if _may_be_a_batch(problem):
-            gates.insert(1, Gate("reversed", partial(self._fill, problem, whole[0], reverse=True)))
+            gates.insert(1, Gate("reversed", partial(self._fill, problem, whole[0], True)))
         return gates
 
     def _fill(
-        self,
-        problem: Problem,
-        data: Data,
-        operands: Operands,
-        generator: torch.Generator,
-        reverse: bool = False,
+        self, problem: Problem, data: Data, reverse: bool, operands: Operands, generator: torch.Generator
     ) -> None:
         fusion = fusion_of(problem)
         if _may_be_a_batch(problem):
             _order_weights(fusion.widths, operands, reverse)
         for index, single in enumerate(singles_of(problem)):
             self._single.fill(single, data, own := of_single(operands, index), generator)
-            if fusion.gate and data.whole:
+            if fusion.glu and data.whole:
                 self._single.factors_of_b(own).mul_(_EXACT_GAINS[index])
                 if "bias" in own:
                     own["bias"].mul_(_EXACT_GAINS[index])
@@ -113,7 +98,7 @@ class FusedProduct(Operation):
         x = operands["a"]
         if "norm" in operands:
             x = normalised(x.double(), operands["norm"].double(), SEARCHED_EPS, 0).to(x.dtype)
-        products = self._empty_products(problem, x, torch.float64)
+        products = [x.new_empty((1, problem.m, each.n), dtype=torch.float64) for each in singles_of(problem)]
         for index, single in enumerate(singles_of(problem)):
             self._single.reference(single, {**of_single(operands, index), "a": x}, products[index])
         _store(problem, products, operands, out)
@@ -122,18 +107,14 @@ class FusedProduct(Operation):
         x, fusion = operands["a"], fusion_of(problem)
         if fusion.norm:
             x = normalised(x, operands["norm"], SEARCHED_EPS, 0)
-        in_place = not (fusion.gate or fusion.residual)
-        products = (
-            results_in(out, (1, problem.m), fusion.results)
-            if in_place
-            else self._empty_products(problem, x, x.dtype)
-        )
+        in_place = not (fusion.glu or fusion.residual)
+        if in_place:
+            products = results_in(out, (1, problem.m), fusion.results)
+        else:
+            products = [x.new_empty((1, problem.m, width)) for width in fusion.widths]
         for index, single in enumerate(singles_of(problem)):
             self._single.through_torch(single, {**of_single(operands, index), "a": x}, products[index])
-        return out if in_place else out.copy_(combined(products, fusion.gate, operands.get("residual")))
-
-    def _empty_products(self, problem: Problem, x: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
-        return [x.new_empty((1, problem.m, width), dtype=dtype) for width in fusion_of(problem).widths]
+        return out if in_place else out.copy_(combined(products, fusion.glu, operands.get("residual")))
 
     def example(self, problem: Problem, operands: Operands) -> Request:
         singles = [
@@ -142,17 +123,17 @@ class FusedProduct(Operation):
         norm = RMSNorm(operands["norm"], SEARCHED_EPS) if "norm" in operands else None
         residual = operands.get("residual")
         residual = None if residual is None else residual.view(*singles[0][2][0].shape[:-1], -1)
-        return request(singles, norm, fusion_of(problem).gate, residual)
+        return request(singles, norm, fusion_of(problem).glu, residual)
 
 
 def _may_be_a_batch(problem: Problem) -> bool:
-    """Such a plan launches by where the weights lie, so the gates must choose that."""
+    """Whether a plan may join weights by their addresses, which the gates must then vary."""
     widths = fusion_of(problem).widths
     return suits_cublaslt(problem) and len(set(widths)) < len(widths)
 
 
 def _order_weights(widths: Sequence[int], operands: Operands, reverse: bool) -> None:
-    """Weights of one size trade their memory, so that their addresses rise or else fall."""
+    """Swaps the memory of weights of one size, so that their addresses rise or else fall."""
     for width in set(widths):
         alike = [of_single(operands, at)["b"] for at, each in enumerate(widths) if each == width]
         places = sorted((each.detach() for each in alike), key=torch.Tensor.data_ptr, reverse=reverse)
@@ -176,6 +157,6 @@ def _move_into_norm(
 def _store(problem: Problem, products: Sequence[torch.Tensor], operands: Operands, out: torch.Tensor) -> None:
     fusion = fusion_of(problem)
     if len(fusion.results) == 1:
-        products = [combined(products, fusion.gate, operands.get("residual"))]
+        products = [combined(products, fusion.glu, operands.get("residual"))]
     for result, product in zip(results_in(out, (1, problem.m), fusion.results), products, strict=True):
         result.copy_(product)

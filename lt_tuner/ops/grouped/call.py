@@ -1,25 +1,14 @@
-"""Understands calls to `grouped_matmul`, and to torch's `grouped_mm`."""
+"""Describes calls to `grouped_matmul`, and to torch's `grouped_mm`."""
 
 import torch
 
-from lt_tuner.cuda.torch_state import autocast_off
+from lt_tuner.adapters.pytorch import autocast_off
 from lt_tuner.errors import InputError
+from lt_tuner.formats.arguments import check_tensors, check_together
 from lt_tuner.formats.spec import DTYPE_NAMES, HALVES
-from lt_tuner.ops.call import (
-    Call,
-    Function,
-    Matmul,
-    Miss,
-    Request,
-    Tensors,
-    check_tensors,
-    check_together,
-    fallback,
-)
-from lt_tuner.ops.grouped.in_torch import group_ends, grouped_product
+from lt_tuner.ops.call import Call, Function, Matmul, Miss, Request, Tensors, fallback
+from lt_tuner.ops.groups import INDEX_DTYPES, group_ends, grouped_product
 from lt_tuner.problems.experts import grouped_problem, objection
-
-INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def _check(tensors: Tensors) -> None:
@@ -88,7 +77,7 @@ def from_aten(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Request | None:
-    """torch pads the rows of its result to 16 bytes, so other widths stay with it."""
+    """Translates torch's `grouped_mm`, except at widths where torch would pad the result's rows."""
     takes = (
         (a.dim(), b.dim()) == (2, 3) and bias is None and a.dtype in HALVES and out_dtype in (None, a.dtype)
     )

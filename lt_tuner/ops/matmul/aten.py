@@ -52,7 +52,7 @@ def _addmm_activation(
 def unrouted(
     name: str, addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *out_dtype: Any, **scalars: Any
 ) -> Request:
-    """For `addmm` and its like, with any alpha and beta."""
+    """Translates `addmm` and its like, with any alpha and beta, to a call that is guarded but never tuned."""
     return _UNROUTED, (name, out_dtype, tuple(scalars.items())), (a, b, addend)
 
 
@@ -83,5 +83,5 @@ EQUIVALENT: dict[str, Translate] = {"mm": _mm, "bmm": _bmm, "addmm": _addmm, "_i
 
 CONTAINING: dict[str, Translate] = {"baddbmm": _baddbmm, "_addmm_activation": _addmm_activation}
 
-# Those that `unrouted` takes.
+# The operators that `unrouted` takes.
 WITH_AN_ADDEND = ("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation")

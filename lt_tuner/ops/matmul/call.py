@@ -1,4 +1,4 @@
-"""Understands calls to `matmul` and `linear`."""
+"""Describes calls to `matmul` and `linear`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,25 +6,13 @@ from typing import Any
 
 import torch
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
+from lt_tuner.formats.arguments import check_tensors, is_ordinary
 from lt_tuner.formats.spec import DTYPE_NAMES
-from lt_tuner.ops.call import (
-    Call,
-    Function,
-    Miss,
-    Tensors,
-    check_product_options,
-    check_tensors,
-    is_ordinary,
-)
+from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_product_options
 from lt_tuner.ops.geometry import Geometry, geometry_of
-from lt_tuner.ops.matmul.in_torch import (
-    TorchProduct,
-    default_output,
-    float_product,
-    torch_way,
-)
-from lt_tuner.problems.problem import EPILOGUE_NAMES, Problem
+from lt_tuner.ops.matmul.in_torch import TorchProduct, default_output, float_product, torch_way
+from lt_tuner.problems.problem import EPILOGUE_NAMES
 from lt_tuner.problems.rules import MATMUL_OUTPUTS
 from lt_tuner.solvers.base import Operands
 
@@ -40,7 +28,7 @@ def describe_linear(tensors: Tensors, activation: str | None, out_dtype: torch.d
 
 
 def describe_affine(tensors: Tensors) -> Call:
-    """`a @ b + bias`, as `addmm` and transformers' Conv1D compute it."""
+    """Describes `a @ b + bias`, as `addmm` and transformers' Conv1D compute it."""
     check_tensors("x weight bias", tensors)
     return _describe(TorchProduct(False, None, None), *tensors)
 
@@ -68,21 +56,12 @@ def _describe(
     dtype = DTYPE_NAMES.get(a.dtype)
     if geometry is None or dtype not in MATMUL_OUTPUTS:
         return Call(through_torch=through_torch, untunable=Miss.UNSUPPORTED)
-    if dtype == "fp32" and torch_state.fp32_precision() == "tf32":
+    if dtype == "fp32" and pytorch.fp32_precision() == "tf32":
         dtype = "tf32"
     out_dtype = product.out_dtype or default_output(a)
-    problem = Problem(
-        op="matmul",
-        m=geometry.m,
-        n=geometry.n,
-        k=geometry.k,
-        batch=geometry.batch,
-        dtype=dtype,
-        dtype_b=dtype,
-        out_dtype=DTYPE_NAMES.get(out_dtype, str(out_dtype)),
-        layout=geometry.layout,
-        epilogue=EPILOGUE_NAMES[bias is not None, product.activation],
-    )
+    out_name = DTYPE_NAMES.get(out_dtype, str(out_dtype))
+    epilogue = EPILOGUE_NAMES[bias is not None, product.activation]
+    problem = geometry.problem("matmul", dtype, out_dtype=out_name, epilogue=epilogue)
     bias_fits = bias is None or (bias.shape == (geometry.n,) and bias.dtype in (a.dtype, out_dtype))
     tunable = b.dtype == a.dtype and problem.out_dtype in MATMUL_OUTPUTS[dtype] and bias_fits
     bias_is_ready = bias is None or (bias.is_contiguous() and bias.dtype == out_dtype)
@@ -132,10 +111,10 @@ def _torch_into(product: TorchProduct, geometry: Geometry) -> Callable[..., obje
 def _widening(
     product: TorchProduct, geometry: Geometry, into: Callable[..., object]
 ) -> Callable[..., torch.Tensor]:
-    """16-bit operands to fp32. torch's direct way has no gradient, so autograd gets converted operands."""
+    """Returns the product of 16-bit operands in fp32. torch's has no gradient, so autograd gets copies."""
 
     def widen(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if torch_state.is_observed() or torch_state.needs_grad((a, b, bias)):
+        if pytorch.is_observed() or pytorch.needs_grad((a, b, bias)):
             return product.retyped(a, b, bias)
         out = a.new_empty(geometry.shape, dtype=torch.float32)
         into(out, a, b, bias)

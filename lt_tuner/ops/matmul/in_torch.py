@@ -8,7 +8,7 @@ from itertools import product
 import torch
 import torch.nn.functional as F
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import DTYPE_NAMES, Spec
 from lt_tuner.ops.product import activate
@@ -47,7 +47,7 @@ class TorchProduct:
         """Computes in `dtype`, whatever autocast says, and rounds to the output's type."""
         out_dtype = self.out_dtype or default_output(a)
         arguments = (a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype))
-        with torch_state.autocast_off(a.device.type):
+        with pytorch.autocast_off(a.device.type):
             result = self.same_type(*arguments)
         return _rounded(result, out_dtype)
 
@@ -64,19 +64,19 @@ class TorchProduct:
         return self.in_type(widest, a, b, bias)
 
     def integers(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """Exact sums, which wrap only in the output's type."""
+        """Computes exact integer sums, which wrap only in the output's type."""
         right, out_dtype = self.right(b), self.out_dtype or default_output(a)
         if a.dtype.itemsize > 1 and _is_integer(out_dtype) and self.activation != "gelu_tanh":
             total = int64_product(a, right)
             return _rounded(activate(total if bias is None else total + bias, self.activation), out_dtype)
         plain = a.dtype == torch.int8 and bias is None and self.activation != "gelu_tanh"
-        if not plain or torch_state.is_observed() or not int_mm_takes(a, right):
+        if not plain or pytorch.is_observed() or not int_mm_takes(a, right):
             return self.in_float64(a, b, bias)
         if out_dtype != torch.int32 and a.shape[-1] >= _K_THAT_OVERFLOWS_INT32:
             return self.in_float64(a, b, bias)
         a = Spec.dense(a.shape, a.dtype).conform(a)
         right = Spec.dense(right.mT.shape, right.dtype).conform(right.mT).mT
-        return activate(torch._int_mm(a, right), self.activation).to(out_dtype)
+        return activate(pytorch.int_mm(a, right), self.activation).to(out_dtype)
 
 
 def torch_way(
@@ -101,7 +101,7 @@ def _affine(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torch.Tenso
 
 
 def _rounded(result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """By way of int64, a sum that is too large for an integer type wraps as the hardware's does."""
+    """Converts by way of int64, so that a sum too large for an integer type wraps as the hardware's does."""
     return (result.long() if _is_integer(dtype) and dtype != torch.bool else result).to(dtype)
 
 
@@ -121,10 +121,10 @@ def int_mm_takes(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def int64_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`a @ b` modulo 2**64. A GPU has no such product, so it is built from 16-bit digits in float64."""
+    """Computes `a @ b` modulo 2**64 from 16-bit digits in float64, since a GPU has no such product."""
 
     def digits(values: torch.Tensor) -> list[torch.Tensor]:
-        """The lowest first. Only the highest has a sign."""
+        """Splits integers into digits, the lowest first. Only the highest has a sign."""
         *lower, highest = (values.long() >> shift for shift in range(0, 8 * values.element_size(), 16))
         return [each.double() for each in (*(digit & 0xFFFF for digit in lower), highest)]
 
@@ -140,7 +140,7 @@ def int64_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def float_product(
     a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str | None, out: torch.Tensor
 ) -> torch.Tensor:
-    """Two matrices, or two equal batches of them, into `out`, which is of their type or fp32."""
+    """Multiplies two matrices, or two equal batches, into `out`, which is of their type or fp32."""
     single = a.dim() == 2
     if out.dtype != a.dtype:
         if a.is_cuda:

@@ -1,6 +1,5 @@
 """A batch of NVFP4 matrices, each times its vector."""
 
-from dataclasses import replace
 from math import gcd
 
 import torch
@@ -8,12 +7,14 @@ import torch
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.formats import nvfp4, scale_tiles
+from lt_tuner.formats import scale_tiles
+from lt_tuner.formats.table import format_of
+from lt_tuner.kernels.skinny.schedule import schedule, schedule_choices, skinny_kernel
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Bindings, Plan
-from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, plan_of, power_of_two_below
-from lt_tuner.solvers.skinny import schedule, schedule_choices, skinny_kernel
+from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, power_of_two_below, summary_of
 
+_OPERANDS = ("a", "x", "scale_a", "scale_x")  # as the kernel names them
 _DEPTH = 1024
 # Warps that an SM holds, with 4 rows each and with 8.
 _WAVE, _ROWS_OF_8_WAVE = 32, 20
@@ -28,7 +29,7 @@ class Nvfp4GemvSolver(KernelSolver):
         return [{"kernel": self.files, "rows": (4, 8), **schedule_choices(problem, gpu)}]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        """About one wave of warps, each with as long a stretch of K as that allows."""
+        """Aims at one wave of warps, each with as long a stretch of K as that allows."""
         steps, lines = ceil_div(problem.k, _DEPTH), problem.batch * problem.m
         rows = 8 if lines >= 8 * _ROWS_OF_8_WAVE * gpu.sm_count else 4
         warps = power_of_two_below(min(steps, _WAVE * gpu.sm_count * rows / lines), 8)
@@ -40,7 +41,8 @@ class Nvfp4GemvSolver(KernelSolver):
         bindings, rows, tiled = bindings or Bindings(), settings["rows"], problem.scale_layout == "tiled"
         if rows * settings["unroll"] > _MOST_ROW_STEPS // (2 if settings["warps"] > 8 else 1):
             raise UnsupportedError("the loads in flight do not fit in registers")
-        strides = tuple(bindings.batch_strides.values()) or _dense_strides(problem)
+        (a, scale_a), (x, scale_x) = (format_of(problem).specs(problem, count) for count in (problem.m, 1))
+        strides = [*bindings.batch_strides.values()] or [each.strides[0] for each in (a, x, scale_a, scale_x)]
         access = gcd(16, problem.k // 2, *strides[:2])
         if any(stride % (16 if tiled else 2) for stride in strides[2:]):
             access = min(access, 8)
@@ -54,20 +56,17 @@ class Nvfp4GemvSolver(KernelSolver):
             outputs=rows,
             depth=_DEPTH,
             step_bytes=rows * _DEPTH // 2,
-            pointers=6,
-            constants=(bindings.numbers.get("alpha", 1.0), problem.m, *strides),
+            constants={
+                "alpha": bindings.numbers.get("alpha", 1.0),
+                "m": problem.m,
+                **{f"stride_{name}": stride for name, stride in zip(_OPERANDS, strides, strict=True)},
+            },
             TILED=tiled,
             ACCESS=access,
         )
 
-    def plan(self, problem: Problem, device: torch.device, settings: Settings) -> Plan:
-        def bind(bindings: Bindings) -> Plan:
-            return plan_of(self.kernel(problem, card(device.index), settings, bindings), device, settings)
-
-        return replace(bind(Bindings()), bind=bind)
-
-
-def _dense_strides(problem: Problem) -> tuple[int, ...]:
-    rows, k = (problem.m, 1), problem.k
-    scales = (nvfp4.scale_count(count, k, problem.scale_layout) for count in rows)
-    return (*(count * k // 2 for count in rows), *scales)
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
+        kernel = self.kernel(problem, card(device.index), settings, bindings)
+        alpha = [] if "alpha" in bindings.numbers else ["device_alpha"]
+        launch = kernel.launcher(device, None, "out", *_OPERANDS, *alpha)
+        return Plan.of_launch(launch, device, summary_of(settings))

@@ -1,4 +1,4 @@
-"""Understands calls to `scaled_matmul`."""
+"""Describes calls to `scaled_matmul`."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,23 +8,16 @@ from math import gcd, prod
 
 import torch
 
-from lt_tuner.cuda import torch_state
+from lt_tuner.adapters import pytorch
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import InputError, LtTunerWarning, UnsupportedError, first_line
+from lt_tuner.formats.arguments import check_tensors, check_together
+from lt_tuner.formats.fp8.scale_grid import other_grids
 from lt_tuner.formats.spec import ALIGNMENT, DTYPE_NAMES, TORCH_DTYPES, Spec
 from lt_tuner.ops.base import Operation
-from lt_tuner.ops.call import (
-    Call,
-    Function,
-    Miss,
-    Tensors,
-    check_product_options,
-    check_tensors,
-    check_together,
-)
+from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_product_options
 from lt_tuner.ops.geometry import Geometry, geometry_of
 from lt_tuner.ops.product import activate
-from lt_tuner.ops.quantised.scale_grid import other_grids
 from lt_tuner.problems.problem import EPILOGUE_NAMES, FP4, FP8, Problem, bias_dtype, ceil_div
 from lt_tuner.problems.rules import SCALED_OUTPUTS
 from lt_tuner.problems.scale_modes import BLOCKWISE, TILED, Scale, Sizes, fitting_modes, modes_for, scales_of
@@ -42,7 +35,7 @@ def function_of(operation: Operation) -> Function:
 
 
 def adds_bias_apart(bias: object, b: object, out_dtype: object) -> bool:
-    """Whether it is a sound bias on a GPU, in another type than the one that plans read."""
+    """Whether the bias is valid and on a GPU, but of another type than plans read."""
     if not (isinstance(bias, torch.Tensor) and isinstance(b, torch.Tensor) and out_dtype in OUTPUTS):
         return False
     native = torch.float16 if out_dtype == torch.float16 else torch.bfloat16
@@ -74,16 +67,11 @@ def _describe(
         raise InputError(f"a batch of scaled products takes per-tensor scales, not {mode}")
     if mode in TILED and a.is_cuda:
         check_card(mode, card(a.device.index).capability)
-    problem = Problem(
-        op=operation.name,
-        m=geometry.m,
-        n=geometry.n,
-        k=k,
-        batch=geometry.batch,
-        dtype=dtypes[0],
+    problem = geometry._replace(k=k).problem(
+        operation.name,
+        dtypes[0],
         dtype_b=dtypes[1],
         out_dtype=DTYPE_NAMES[out_dtype],
-        layout=geometry.layout,
         epilogue=EPILOGUE_NAMES[bias is not None, activation],
         scale_mode=mode,
         fast_accum=bool(fast_accum),
@@ -112,12 +100,9 @@ def _describe(
         and b.stride(0) == 1
         and (mode == "tensor" or (scale_a.shape, scale_b.shape) == (scales[0].shape, scales[1].shape))
     )
+    through_torch = product.directly if as_torch_takes_them else product.copied
     return Call(
-        through_torch=product.of_nothing
-        if empty
-        else product.directly
-        if as_torch_takes_them
-        else product.copied,
+        through_torch=product.of_nothing if empty else through_torch,
         problem=problem,
         untunable=Miss.EMPTY if empty else None if bias_fits else Miss.UNSUPPORTED,
         shape=geometry.shape,
@@ -148,7 +133,7 @@ class _Product:
         return given | {name: _shaped(given[name], self.specs[name]) for name in ("scale_a", "scale_b")}
 
     def directly(self, *tensors: torch.Tensor) -> torch.Tensor:
-        if torch_state.is_observed() or torch_state.needs_grad(tensors):
+        if pytorch.is_observed() or pytorch.needs_grad(tensors):
             return self.in_float64(*tensors)
         # cuBLASLt 13.1 checks few of these at launch, and faults instead.
         if gcd(ALIGNMENT, *map(torch.Tensor.data_ptr, tensors)) != ALIGNMENT:
@@ -159,7 +144,7 @@ class _Product:
             return self.in_float64(*tensors)
 
     def copied(self, *tensors: torch.Tensor) -> torch.Tensor:
-        watched = torch_state.is_observed() or torch_state.needs_grad(tensors)
+        watched = pytorch.is_observed() or pytorch.needs_grad(tensors)
         if watched or not (tensors[0].is_cuda and self.bias_fits):
             return self.in_float64(*tensors)
         problem = replace(self.problem, layout="nt")
@@ -230,7 +215,7 @@ def _said(scales: Sequence[Scale]) -> str:
 
 
 def _shaped(scale: torch.Tensor, spec: Spec) -> torch.Tensor:
-    """A scale that fits `spec`, in its shape."""
+    """Gives a scale that fits `spec` the shape of `spec`."""
     if scale.numel() == 1:
         return scale.reshape(1, 1).expand(spec.shape)
     if scale.numel() != prod(spec.shape):
@@ -239,12 +224,12 @@ def _shaped(scale: torch.Tensor, spec: Spec) -> torch.Tensor:
 
 
 def _has_a_view(scale: torch.Tensor, spec: Spec) -> bool:
-    """In its spec's shape. Tiles must also be dense."""
+    """Whether the scale can take its spec's shape with no copy. Tiles must also be dense."""
     return scale.is_contiguous() or (scale.dim() == 2 and scale.shape[1:] == spec.shape[1:])
 
 
 def _refusal(problem: Problem) -> str | None:
-    """Why torch cannot be asked, where that is known beforehand."""
+    """Returns why torch cannot compute the problem, where that is known beforehand."""
     if problem.scale_mode == "128x128" and ceil_div(problem.k, 128) % 4:
         # torch insists on unpadded scales, and hands them to cuBLASLt, which reads them as padded.
         return "torch's 128x128 scales need ceil(K / 128) to be a multiple of 4"
@@ -264,7 +249,7 @@ def scaled_mm(
     bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`torch._scaled_mm` on one pair of matrices, with scales that are as their specs say."""
+    """Runs `torch._scaled_mm` on one pair of matrices, whose scales are as their specs say."""
     if not a.is_cuda:
         raise UnsupportedError("torch's scaled product needs a GPU")
     if refusal := _refusal(problem):
@@ -273,10 +258,10 @@ def scaled_mm(
         a, b = a.view(torch.float4_e2m1fn_x2), b.view(torch.float4_e2m1fn_x2)
     try:
         if out is None:
-            return torch._scaled_mm(
+            return pytorch.scaled_mm(
                 a, b, scale_a, scale_b, bias, None, TORCH_DTYPES[problem.out_dtype], problem.fast_accum
             )
-        return torch._scaled_mm(a, b, scale_a, scale_b, bias, None, out.dtype, problem.fast_accum, out=out)
+        return pytorch.scaled_mm(a, b, scale_a, scale_b, bias, None, out.dtype, problem.fast_accum, out=out)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except (RuntimeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""The operation's operands, test data, reference and solvers."""
+"""The scaled GEMM's operands, test data, reference and solvers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,16 +7,18 @@ from functools import partial
 import torch
 
 from lt_tuner.formats import scale_tiles
+from lt_tuner.formats.base import fill_scales, indices
+from lt_tuner.formats.blocks import Ranges
+from lt_tuner.formats.fp8.scale_grid import grid_specs
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.kernels.decoding_solver import DecodingSolver
+from lt_tuner.kernels.fp8_cublaslt.fp8_operands import ROW_MULTIPLE
+from lt_tuner.kernels.fp8_cublaslt.solver import Fp8CublasLtSolver
 from lt_tuner.ops import scripts
-from lt_tuner.ops.blocks import Ranges
 from lt_tuner.ops.call import Request
-from lt_tuner.ops.product import ProductOperation, activate, fill_scales, matrices
+from lt_tuner.ops.product import ProductOperation, activate, matrices
 from lt_tuner.ops.product_data import Data
-from lt_tuner.ops.quantised.fp8_cublaslt import Fp8CublasLtSolver
-from lt_tuner.ops.quantised.fp8_operands import ROW_MULTIPLE
-from lt_tuner.ops.quantised.scale_grid import grid_specs, spread
-from lt_tuner.ops.quantised.solver import Fp8Solver
 from lt_tuner.ops.scaled_matmul.aten import of_scaled_mm, of_scaled_mm_v2
 from lt_tuner.ops.scaled_matmul.call import function_of, scaled_mm
 from lt_tuner.problems.problem import Problem, bias_dtype, canonical_layout
@@ -31,7 +33,9 @@ class ScaledMatmul(ProductOperation):
     name = "scaled_matmul"
     spare_rows = ROW_MULTIPLE - 1
 
-    def __init__(self, solvers: Sequence[Solver] = (_CUBLASLT, Fp8Solver(_CUBLASLT))) -> None:
+    def __init__(
+        self, solvers: Sequence[Solver] = (_CUBLASLT, DecodingSolver(FORMATS["fp8"].solver, _CUBLASLT))
+    ) -> None:
         super().__init__(solvers)
         self.functions = [function := function_of(self)]
         self.aten = {
@@ -40,14 +44,12 @@ class ScaledMatmul(ProductOperation):
         }
 
     def scale_specs(self, problem: Problem) -> dict[str, Spec]:
-        """As cuBLASLt reads them."""
+        """Returns the layouts in which cuBLASLt reads the scales."""
         mode = problem.scale_mode
         if mode in TILED:
-            a, b = (scale.shape for scale in scales_of(mode, (problem.m, problem.n, problem.k)))
-            return {
-                "scale_a": Spec.dense(a, _TILED_DTYPES[mode]),
-                "scale_b": Spec.dense(b, _TILED_DTYPES[mode]),
-            }
+            scales = scales_of(mode, (problem.m, problem.n, problem.k))
+            a, b = (Spec.dense(scale.shape, _TILED_DTYPES[mode]) for scale in scales)
+            return {"scale_a": a, "scale_b": b}
         grid_a, grid_b = grid_specs(problem).values()
         return {"scale_a": grid_a, "scale_b": Spec(grid_b.shape[::-1], grid_b.strides[::-1], grid_b.dtype)}
 
@@ -56,28 +58,24 @@ class ScaledMatmul(ProductOperation):
         return problem if is_nt else replace(problem, layout="nt")
 
     def fill(self, problem: Problem, data: Data, operands: Operands, generator: torch.Generator) -> None:
-        self.fill_matrices(problem, data, operands, generator, 1.0)
-        fill_scales(operands["scale_a"], 2 * data.unit, data, generator)
-        fill_scales(operands["scale_b"], 0.25, data, generator)
+        super().fill(problem, replace(data, unit=1.0), operands, generator)
+        fill_scales(operands["scale_a"], 2 * data.unit, data.whole, generator)
+        fill_scales(operands["scale_b"], 0.25, data.whole, generator)
 
     def factor(self, problem: Problem, operands: Operands, side: str, at: Ranges) -> torch.Tensor:
         mode, scale, index = problem.scale_mode, operands[f"scale_{side}"], "ab".index(side)
         if mode in TILED:
-            grid = scale_tiles.untile(
-                scale, *grid_shapes(mode, (problem.m, problem.n, problem.k))[index]
-            ).float()
+            grid = scale_tiles.untile(scale, *grid_shapes(mode, (problem.m, problem.n, problem.k))[index])
         else:
             grid = scale if side == "a" else scale.t()
-        return super().factor(problem, operands, side, at).mul_(spread(grid, mode, f"scale_{side}", at))
+        rows, ks = (
+            indices(part, grid.device) // size for part, size in zip(at[1:], BLOCKS[mode][index], strict=True)
+        )
+        return super().factor(problem, operands, side, at).mul_(grid.float()[rows[:, None], ks])
 
     def example(self, problem: Problem, operands: Operands) -> Request:
         a, b = matrices(problem, operands)
-        options = (
-            problem.activation,
-            TORCH_DTYPES[problem.out_dtype],
-            problem.scale_mode,
-            problem.fast_accum,
-        )
+        options = problem.activation, TORCH_DTYPES[problem.out_dtype], problem.scale_mode, problem.fast_accum
         return self.functions[0], options, list({**operands, "a": a, "b": b}.values())
 
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
@@ -88,17 +86,13 @@ class ScaledMatmul(ProductOperation):
         return activate(out, problem.activation)
 
     def script_lines(self, problem: Problem) -> list[str]:
-        """For one matrix of a batch. Scales in tiles are all 1, so that the script needs no word of tiles."""
+        """Returns the script for one matrix of a batch. Tiled scales are all 1, so it needs no tiling."""
         lines, tiled = scripts.factors(problem, 1), problem.scale_mode in TILED
-        for name, spec in self.scale_specs(problem).items():
+        scales = self.scale_specs(problem)
+        for name, spec in scales.items():
             drawn = f"torch.empty_strided({spec.shape}, {spec.strides}).random_(1, 3)"
             lines.append(f"{name} = {f'torch.ones({spec.shape}).to({spec.dtype})' if tiled else drawn}")
-        arguments = [
-            scripts.cast("a", problem.dtype),
-            scripts.cast("b", problem.dtype_b),
-            "scale_a",
-            "scale_b",
-        ]
+        arguments = [scripts.cast("a", problem.dtype), scripts.cast("b", problem.dtype_b), *scales]
         if problem.dtype == "fp4_e2m1":
             lines.append("codes = [torch.tensor([12, 10, 0, 2, 4]).byte()[x.long() + 2] for x in (a, b.mT)]")
             lines.append(

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from lt_tuner.cuda import cublaslt_shapes
 from lt_tuner.cuda.cublaslt import CublasLt
-from lt_tuner.cuda.cublaslt_abi import Algo, AlgoAttribute, Reduction
+from lt_tuner.cuda.cublaslt_abi import Algo, AlgoAttribute, Attribute, Reduction
 from lt_tuner.errors import CacheError
 from lt_tuner.store.record import Config
 
 
 class Fields(NamedTuple):
-    """In the order of `cublasLtMatmulAlgoConfigAttributes_t`, with its defaults."""
+    """An algorithm's fields, with the order and defaults of `cublasLtMatmulAlgoConfigAttributes_t`."""
 
     id: int
     tile: int = 0
@@ -47,17 +47,7 @@ class Fields(NamedTuple):
         return ", ".join(words)
 
 
-ATTRIBUTES = (
-    AlgoAttribute.ID,
-    AlgoAttribute.TILE_ID,
-    AlgoAttribute.SPLITK_NUM,
-    AlgoAttribute.REDUCTION_SCHEME,
-    AlgoAttribute.CTA_SWIZZLING,
-    AlgoAttribute.CUSTOM_OPTION,
-    AlgoAttribute.STAGES_ID,
-    AlgoAttribute.INNER_SHAPE_ID,
-    AlgoAttribute.CLUSTER_SHAPE_ID,
-)
+ATTRIBUTES = sorted(each for each in vars(AlgoAttribute).values() if isinstance(each, Attribute))
 
 
 def to_config(algo: Algo, fields: Fields) -> Config:
@@ -65,7 +55,7 @@ def to_config(algo: Algo, fields: Fields) -> Config:
 
 
 def first_safe(picks: Iterable[tuple[Algo, Fields]], k: int) -> Config | None:
-    """For use without the gates: one that can neither drop the end of K nor sum in 16 bits."""
+    """The first pick that is safe without the gates: it can neither drop the end of K nor sum in 16 bits."""
     for algo, fields in picks:
         if fields.split_k <= 1 or (k % fields.split_k == 0 and fields.reduction == Reduction.COMPUTE_TYPE):
             return to_config(algo, fields)

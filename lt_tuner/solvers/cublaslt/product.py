@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from lt_tuner.cuda.cublaslt import CublasLtError, Resource, create_handle, create_preference
+from lt_tuner.cuda.cublaslt import Resource, status_error
 from lt_tuner.cuda.cublaslt_abi import (
     Algo,
     HeuristicResult,
@@ -14,6 +14,7 @@ from lt_tuner.cuda.cublaslt_abi import (
     PreferenceAttribute,
     Status,
 )
+from lt_tuner.cuda.device import card
 from lt_tuner.cuda.library import cublaslt
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
@@ -21,6 +22,7 @@ from lt_tuner.solvers.base import Launch
 from lt_tuner.solvers.cublaslt.algorithm import ATTRIBUTES, Fields
 from lt_tuner.solvers.cublaslt.descriptors import Descriptors, Strides
 from lt_tuner.solvers.cublaslt.launch import Scalars, make_launch
+from lt_tuner.solvers.cublaslt.support import check_supported
 
 WORKSPACE_LIMIT = 32 * 2**20
 _REFUSALS = (Status.NOT_SUPPORTED, Status.INVALID_VALUE, Status.ARCH_MISMATCH)
@@ -31,7 +33,7 @@ _MOST_IDS = 256
 @cache
 def _handle(index: int) -> Resource:
     with torch.cuda.device(index):
-        return create_handle(cublaslt())
+        return Resource(cublaslt())
 
 
 class Product:
@@ -42,7 +44,9 @@ class Product:
         device_scalars: bool = False,
         strides: Strides | None = None,
     ) -> None:
-        self.library = cublaslt()
+        self.problem, self.device = problem, device
+        self.card, self.library = card(device.index), cublaslt()
+        check_supported(problem, self.card.capability, self.library.version)
         self._handle = _handle(device.index)
         self._descriptors = Descriptors(self.library, problem, strides)
         if device_scalars:
@@ -51,7 +55,7 @@ class Product:
         self._latest: dict[int, tuple[Algo, Fields]] = {}
 
     def heuristic(self) -> list[tuple[Algo, Fields]]:
-        preference = create_preference(self.library)
+        preference = Resource(self.library, "MatmulPreference")
         preference.set(PreferenceAttribute.MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT)
         for operand in "ABCD":
             preference.set(getattr(PreferenceAttribute, f"MIN_ALIGNMENT_{operand}_BYTES"), ALIGNMENT)
@@ -85,7 +89,7 @@ class Product:
         return algo
 
     def workspace_bytes(self, algo: Algo) -> int | None:
-        """None if the library, or the limit on workspace, rules `algo` out for this problem."""
+        """The algorithm's workspace, or None if the library or the limit on workspace rules it out."""
         result = HeuristicResult()
         if not self._accepts("cublasLtMatmulAlgoCheck", *self._subject, byref(algo), byref(result)):
             return None
@@ -101,11 +105,11 @@ class Product:
         return self.checked(fields) is not None
 
     def launcher(self, algo: Algo, workspace_bytes: int, scalars: Scalars | None = None) -> Launch:
-        """At most one for each product, since it takes over the descriptors."""
+        """Makes the product's only launch, which takes over its descriptors."""
         return make_launch(self._handle.address, self._descriptors, algo, workspace_bytes, scalars)
 
     def _accepts(self, name: str, *arguments: object) -> bool:
         status = self.library.functions[name](*arguments)
         if status and status not in _REFUSALS:
-            raise CublasLtError(name, status)
+            raise status_error(name, status)
         return not status

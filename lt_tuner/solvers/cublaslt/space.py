@@ -8,7 +8,6 @@ from math import log
 
 from lt_tuner.cuda import cublaslt_shapes
 from lt_tuner.cuda.cublaslt_abi import Algo, Capability, Reduction
-from lt_tuner.cuda.device import Card
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Configs, Space
@@ -31,14 +30,14 @@ _VARIANT_DELAY = 0.04
 
 
 class AlgorithmSpace(Space):
-    def __init__(self, problem: Problem, product: Product, card: Card) -> None:
-        found = product.heuristic()
+    def __init__(self, product: Product) -> None:
+        problem, found = product.problem, product.heuristic()
         if not found:
             raise UnsupportedError(f"cuBLASLt has no algorithm for {_features(problem)} at this shape")
         picks = [fields for _, fields in found]
         self._picks = [to_config(*each) for each in found]
         self._families = {
-            number: _Family(problem, product, card, blank, Kernels(product, number, blank, picks))
+            number: _Family(product, blank, Kernels(product, number, blank, picks))
             for number in product.algorithm_ids()
             if (blank := product.algorithm(Fields(number))) is not None
         }
@@ -58,22 +57,22 @@ class AlgorithmSpace(Space):
 
 
 class _Family:
-    """The configs of one algorithm number."""
+    """The configs that share one cuBLASLt algorithm ID."""
 
-    def __init__(self, problem: Problem, product: Product, card: Card, blank: Algo, kernels: Kernels) -> None:
-        self._problem, self._product, self._card, self._kernels = problem, product, card, kernels
+    def __init__(self, product: Product, blank: Algo, kernels: Kernels) -> None:
+        self._problem, self._product, self._kernels = product.problem, product, kernels
         library = product.library
         self._swizzles = range(min(library.capability(blank, Capability.CTA_SWIZZLING_SUPPORT), 1) + 1)
         mask = library.capability(blank, Capability.REDUCTION_SCHEME_MASK)
         self._reductions = [int(scheme) for scheme in _REDUCTIONS if scheme & mask]
         self._splits = [1]
         if self._reductions and library.capability(blank, Capability.SPLITK_SUPPORT):
-            self._splits += [split for split in _SPLITS if problem.k >= split * _LEAST_K_PER_SPLIT]
+            self._splits += [split for split in _SPLITS if self._problem.k >= split * _LEAST_K_PER_SPLIT]
         self._offered: set[Fields] = set()
         self._clusters: dict[int, list[int]] = {}
 
     def offer(self, candidates: Iterable[Fields]) -> Configs:
-        """Those that are new, and that the library accepts."""
+        """Yields the candidates that are new, and that the library accepts."""
         for fields in candidates:
             if fields not in self._offered:
                 self._offered.add(fields)
@@ -88,16 +87,15 @@ class _Family:
         queue = [
             (guess, guess, tile, split, 0)
             for tile, split in combinations(self._kernels.tiles, self._splits)
-            for guess in [guess_us(self._problem, self._card.sm_count, _tile_shape(tile), split)]
+            for guess in [guess_us(self._problem, self._product.card.sm_count, _tile_shape(tile), split)]
         ]
         heapq.heapify(queue)
         while queue:
             _, guess, tile, split, turn = heapq.heappop(queue)
             yield from self.offer(self._turn(tile, split, turn))
             if self._kernels.of_tile(tile) and turn + 1 < len(self._variants(tile, split)):
-                heapq.heappush(
-                    queue, (guess * (1 + _VARIANT_DELAY * (turn + 1)), guess, tile, split, turn + 1)
-                )
+                delayed = guess * (1 + _VARIANT_DELAY * (turn + 1))
+                heapq.heappush(queue, (delayed, guess, tile, split, turn + 1))
 
     def near(self, fields: Fields) -> Iterator[Fields]:
         yield from self._other_kernels(fields, fields.tile)
@@ -144,9 +142,8 @@ class _Family:
 
             def awkwardness(number: int) -> float:
                 x, y = shapes[number]
-                return round_up(down, x) * round_up(across, y) / (down * across) + 0.03 * abs(
-                    log(x * y / 2, 2)
-                )
+                waste = round_up(down, x) * round_up(across, y) / (down * across)
+                return waste + 0.03 * abs(log(x * y / 2, 2))
 
             taken = [
                 number
@@ -154,9 +151,8 @@ class _Family:
                 if x <= max(down, 2) and y <= across
                 if any(self._product.accepts(kernel._replace(cluster=number)) for kernel in kernels[:2])
             ]
-            self._clusters[tile] = list(
-                dict.fromkeys([*sorted(taken, key=awkwardness), *(k.cluster for k in kernels)])
-            )
+            ordered = [*sorted(taken, key=awkwardness), *(kernel.cluster for kernel in kernels)]
+            self._clusters[tile] = list(dict.fromkeys(ordered))
         return self._clusters[tile]
 
 

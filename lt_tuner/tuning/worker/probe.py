@@ -7,7 +7,8 @@ from statistics import median
 
 import torch
 
-from lt_tuner.cuda import driver, torch_state
+from lt_tuner.adapters import pytorch
+from lt_tuner.cuda import driver
 from lt_tuner.cuda.device import card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
@@ -26,38 +27,15 @@ _SAMPLES = 3
 
 
 class DeviceProbe:
-    """For a device whose speed never changes, and whose limits are unknown."""
-
-    compute_capability: str | None = None
-
-    def clock_mhz(self) -> float:
-        return 1.0
-
-    def rest(self) -> None:
-        """Waits until the clock has recovered from earlier work."""
-
-    def pause(self, seconds: float) -> None:
-        """Leaves the device idle."""
-
-    def read_gb_s(self) -> float | None:
-        """Measured once, in memory of its own, as is `tflop_s`."""
-        return None
-
-    def tflop_s(self, dtype: str | None) -> float | None:
-        return None
-
-
-class GpuProbe(DeviceProbe):
     def __init__(self, device: torch.device, timer: Timer) -> None:
         self._device, self._timer = device, timer
         self.compute_capability = ".".join(map(str, card(device.index).capability))
-        spin = partial(torch_state.spin, _SPIN_CYCLES)
+        spin = partial(pytorch.spin, _SPIN_CYCLES)
         spin()
         self._spin_us = timer.sampler(spin, 1)
         rate = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
-        self._rated_mhz = (
-            driver.call("cuDeviceGetAttribute", rate, driver.call("cuDeviceGet", device.index)) / 1e3
-        )
+        handle = driver.call("cuDeviceGet", device.index)
+        self._rated_mhz = driver.call("cuDeviceGetAttribute", rate, handle) / 1e3
         self._full_mhz = 0.0
         self._limits: dict[str, float | None] = {}
         for _ in range(_SAMPLES):
@@ -70,6 +48,7 @@ class GpuProbe(DeviceProbe):
         return mhz
 
     def rest(self) -> None:
+        """Waits until the clock has recovered from earlier work."""
         deadline = time.monotonic() + _LONGEST_REST_S
         while (mhz := self.clock_mhz()) < _RESTED * self._full_mhz:
             if time.monotonic() > deadline:
@@ -80,6 +59,7 @@ class GpuProbe(DeviceProbe):
         time.sleep(seconds)
 
     def read_gb_s(self) -> float | None:
+        """The device's read bandwidth. Like `tflop_s`, it is measured once, in memory of its own."""
         return self._limit("read")
 
     def tflop_s(self, dtype: str | None) -> float | None:
@@ -94,11 +74,11 @@ class GpuProbe(DeviceProbe):
 
     def _read(self) -> float:
         nbytes = _CACHES_READ * card(self._device.index).l2_bytes
-        enqueue = streaming_kernel(nbytes).launcher(self._device)
+        enqueue = streaming_kernel(nbytes).launcher(self._device, "out", "in")
         data = torch.randint(256, (nbytes,), dtype=torch.uint8, device=self._device)
 
         def launch() -> None:
-            enqueue(torch_state.current_stream(self._device.index), data.data_ptr(), data.data_ptr())
+            enqueue(pytorch.current_stream(self._device.index), data.data_ptr(), data.data_ptr())
 
         self.rest()
         return nbytes / median(self._timer.screen(launch, 8) for _ in range(_SAMPLES)) / 1e3
@@ -122,4 +102,4 @@ def streaming_kernel(
     """Takes a destination and a source. With no count of blocks, it has as many as the data needs."""
     vectors = nbytes // 16
     variant = Variant.of("limits", COPY=copies, THREADS=threads, UNROLL=unroll)
-    return Kernel(variant, blocks or ceil_div(vectors, threads * unroll), threads, 2, (vectors,))
+    return Kernel(variant, blocks or ceil_div(vectors, threads * unroll), threads, {"vectors": vectors})

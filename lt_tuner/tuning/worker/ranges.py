@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from statistics import median
-from typing import NamedTuple
 
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.store.record import TORCH, IntervalEvidence, Reason, Record, Rejection
-from lt_tuner.tuning.messages import TORCH_CANDIDATE, Candidate, Job
+from lt_tuner.tuning.messages import TORCH_CANDIDATE, Candidate
 from lt_tuner.tuning.worker import race, summary
 from lt_tuner.tuning.worker.evaluate import Case, Evaluator
 
@@ -22,39 +21,24 @@ _ROUNDS = 5
 _MOST_TIMED = 128
 
 
-class _Decision(NamedTuple):
-    key: str | None
-    torch_verdict: str
-
-
-def tune_range(
-    evaluator: Evaluator, job: Job, searched: Record, leaders: Sequence[Candidate], cost: float | None
-) -> list[Record]:
-    """One record for each interval, made from the last M's. An M at which no candidate is right has none."""
-    challengers = [*leaders[:_LEADERS], *_untuned_picks(evaluator, job.problem)]
-    return _RangeSearch(evaluator, job.problem, challengers).records(searched, cost)
-
-
 def _untuned_picks(evaluator: Evaluator, problem: Problem) -> Iterator[Candidate]:
-    """What would run at a lower M with no record, so that a range is not the slower choice there."""
+    """The candidates that would run untuned at a lower M, which the range must not be slower than."""
     rows = problem.rows
     for name, solver in evaluator.operation.solvers_for(evaluator.problem).items():
         with suppress(UnsupportedError):
             if config := solver.default(problem.at(rows[0]), evaluator.device):
                 yield Candidate(name, config)
             # Where torch may not run, the heuristic's picks stand in for it.
-            for m in (
-                (rows[0], rows[len(rows) // 2])
-                if solver.has_heuristic and not evaluator.torch_competes
-                else ()
-            ):
-                picks = solver.space(problem.at(m), evaluator.device).first_picks()
-                yield from (Candidate(name, pick) for pick in picks[:1])
+            if solver.has_heuristic and not evaluator.torch_competes:
+                for m in (rows[0], rows[len(rows) // 2]):
+                    picks = solver.space(problem.at(m), evaluator.device).first_picks()
+                    yield from (Candidate(name, pick) for pick in picks[:1])
 
 
-class _RangeSearch:
-    def __init__(self, evaluator: Evaluator, problem: Problem, challengers: Sequence[Candidate]) -> None:
+class RangeSearch:
+    def __init__(self, evaluator: Evaluator, problem: Problem, leaders: Sequence[Candidate]) -> None:
         self._evaluator, self._problem = evaluator, problem
+        challengers = [*leaders[:_LEADERS], *_untuned_picks(evaluator, problem)]
         self._candidates = {each.key: each for each in (TORCH_CANDIDATE, *challengers)}
         self._rejections: dict[tuple[str, int], Rejection] = {}
         self._inexact: set[tuple[str, int]] = set()
@@ -63,6 +47,7 @@ class _RangeSearch:
         self._times: dict[int, dict[str, float]] = {}
 
     def records(self, searched: Record, invariance_cost: float | None) -> list[Record]:
+        """One record for each interval, made from the last M's. An M with no right candidate has none."""
         self._verify()
         for m in self._timed:
             runners = [each for key, each in self._candidates.items() if (key, m) not in self._inexact]
@@ -71,11 +56,11 @@ class _RangeSearch:
         decisions, holder = {}, None
         for m in reversed(self._problem.rows):
             holder = self._choose(m, holder)
-            decisions[m] = _Decision(holder, summary.verdict(self._rejections.get((TORCH_CANDIDATE.key, m))))
+            decisions[m] = holder, summary.verdict(self._rejections.get((TORCH_CANDIDATE.key, m)))
         return [
-            self._record(searched, self._candidates[decision.key], list(rows), invariance_cost)
-            for decision, rows in groupby(self._problem.rows, decisions.__getitem__)
-            if decision.key
+            self._record(searched, self._candidates[key], list(rows), invariance_cost)
+            for (key, _), rows in groupby(self._problem.rows, decisions.__getitem__)
+            if key
         ]
 
     def _verify(self) -> None:
@@ -87,9 +72,8 @@ class _RangeSearch:
         # torch takes block scales at every fourth M, and would cut the range into as many intervals.
         refusals = [self._rejections.get((TORCH_CANDIDATE.key, m)) for m in self._problem.rows]
         if refusal := next((each for each in refusals if each and each.reason == Reason.FAILED), None):
-            self._rejections = {
-                (TORCH_CANDIDATE.key, m): refusal for m in self._problem.rows
-            } | self._rejections
+            for m in self._problem.rows:
+                self._rejections.setdefault((TORCH_CANDIDATE.key, m), refusal)
         self._inexact = set(self._rejections)
         self._reject(self._evaluator.later_gates(self._standing()))
 

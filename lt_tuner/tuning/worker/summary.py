@@ -6,10 +6,10 @@ from operator import attrgetter
 
 import torch
 
-from lt_tuner.store.record import Effort, Reason, Record, Rejection, Rival, Verdict, revision_of
+from lt_tuner.store.record import Effort, Reason, Record, Rejection, Rival, RivalVerdict, revision_of
 from lt_tuner.tuning.messages import Job, SearchOptions
 
-_VERDICTS: dict[str, Verdict] = {
+_VERDICTS: dict[str, RivalVerdict] = {
     Reason.LESS_PRECISE: "less_precise",
     Reason.NOT_REPEATABLE: "less_precise",
     Reason.DIFFERS: "right",
@@ -17,7 +17,7 @@ _VERDICTS: dict[str, Verdict] = {
 }
 
 
-def verdict(rejection: Rejection | None) -> Verdict:
+def verdict(rejection: Rejection | None) -> RivalVerdict:
     return "right" if rejection is None else _VERDICTS.get(rejection.reason, "wrong")
 
 
@@ -31,7 +31,7 @@ def rival(rejection: Rejection | None, time_us: float | None, host_us: float | N
 
 
 def effort(job: Job, versions: Mapping[str, str], exhausted: bool) -> Effort:
-    """Its time and memory are filled in when the search ends."""
+    """The search's effort, less its time and memory, which are filled in when it ends."""
     trials = job.trials.values()
     times = sorted(trial.time_us for trial in trials if trial.time_us)
     return Effort(
@@ -60,7 +60,7 @@ def meets(record: Record, options: SearchOptions, versions: Mapping[str, str]) -
 
 
 def same_decision(old: Record, new: Record) -> bool:
-    """On the same source, too."""
+    """Whether both records have the same plan, from the same source, and the same verdict on torch."""
     decision = attrgetter("solver", "solver_version", "config", "torch.verdict")
     return decision(old) == decision(new)
 
@@ -70,5 +70,5 @@ def _revisions(versions: Mapping[str, str]) -> dict[str, str]:
 
 
 def rounded(value: float) -> float:
-    """To four digits, which is more than the noise leaves."""
+    # Four digits are more than the noise leaves.
     return float(f"{value:.4g}")

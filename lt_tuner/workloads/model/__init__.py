@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions, make_problem
@@ -14,8 +13,7 @@ from lt_tuner.problems.workload_entry import WorkloadEntry
 from lt_tuner.workloads.findings import Findings
 from lt_tuner.workloads.model.layers import Layer, linear_layers
 from lt_tuner.workloads.model.merging import as_engines_store, merged_siblings
-from lt_tuner.workloads.model.meta_model import build_model
-from lt_tuner.workloads.model.quantization import Formats
+from lt_tuner.workloads.model.meta_model import Formats, build_model
 from lt_tuner.workloads.model.sharding import sharded
 
 MAX_TOKEN_COUNTS = 1024
@@ -23,17 +21,12 @@ MAX_TOKEN_COUNTS = 1024
 _FLOATS = ("fp16", "bf16", "fp32", "tf32")
 
 
-def model_demands(
-    source: str,
-    tokens: Sequence[range],
-    tp: int,
-    options: ProblemOptions,
-    merged: bool = False,
-    fused: bool = False,
+def model_entries(
+    source: str, tokens: Sequence[range], tp: int, options: ProblemOptions, merged: bool, fused: bool
 ) -> list[WorkloadEntry]:
-    """For each range of M, each layer's problem once, counted by the layers that have it."""
+    """Returns each problem once for each range of M, counted by the layers that have it."""
     tokens = list(dict.fromkeys(tokens))
-    _check_request(tokens, tp, options)
+    _check_request(tokens, options)
     if fused and (merged or tp > 1):
         raise InputError(
             "--fused is for the compiler's backend on one card, and goes with neither --merged nor --tp"
@@ -59,9 +52,11 @@ def model_demands(
     options = replace(options, dtype=options.dtype or _dtype(own_dtype, bool(meta.dtype), options, findings))
     said = _options_by_layer(layers, options, own_dtype, findings)
     if fused:
-        _add_fused(
-            meta.model, {each: said[each] for each in said if not each.experts}, tokens, options, findings
-        )
+        from lt_tuner.workloads.model.fusing import fused_problems
+
+        linear = {each: said[each] for each in said if not each.experts}
+        for problem, count in fused_problems(meta.model, options.dtype, linear, tokens, source):
+            findings.add(problem, count)
         said = {each: said[each] for each in said if each.experts}
     for (n, k, own), count in Counter((layer.n, layer.k, said[layer]) for layer in said).items():
         for rows in tokens:
@@ -69,12 +64,10 @@ def model_demands(
     return findings.finish("it has no linear layer that can be tuned")
 
 
-def _check_request(tokens: Sequence[range], tp: int, options: ProblemOptions) -> None:
-    """Before the seconds that building a model takes."""
+def _check_request(tokens: Sequence[range], options: ProblemOptions) -> None:
+    """Refuses bad options before the seconds that building a model takes."""
     if not 1 <= len(tokens) <= MAX_TOKEN_COUNTS:
         raise InputError(f"--model needs --tokens, with at most {MAX_TOKEN_COUNTS:,} counts or ranges")
-    if tp < 1:
-        raise InputError(f"--tp must be a positive whole number, not {tp}")
     if not RULES[op := parse_op(options.op)].has_tokens:
         raise InputError(f"--model gives products of tokens and weights, which {op} is not")
     if RULES[op].has_experts and not RULES[op].has_top_k:
@@ -94,11 +87,8 @@ def _with_formats(
 ) -> Iterator[Layer]:
     for layer in layers:
         # A checkpoint holds each expert's matrices as linear layers.
-        found = (
-            None
-            if layer.is_router
-            else formats(layer.name + ".0.gate_proj" * bool(layer.experts), layer.is_head)
-        )
+        name = layer.name + ".0.gate_proj" * bool(layer.experts)
+        found = None if layer.is_router else formats(name, layer.is_head)
         if found is None or (found.scale_mode if layer.experts else found.op):
             yield layer._replace(format=found)
         elif fused:
@@ -106,14 +96,12 @@ def _with_formats(
                 f"{findings.name}: lt-tuner has no product for {layer.name}, which is {found.name}"
             )
         else:
-            what = "of experts " * bool(layer.experts)
-            findings.skip(
-                "layer", f"{what}in {found.name}, for which lt-tuner has no product", example=layer.name
-            )
+            why = f"{'of experts ' * bool(layer.experts)}in {found.name}, for which lt-tuner has no product"
+            findings.skip("layer", why, example=layer.name)
 
 
 def _dtype(own: str, is_named: bool, options: ProblemOptions, findings: Findings) -> str | None:
-    """The model's own, or None where the operation's default must stand in."""
+    """Returns the type of x, or None where the operation's default must stand in."""
     taken = RULES[parse_op(options.op)].x_dtypes
     if FP4 in taken or (not taken and parse_scale_mode(options.scale_mode or "none") != "none"):
         return None
@@ -143,23 +131,7 @@ def _options_by_layer(
     return found
 
 
-def _add_fused(
-    model: Any,
-    said: dict[Layer, ProblemOptions],
-    tokens: Sequence[range],
-    options: ProblemOptions,
-    findings: Findings,
-) -> None:
-    from lt_tuner.workloads.model.fusing import fused_problems
-
-    if (dtype := parse_dtype(options.dtype or "fp8")) not in ("fp16", "bf16"):
-        raise InputError(f"the backend fuses only fp16 and bf16 products, not {dtype}: pass --dtype")
-    singles = {layer.name: make_problem((1, layer.n, layer.k), own) for layer, own in said.items()}
-    for problem, count in fused_problems(model, dtype, singles, tokens, findings.name):
-        findings.add(problem, count)
-
-
-def _options_for(layer: Layer, options: ProblemOptions, own_dtype: str | None) -> ProblemOptions:
+def _options_for(layer: Layer, options: ProblemOptions, own_dtype: str) -> ProblemOptions:
     if layer.experts or layer.is_router:
         said = _in_a_mixture(layer, options, own_dtype)
         make_problem((1, layer.n, layer.k), said)
@@ -174,9 +146,9 @@ def _options_for(layer: Layer, options: ProblemOptions, own_dtype: str | None) -
     )
 
 
-def _in_a_mixture(layer: Layer, options: ProblemOptions, own_dtype: str | None) -> ProblemOptions:
-    """Routers are never quantised, and experts only to FP8."""
-    sizes = {"experts": layer.experts, "top_k": layer.top_k, "fusion": layer.gate}
+def _in_a_mixture(layer: Layer, options: ProblemOptions, own_dtype: str) -> ProblemOptions:
+    """Returns the options of a router, which is never quantised, or of experts, which may be in FP8."""
+    sizes = {"experts": layer.experts, "top_k": layer.top_k, "fusion": layer.glu}
     if RULES[parse_op(options.op)].has_experts:
         return replace(options, **sizes)
     others = make_problem("1x256x256", options)  # as the model's other layers are
@@ -193,5 +165,4 @@ def _in_a_mixture(layer: Layer, options: ProblemOptions, own_dtype: str | None) 
 
 
 def _takes_bias(problem: Problem) -> bool:
-    """Otherwise the caller adds it afterwards."""
     return problem.dtype != "int8" and RULES[problem.op].x_dtypes != (FP4,)

@@ -1,7 +1,7 @@
 """Each card's share of a model's layers under tensor parallelism."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import gcd
 from typing import Any
 
@@ -16,7 +16,7 @@ _KEYS_AND_VALUES = ("k_proj", "v_proj")
 def sharded(
     model: Any, layers: Sequence[Layer], tp: int, findings: Findings, as_engines: bool
 ) -> list[Layer]:
-    """A layer that does not divide evenly comes once for each size of share."""
+    """Returns one card's layers. One that does not divide evenly comes once for each size of share."""
     plan = model.tp_plan or {}
     names = (layer.name + ".gate_up_proj" * bool(layer.experts) for layer in layers)
     styles = [plan.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), "") for name in names]
@@ -38,7 +38,7 @@ def sharded(
             findings.note(
                 f"--tp {tp} does not divide the {heads} heads of {member}, so the plan splits heads"
             )
-        own = list(_shares(layer, style, cards))
+        own = _shares(layer, style, cards)
         if as_engines and own[1:]:
             raise InputError(
                 f"{findings.name}: --tp {tp} does not divide {layer.name} evenly, as engines need"
@@ -47,19 +47,18 @@ def sharded(
     return shares
 
 
-def _shares(layer: Layer, style: str, cards: int) -> Iterator[Layer]:
-    """Variants differ in how inputs and outputs travel. Every other style keeps a layer whole."""
+def _shares(layer: Layer, style: str, cards: int) -> list[Layer]:
+    # Variants of a style differ in how inputs and outputs travel. Every other style keeps a layer whole.
     if "colwise" in style:
         sides = 2 if layer.experts or "packed" in style else 1  # gate and up are each divided
-        yield from (layer._replace(n=sides * size) for size in _chunks(layer.n // sides, cards))
-    elif "rowwise" in style:
+        return [layer._replace(n=sides * size) for size in _chunks(layer.n // sides, cards)]
+    if "rowwise" in style:
         # The bias is added once, after the cards' results are summed.
-        yield from (layer._replace(k=size, has_bias=False) for size in _chunks(layer.k, cards))
-    else:
-        yield layer
+        return [layer._replace(k=size, has_bias=False) for size in _chunks(layer.k, cards)]
+    return [layer]
 
 
 def _chunks(size: int, cards: int) -> list[int]:
-    """The different sizes that `torch.chunk` gives, as DTensor does."""
+    """Returns the different sizes that `torch.chunk` gives, as DTensor does."""
     most = ceil_div(size, cards)
     return [each for each in (most, size % most) if each]

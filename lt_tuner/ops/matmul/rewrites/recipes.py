@@ -14,7 +14,7 @@ from lt_tuner.problems.problem import Problem, bias_dtype, ceil_div, itemsize, r
 # Positions among a launch's addresses.
 WORKSPACE, OUT, A, B, BIAS = range(5)
 
-JOBS = 3
+_JOBS = 3
 _WARPS, _UNROLL = 8, 2
 _ELEMENTS = {1: "char", 2: "short", 4: "int"}
 
@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """What `to` has beyond `source` is zeroed."""
+    """A copy between row pitches, which zeroes whatever `to` has beyond `source`."""
 
     to: Rows
     source: Rows
@@ -36,23 +36,30 @@ class Copy(NamedTuple):
 
 
 def copy_kernel(copies: Sequence[Copy], element_bytes: int) -> Kernel:
-    """Takes JOBS destinations and then JOBS sources, each aligned to an element."""
+    """Each copy's addresses go to its element of `to` and of `from`, and must be aligned to an element."""
     jobs = [_job(copy) for copy in copies]
-    jobs += [(0,) * len(jobs[0])] * (JOBS - len(jobs))
     return Kernel(
         Variant.of("copy_rows", ELEMENT=_ELEMENTS[element_bytes], WARPS=_WARPS, UNROLL=_UNROLL),
-        blocks=sum(job[0] for job in jobs),
+        blocks=sum(job["blocks"] for job in jobs),
         threads=32 * _WARPS,
-        pointers=2 * JOBS,
-        constants=tuple(field for job in jobs for field in job),
+        constants={"jobs": [*jobs, *[None] * (_JOBS - len(jobs))]},
     )
 
 
-def _job(copy: Copy) -> tuple[int, ...]:
+def _job(copy: Copy) -> dict[str, int]:
     to, source = copy.to, copy.source
     vectors = ceil_div(to.nbytes + 15, 16)  # a row may start anywhere in its first
-    blocks = ceil_div(copy.matrices * to.height * vectors, 32 * _WARPS * _UNROLL)
-    return (blocks, vectors, copy.matrices, *to, source.height, min(source.nbytes, to.nbytes), source.pitch)
+    return {
+        "blocks": ceil_div(copy.matrices * to.height * vectors, 32 * _WARPS * _UNROLL),
+        "vectors": vectors,
+        "matrices": copy.matrices,
+        "to_rows": to.height,
+        "to_bytes": to.nbytes,
+        "to_pitch": to.pitch,
+        "from_rows": source.height,
+        "from_bytes": min(source.nbytes, to.nbytes),
+        "from_pitch": source.pitch,
+    }
 
 
 class Place(NamedTuple):
@@ -94,7 +101,7 @@ def bytes_of_one_copy(problem: Problem) -> int:
 
 
 def padding(problem: Problem, row_bytes: int) -> Recipe:
-    """Whatever has an unaligned size is copied into zero-padded rows, and the output back out of them."""
+    """Copies whatever has an unaligned size into zero-padded rows, and the output back out of them."""
     recipe, inner = Recipe(), padded(problem, row_bytes)
     places = []
     for (base, (count, own)), (_, wide) in zip(
@@ -113,7 +120,7 @@ def padding(problem: Problem, row_bytes: int) -> Recipe:
 
 
 def body_and_tail(problem: Problem, row_bytes: int) -> Recipe:
-    """For an unaligned N alone. The weights are read where they are, and only the output is copied."""
+    """Splits an unaligned N in two. The weights are read where they are, and only the output is copied."""
     size, out_size = itemsize(problem.dtype), itemsize(problem.out_dtype)
     body = problem.n // (row_bytes // size) * (row_bytes // size)
     if unaligned_sizes(problem) != {"n"} or problem.layout[1] != "t" or problem.batch > 1 or not body:
@@ -134,16 +141,14 @@ def body_and_tail(problem: Problem, row_bytes: int) -> Recipe:
         recipe.parts.append(Part(replace(problem, n=columns), tuple(places)))
         kept = (columns - repeated) * out_size
         copy = Copy(Rows(problem.m, kept, problem.n * out_size), Rows(problem.m, kept, columns * out_size))
-        to, source = (
-            Place(OUT, (first + repeated) * out_size),
-            Place(WORKSPACE, out.offset + repeated * out_size),
-        )
+        to = Place(OUT, (first + repeated) * out_size)
+        source = Place(WORKSPACE, out.offset + repeated * out_size)
         recipe.after.append(Move(to, source, copy))
     return recipe
 
 
 def _storage(problem: Problem) -> dict[int, tuple[int, Rows]]:
-    """How many matrices the output and each operand have, and their rows."""
+    """Returns how many matrices the output and each operand have, and their rows."""
     m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
     a, b = (m, k) if problem.layout[0] == "n" else (k, m), (k, n) if problem.layout[1] == "n" else (n, k)
     return {

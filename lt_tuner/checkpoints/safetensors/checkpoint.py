@@ -1,0 +1,160 @@
+"""A folder of safetensors with FP8 or NVFP4 weights, or one that lt-tuner saved."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lt_tuner.adapters.huggingface import QUANT_METHOD, is_experts
+from lt_tuner.checkpoints import configs
+from lt_tuner.checkpoints.base import Contents, StoredWeight, is_replaceable
+from lt_tuner.checkpoints.json_files import field, read_json
+from lt_tuner.checkpoints.safetensors import conventions
+from lt_tuner.checkpoints.safetensors.conventions import Members, format_of, is_quantized, stored_weight
+from lt_tuner.checkpoints.safetensors.experts import Place, gathered
+from lt_tuner.checkpoints.safetensors.files import Unread, tensors_in
+from lt_tuner.checkpoints.safetensors.names import Names
+from lt_tuner.checkpoints.safetensors.schemes import schemes_in
+from lt_tuner.checkpoints.source import Source
+from lt_tuner.errors import InputError, UnsupportedError, quoted
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.nn.experts import other_formula
+from lt_tuner.nn.quantized_experts import QuantizedExperts
+from lt_tuner.nn.survey import listed, matrix_of
+
+MODELOPT_SETTINGS = "hf_quant_config.json"
+
+_METHODS = ("fp8", "compressed-tensors", "modelopt", QUANT_METHOD)
+
+
+def quantization_of(source: Source) -> tuple[Mapping[str, Any], str] | None:
+    """Returns a checkpoint's quantisation settings and their title in messages, if it has any."""
+    if not (file := source.find("config.json")):
+        return None
+    config = read_json(file)
+    for each in (config, field(config, "text_config", dict, str(file)) or {}):
+        if settings := field(each, "quantization_config", dict, str(file)):
+            return settings, f"the quantization_config of {file}"
+    return (read_json(file), str(file)) if (file := source.find(MODELOPT_SETTINGS)) else None
+
+
+class SafetensorsCheckpoint:
+    def __init__(self, source: Source, settings: Mapping[str, Any], settings_title: str) -> None:
+        self._title, self._schemes = source.name, schemes_in(settings, settings_title)
+        self._method = settings.get("quant_method") or "modelopt"
+        self._check(settings, settings_title)
+        file, generation = source.fetch("config.json"), source.find("generation_config.json")
+        self.config = configs.model_config(read_json(file), str(file))
+        self.generation_config = generation and configs.generation_config(generation)
+        self._tensors = tensors_in(source)
+        self.files = list(dict.fromkeys(each.file for each in self._tensors.values()))
+        if field(settings, "scale_fmt", str, settings_title) == "ue8m0":
+            for key, each in self._tensors.items():
+                each.is_e8m0 = each.dtype == "U8" and key.endswith(("weight_scale_inv", "weight_scale"))
+
+    def contents(self, model: Any, dtype: torch.dtype) -> Contents:
+        names, by_owner = Names(model), defaultdict[str, dict[str, Unread]](dict)
+        for key in filter(names.is_needed, self._tensors):
+            owner, _, member = key.rpartition(".")
+            by_owner[owner][member] = self._tensors[key]
+        tensors, layers = dict[str, Unread](), dict[str, tuple[StoredWeight, ...]]()
+        of_experts = defaultdict[str, dict[Place, list[Unread]]](dict)
+        for owner, members in by_owner.items():
+            keys = [each.key for each in members.values()]
+            if not any(map(is_quantized, members.values())):
+                tensors |= dict(zip(keys, members.values(), strict=True))
+            elif found := names.place_among_experts(owner):
+                of_experts[found[0]][found[1]] = self._expert_matrix(owner, members)
+            elif not any(map(names.has_place, keys)):
+                raise InputError(f"{type(model).__name__} has no place for {listed(keys)} of {self._title}")
+            elif (path := names.module_for(owner)) in layers:
+                raise InputError(f"{self._title} has the tensors of {path!r} twice, once as {owner!r}")
+            else:
+                weights = self._weights(owner, members, model.get_submodule(path) if path else None)
+                layers[path] = self._with_scheme(weights, path, owner)
+                tensors |= {each.key: each for name, each in members.items() if name == "bias"}
+        for path, matrices in of_experts.items():
+            title, owner = f"{path} of {self._title}", min(matrices.items())[1][0].key.rpartition(".")[0]
+            weights = gathered(title, _usual_experts(title, model.get_submodule(path)), matrices)
+            layers[path] = self._with_scheme(weights, f"{path}.0.gate_proj", owner)
+        self._check_plain(tensors, names)
+        return Contents(tensors, layers)
+
+    def _check(self, settings: Mapping[str, Any], title: str) -> None:
+        if self._method not in _METHODS and not self._method.startswith("modelopt"):
+            raise UnsupportedError(
+                f"{self._title} is quantised with {quoted(self._method)}, "
+                f"and not with {' or '.join(_METHODS)}"
+            )
+        if field(settings, "transform_config", dict, title):
+            raise UnsupportedError(
+                f"{self._title} has a transform_config, whose rotations lt-tuner does not compute"
+            )
+        sparsity = field(field(settings, "sparsity_config", dict, title) or {}, "format", str, title)
+        others = [each.name for each in self._schemes.named if not each.op]
+        if others := others or [quoted(sparsity)] * (sparsity not in (None, "dense")):
+            raise UnsupportedError(
+                f"{self._title} has weights in {others[0]}, a format that lt-tuner lacks. It computes NVFP4, "
+                "and e4m3 with a scale for the matrix, for each row or for each block of 128x128"
+            )
+
+    def _check_plain(self, tensors: Mapping[str, Unread], names: Names) -> None:
+        """Refuses plain tensors that do not fit, before transformers allocates others in their place."""
+        seen, misfits = dict[str, str](), list[str]()
+        for key, tensor in tensors.items():
+            name, converter = names.renamed(key)
+            if converter or name not in names.tensors:
+                continue
+            if seen.setdefault(name, key) != key:
+                raise InputError(f"{self._title} has {name!r} twice, as {seen[name]!r} and as {key!r}")
+            if names.tensors[name].is_floating_point() and not tensor.dtype.startswith(("F", "BF")):
+                raise InputError(f"{key!r} of {self._title} is of type {tensor.dtype}, and has no scale")
+            misfits += [key] * (list(names.tensors[name].shape) != tensor.shape)
+        if misfits:
+            raise InputError(f"in {self._title}, the config gives another shape to {listed(misfits)}")
+
+    def _with_scheme(self, weights: Sequence[StoredWeight], *names: str) -> tuple[StoredWeight, ...]:
+        """Sets `quantize_x` by the settings, which may know a layer by the model's name or by the file's."""
+        schemes = filter(None, (self._schemes.of(name, False) for name in names))
+        may_round = bool(FORMATS[weights[0].format].spec.plain_op)
+        rounds = may_round and {each.quantize_x for each in schemes} == {True}
+        return tuple(each._replace(quantize_x=rounds) for each in weights)
+
+    def _weights(self, owner: str, members: Members, module: Any) -> list[StoredWeight]:
+        is_ours = self._method == QUANT_METHOD
+        if is_ours and is_experts(module):
+            k = _usual_experts(f"{owner} of {self._title}", module).gate_up_proj.shape[-1]
+            # Tensors that fit no format are refused as FP8's, which names the one at fault.
+            format = conventions.saved_format(QuantizedExperts, members, k, self._title) or "fp8"
+            first, second = QuantizedExperts.stored_names(format)
+            self._picked(owner, members, [*first, *second], QuantizedExperts.misfit)
+            return [stored_weight(format, [members[name] for name in names]) for names in (first, second)]
+        if is_replaceable(module) and (is_ours or type(module) is not torch.nn.Embedding):
+            format, wanted = format_of(members, matrix_of(module).shape[1], self._method, self._title)
+            return [stored_weight(format, self._picked(owner, members, wanted, "bias"))]
+        raise UnsupportedError(
+            f"{owner!r} of {self._title} is quantised, but is no plain linear layer of the model. "
+            "Quantised embeddings cannot be loaded, and nor can experts that are stored in one tensor"
+        )
+
+    def _expert_matrix(self, owner: str, members: Members) -> list[Unread]:
+        format, wanted = format_of(members, 0, self._method, self._title)
+        if format != "fp8":
+            raise UnsupportedError(
+                f"{self._title} has 4-bit experts, such as {owner!r}; only FP8 ones can be loaded"
+            )
+        return self._picked(owner, members, wanted)
+
+    def _picked(self, owner: str, members: Members, wanted: Sequence[str], *others: str) -> list[Unread]:
+        if absent := [f"{owner}.{name}" for name in wanted if name not in members]:
+            raise InputError(f"{self._title} lacks {' and '.join(absent)}; that layer has {sorted(members)}")
+        if unknown := [name for name in members if name not in (*wanted, *others)]:
+            raise UnsupportedError(f"{self._title} has {f'{owner}.{unknown[0]}'!r}, whose meaning is unknown")
+        return [members[name] for name in wanted]
+
+
+def _usual_experts(title: str, module: Any) -> Any:
+    if reason := other_formula(module) if is_experts(module) else "it is no layer of experts that we know":
+        raise UnsupportedError(f"{title} is quantised, and cannot be loaded, since {reason}")
+    return module

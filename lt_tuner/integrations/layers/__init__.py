@@ -1,1 +1,0 @@
-"""Quantised layers as `nn.Module`s."""

@@ -1,0 +1,118 @@
+// What all decoders of quantised weights share. A decoder turns codes into pairs of HALF (fp16 or bf16).
+// FORMAT is the one in use, and DECODER names its header, formats/<name>/decoder.cuh, included below.
+//
+// In a step of 128 along K, lane 4g + t (`member` t) holds vector t of each 64 bytes of a row: 32 values, as
+// four words of eight. Any order along K is free if both operands share it, so each word stays in its lane,
+// and x is arranged to suit.
+//
+// A decoder is one lane's view of one row, made by Decoder(matrix, row, member). All main loops use:
+//   Packed, a lane's share of one step: `codes` (an array of vectors), u32 `scales`, and word(index)
+//   prepared(Packed::scales) -> Factors, and decode(word, index of the word, Factors) -> four pairs
+//   arranged(eight neighbouring values of x) -> the four pairs that go with them
+// The tiled kernel loads weights straight into registers:
+//   load(at) -> Packed, for the step at K = at; zero weights past the end of K
+// The skinny kernel copies them into a stage of shared memory first:
+//   ROW_VECTORS of codes in a row's step, which start at codes_at(matrix, row, at)
+//   codes_after(matrix, vectors), in bytes, to so many vectors further down a step's rows
+//   Scales, of which a row's step has four. Two at a time are copied from scales_at(matrix, row, at, 0 or 2),
+//     and scales_below(matrix, row, count) is the bytes to those of `count` rows further down
+//   from_stage(codes, scales, member) -> Packed, where codes(i) is vector i of the row's step, and scales()
+//     refers to number `member` of its four Scales
+//   prefetch(matrix, first row, rows, at, length), shared out among the block's threads
+// A decoder may specialise GAIN and SCALES_SUMS. If x can have its format too, it has:
+//   pairs_at(x, token, at) -> the four pairs of the eight values at K = at
+#pragma once
+#include "scale_grid.cuh"
+
+// One batch's weights.
+struct Matrix {
+    const char *codes, *scales;
+    u32 rows, k;
+    ScaleGrid grid;  // with SCALES_SUMS
+};
+
+template <int VECTORS> struct PackedStep {
+    Vector codes[VECTORS];
+    u32 scales;
+
+    __device__ auto word(int index) const {
+        if constexpr (VECTORS == 1)
+            return codes[0].at[index];
+        else
+            return Pack<u32, 2>{codes[index / 2].at[index % 2 * 2], codes[index / 2].at[index % 2 * 2 + 1]};
+    }
+};
+
+struct Factors {
+    u32 first, second;
+};
+
+constexpr bool IS_BF16 = SAME<HALF, bf16>;
+constexpr int FRACTION_BITS = IS_BF16 ? 7 : 10, EXPONENT_BIAS = IS_BF16 ? 127 : 15;
+constexpr u32 BOTH = 0x00010001, SIGNS = 0x8000 * BOTH;
+template <int POWER> constexpr u32 TWO_TO_THE = (POWER + EXPONENT_BIAS << FRACTION_BITS) * BOTH;
+
+// One instruction, where the compiler would spend one on each constant.
+template <int TABLE> __device__ u32 lop3(u32 first, u32 second, u32 third) {
+    u32 bits;
+    asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(bits) : "r"(first), "r"(second), "r"(third), "n"(TABLE));
+    return bits;
+}
+constexpr int AND_THEN_OR = 0xf0 & 0xcc | 0xaa, FIRST_WHERE_THIRD = 0xf0 & 0xaa | 0xcc & 0x55;
+
+// Each half of a pair in both halves of a register. Written so, it costs no instruction of its own.
+__device__ inline Factors each_twice(u32 pair) {
+    Factors factors;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; mov.b32 %0, {low, low}; mov.b32 %1, {high, high}; }"
+        : "=r"(factors.first), "=r"(factors.second)
+        : "r"(pair));
+    return factors;
+}
+
+__device__ inline u32 from_fp16(u32 pair, float factor) {
+    return pair_of<HALF>(widen(fp16{(unsigned short)pair}) * factor,
+                         widen(fp16{(unsigned short)(pair >> 16)}) * factor);
+}
+
+// The power of two that brings a positive float with these bits to the top of fp16's range, as an exponent.
+__device__ inline int fp16_headroom(u32 bits) { return min(14 + 127 - int(bits >> 23), 126); }
+__device__ inline float two_to_the(int power) { return __int_as_float(power + 127 << 23); }
+
+// Two e4m3 as two fp16, which are too small by 2^E4M3_LACKS on cards that have no instruction for it.
+constexpr int E4M3_LACKS = __CUDA_ARCH__ >= 890 ? 0 : 8;
+__device__ inline u32 from_e4m3(unsigned short two) {
+#if __CUDA_ARCH__ >= 890
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two));
+    return pair;
+#else
+    // In fp16's fields, NaN needs its own top bit.
+    const u32 spread = permute(two, 0, 0x4140), size = spread & 0x7f * BOTH;
+    return (spread ^ size) << 8 | (size | size + BOTH & 0x80 * BOTH) << 7;
+#endif
+}
+
+// For a format that keeps each row together.
+__device__ inline void prefetch_rows(const char* first, u64 pitch, u32 count, u32 bytes) {
+    const u32 warps = blockDim.x / 32;
+    for (u32 row = threadIdx.x % 32 * warps + threadIdx.x / 32; row < count; row += blockDim.x)
+        prefetch(first + row * pitch, bytes);
+}
+
+// The factor by which decoded values are too small.
+template <class T> constexpr float GAIN = 1;
+
+// Whether the scales are a ScaleGrid, which the main loops apply to the fp32 sums.
+template <class T> constexpr bool SCALES_SUMS = false;
+
+#include DECODER
+
+using Decoder = FORMAT;
+using Packed = Decoder::Packed;
+constexpr int VECTORS = sizeof(Packed::codes) / sizeof(Vector);
+
+// Which eight values of a step a lane's word holds.
+__device__ inline u32 eighth_of(u32 member, u32 word) {
+    constexpr u32 WORDS = 4 / VECTORS;  // in a vector
+    return (word / WORDS * 4 + member) * WORDS + word % WORDS;
+}

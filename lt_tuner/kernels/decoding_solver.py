@@ -1,0 +1,64 @@
+"""Products whose weights are decoded in registers, on 16-bit tensor cores."""
+
+from contextlib import suppress
+
+import torch
+
+from lt_tuner.cuda.device import Card, card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.table import FORMATS, format_of, is_quantized
+from lt_tuner.kernels.arguments import Arguments, decoder_header
+from lt_tuner.kernels.skinny import quantized as skinny
+from lt_tuner.kernels.skinny.schedule import LONGEST_K
+from lt_tuner.kernels.tiled import launch as tiled
+from lt_tuner.problems import Problem
+from lt_tuner.problems.limits import MAX_SIZE
+from lt_tuner.problems.problem import canonical_layout
+from lt_tuner.solvers.base import Bindings, Plan, Solver, Space
+from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
+
+# Beyond it arithmetic limits a product, and FP8's is twice as fast as ours.
+_MOST_TOKENS_TO_COMPETE = 256
+
+
+class DecodingSolver(KernelSolver):
+    """Serves the formats that name it as their `solver`. `rival` is one on FP8 tensor cores, if allowed."""
+
+    files: tuple[str, ...] = (skinny.FILE, tiled.FILE, tiled.STAGE)
+
+    def __init__(self, name: str, rival: Solver | None = None) -> None:
+        self.name, self._rival = name, rival
+        self.headers = tuple(decoder_header(each) for each in FORMATS.values() if each.solver == name)
+
+    def takes(self, problem: Problem) -> bool:
+        layouts = ("nt", canonical_layout("nt", problem.m, problem.n, problem.k))
+        return is_quantized(problem) and format_of(problem).solver == self.name and problem.layout in layouts
+
+    def space(self, problem: Problem, device: torch.device) -> Space:
+        with suppress(UnsupportedError):
+            if self._rival and problem.m > _MOST_TOKENS_TO_COMPETE and self._rival.default(problem, device):
+                return Space()
+        return super().space(problem, device)
+
+    def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
+        if problem.k > LONGEST_K or max(problem.m, problem.n) > MAX_SIZE:
+            raise UnsupportedError(
+                f"the {self.name} kernels take K up to {LONGEST_K:,}, and M and N up to {MAX_SIZE:,}"
+            )
+        few = [skinny.choices(problem, gpu)] if skinny.takes(problem) else []
+        return [*few, tiled.choices(problem, gpu)]
+
+    def guess(self, problem: Problem, gpu: Card) -> Settings:
+        return (skinny.guess if skinny.takes(problem) else tiled.guess)(problem, gpu)
+
+    def arguments(self, problem: Problem, bindings: Bindings) -> Arguments:
+        return Arguments(problem, bindings)
+
+    def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
+        make = skinny.kernel if settings["kernel"] == skinny.name(problem) else tiled.kernel
+        return make(self.arguments(problem, Bindings()), gpu, settings)
+
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
+        make = skinny.plan if settings["kernel"] == skinny.name(problem) else tiled.plan
+        return make(self.arguments(problem, bindings), card(device.index), settings, device)
