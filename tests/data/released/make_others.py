@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import torch
-from lt_tuner.integrations.experts_interface import RoutedConfig
 from transformers.pytorch_utils import Conv1D
 
 import lt_tuner
 from lt_tuner import dispatcher
+from lt_tuner.integrations.experts_interface import RoutedConfig
 
 
 def main():
