@@ -67,7 +67,7 @@ _MOVED: dict[str, tuple[str | tuple[str, ...], Callable[[str], Any]]] = {
     "integrations.accelerate": (("_new_routed", "_forward"), _in("nn.accelerate")),
     "integrations.experts_interface": ("RoutedConfig", _current),
     "integrations.layers": ((), _current),
-    "integrations.layers.compressed_tensors": ("forward", _in("nn.compressed_tensors")),
+    "integrations.layers.compressed_tensors": ("forward", lambda _: _current("_compressed_forward")),
     "integrations.layers.embedding": ("KQuantEmbedding", lambda _: _current("QuantizedEmbedding")),
     "integrations.layers.foreign": (("_fp8", "_nvfp4"), _in("nn.foreign")),
     "integrations.layers.fp8_experts": ("FP8Experts", lambda _: _layer("QuantizedExperts")),

@@ -3,8 +3,8 @@
 import io
 import pickle
 import pickletools
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -81,15 +81,15 @@ def test_pickled_weights_norms_and_bound_forwards_open_whole():
 @pytest.mark.parametrize(
     ("module", "name", "now"),
     [
-        ("dispatcher.modules", "_new_routed", "accelerate"),
-        ("integrations.accelerate", "_router_forward", "accelerate"),
-        ("integrations.layers.compressed_tensors", "forward", "compressed_tensors"),
-        ("integrations.layers.foreign", "_compressed_tensors_fp8", "foreign"),
+        ("dispatcher.modules", "_new_routed", "accelerate:_new_routed"),
+        ("integrations.accelerate", "_router_forward", "accelerate:_router_forward"),
+        ("integrations.layers.compressed_tensors", "forward", "compressed_tensors:_compressed_forward"),
+        ("integrations.layers.foreign", "_compressed_tensors_fp8", "foreign:_compressed_tensors_fp8"),
     ],
 )
 def test_functions_that_pickles_name_are_found(module, name, now):
     found = pickle.loads(f"clt_tuner.{module}\n{name}\n.".encode())
-    assert found is getattr(import_module(f"lt_tuner.nn.{now}"), name)
+    assert found is resolve_name(f"lt_tuner.nn.{now}")
 
 
 def test_old_modules_are_served_before_anything_of_ours_is_imported_and_without_torch():
