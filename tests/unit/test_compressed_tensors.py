@@ -67,7 +67,7 @@ def test_the_weights_stay_compressed_and_give_their_logits(tmp_path, scheme, rec
 
     stock = AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits
     assert torch.equal(lt_tuner.restore(model)(IDS).logits, stock)
-    with pytest.warns(LtTunerWarning, match="and more, since compressed-tensors has decompressed"):
+    with pytest.warns(LtTunerWarning, match="like it, since compressed-tensors has decompressed"):
         assert torch.equal(lt_tuner.accelerate(model)(IDS).logits, stock)
 
 

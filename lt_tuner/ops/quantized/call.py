@@ -25,7 +25,7 @@ from lt_tuner.solvers.base import Bindings
 
 
 def linear_request(x: torch.Tensor, weight: QuantizedWeight, bias: torch.Tensor | None) -> Request:
-    function = _BY_FORMAT[weight.format][bool(weight.quantize_x)]
+    function = _BY_FORMAT[weight.format][1 if weight.quantize_x else 0]  # Dynamo 2.11 takes no bool
     codes, scales = weight.codes, weight.scales
     tensors = (x, codes, scales) if bias is None else (x, codes, scales, bias)
     if not function.options:
