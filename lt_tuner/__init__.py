@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lt_tuner.formats.weight import QuantizedWeight
     from lt_tuner.integrations.torch.record import record
     from lt_tuner.integrations.torch.route_torch import route_torch
+    from lt_tuner.integrations.transformers.generate import generate
     from lt_tuner.nn.accelerate import accelerate, restore
     from lt_tuner.nn.linear import FP8Linear, NVFP4Linear, Q4KLinear, Q6KLinear, QuantizedLinear
     from lt_tuner.nn.quantize import quantize
@@ -57,6 +58,7 @@ __all__ = [
     "accelerate",
     "autotune",
     "dispatcher",
+    "generate",
     "load",
     "nvfp4",
     "quantize",
@@ -75,6 +77,7 @@ _LAZY = {
     "formats.weight": ("QuantizedWeight",),
     "integrations.torch.record": ("record",),
     "integrations.torch.route_torch": ("route_torch",),
+    "integrations.transformers.generate": ("generate",),
     "nn.accelerate": ("accelerate", "restore", "_new_routed"),
     "nn.compressed_tensors": ("_compressed_forward",),
     "nn.embedding": ("QuantizedEmbedding",),

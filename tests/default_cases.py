@@ -15,6 +15,7 @@ from lt_tuner.solvers.base import Plan
 from tests.helpers import problem
 
 USUAL, MANY_ROWS = (12, 272, 1024), (40, 272, 1024)
+ATTENTIONS = ("3/1 norm rope mask", "2/2 rope interleaved bias soft_cap sinks", "7/1 read_only mask per_head")
 OPTIONS = {
     "dtype": tuple(BITS),
     "out_dtype": ("fp32",),
@@ -22,13 +23,13 @@ OPTIONS = {
     "scale_layout": ("tiled",),
     "layout": ("nn", "nt", "tn", "tt"),
     "epilogue": tuple(EPILOGUES),
-    "fusion": ("norm", "residual", "norm silu", "gelu residual", "siblings"),
+    "fusion": ("norm", "residual", "norm silu", "gelu residual", "siblings", *ATTENTIONS),
     "batch": (3,),
     "experts": (1, 2, 9),
     "top_k": (1, 2),
 }
 # For the operations that have no problem without options.
-STARTS = ({}, {"fusion": "residual"}, {"experts": 5}, {"experts": 5, "top_k": 3})
+STARTS = ({}, {"fusion": "residual"}, {"experts": 5}, {"experts": 5, "top_k": 3}, {"fusion": "4/2"})
 LADDERS = ((1, 4, 12, 24, 48, 160, 640), (8, 64, 512, 4096), (16, 256, 1024, 4096))
 
 
@@ -40,6 +41,8 @@ def made(op, sizes, options):
             "fusion": f"{sizes[1] // 24 * 8}+{sizes[1] // 24 * 8}+{sizes[1] - sizes[1] // 24 * 16}",
         }
     m, n, k = sizes
+    if op == "decode_attention":  # which has few tokens and short heads
+        m, k = min(m, 8), min(k, 128)
     for shape, extra in (((m, n, k), {"dim": 1}), ((m, n, k), {}), ((m, k), {})):
         with suppress(InputError):
             found = problem(shape, op=op, **options, **extra)
@@ -137,15 +140,17 @@ def as_called(tuned, view, place, before=lambda: None):
     """The public call as a plan, with that view of the tensor at `place`. `out=` counts as the last."""
 
     def run(out, operands, workspace):
-        function, options, tensors = OPERATIONS[tuned.op].example(tuned, operands)
-        chosen = place % (len(tensors) + 1)
-        tensors = [amid_nan(each, **VIEWS[view] if at == chosen else {}) for at, each in enumerate(tensors)]
+        function, options, own = OPERATIONS[tuned.op].example(tuned, operands)
+        chosen = place % (len(own) + 1)
+        tensors = [amid_nan(each, **VIEWS[view] if at == chosen else {}) for at, each in enumerate(own)]
         before()
         result = DISPATCHER.dispatch(function, options, tensors, None)
         if chosen == len(tensors):
             target = amid_nan(torch.empty_like(result), **VIEWS[view])
             target.fill_(torch.nan if target.is_floating_point() else -77)
             result = DISPATCHER.dispatch(function, options, tensors, target)
+        for at in range(function.written):
+            own[at].copy_(tensors[at])
         out.copy_(result.reshape(out.shape))
 
     return Plan(run, view)

@@ -26,6 +26,10 @@ def grouped(shape, groups, **options):
     return problem(shape, op="grouped_matmul", experts=groups, **options)
 
 
+def attention(shape, batch, fusion, dtype="bf16"):
+    return problem(shape, op="decode_attention", batch=batch, fusion=fusion, dtype=dtype)
+
+
 GEMV = [
     problem("1x1000x4104", layout="nt", dtype="bf16"),
     problem("2x77x1001", layout="nt", epilogue="bias_relu"),
@@ -177,6 +181,17 @@ SCAN = [
     scan("700x7x24", "bf16"),
     scan("2x300x1001", "int64"),
 ]
+ATTENTION = [
+    attention("1x1500x128", 3, "8/2 rope mask"),
+    attention("1x4096x64", 1, "3/1 norm rope mask", "fp16"),
+    attention("8x333x80", 2, "7/1 rope=32 interleaved"),
+    attention("3x700x96", 2, "2/2 norm rope=48 paired fp32_tables bias sinks", "fp16"),
+    attention("2x530x256", 2, "16/1 norm rope bias per_head soft_cap"),
+    attention("5x1024x128", 2, "6/2 rope=64 interleaved paired mask per_head"),
+    attention("1x257x40", 5, "16/1 sinks", "fp16"),
+    attention("2x900x160", 2, "4/2 read_only mask"),
+    attention("1x1x8", 1, "1/1 read_only"),
+]
 REWRITES = [
     problem("33x1001x64", layout="nt", epilogue="bias_relu"),
     problem("40x131x72", layout="nt", dtype="bf16", out_dtype="fp32", epilogue="bias"),
@@ -203,6 +218,7 @@ KERNEL_CASES = [
     *((format_of(each).solver, each) for each in EVERY_FORMAT),
     *(("experts", each) for each in EXPERTS),
     *(("tiled", each) for each in GROUPED),
+    *(("attention", each) for each in ATTENTION),
 ]
 
 

@@ -104,6 +104,28 @@ def cached_file(name: str, file: str, revision: str | None) -> str | None:
     return hub.cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
+def attention_implementation(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)._attn_implementation
+
+
+def prefill(model: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """Runs `generate`'s first forward pass, on the tokens that are not in the cache yet."""
+    return model._prefill(input_ids, generation_config, model_kwargs)
+
+
+def pad_token(generation_config: Any) -> Any:
+    """Returns the token that `generate` has chosen to follow the end of a row, as a tensor."""
+    return generation_config._pad_token_tensor
+
+
+def has_usual_steps(model: Any) -> bool:
+    """Whether `generate` would decode as for most models, with one position that grows by one."""
+    from transformers import GenerationMixin
+
+    names = "_sample", "_prepare_position_ids_for_generation", "_update_model_kwargs_for_generation"
+    return all(getattr(type(model), name) is getattr(GenerationMixin, name) for name in names)
+
+
 class Conversions:
     """The renamings, merges and splits that `from_pretrained` applies to a checkpoint's tensors."""
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from lt_tuner.dispatcher import operators  # noqa: F401 (an exported program names its operators)
+from lt_tuner.dispatcher.attention import decode_attention
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.counts import Stats
 from lt_tuner.dispatcher.fused import fused_linear, gated_linear, multi_linear
@@ -20,6 +21,7 @@ from lt_tuner.formats.nvfp4.arguments import with_alphas
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.formats.weight import FP8Weight, NVFP4Weight, QuantizedWeight
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.attention.call import RoPE
 from lt_tuner.ops.call import check_product_options
 from lt_tuner.ops.cumsum.call import CUMSUM, implied_dtype, whole_dim
 from lt_tuner.ops.fused.call import RMSNorm
@@ -35,9 +37,11 @@ __all__ = [
     "NVFP4Weight",
     "QuantizedWeight",
     "RMSNorm",
+    "RoPE",
     "Stats",
     "configure",
     "cumsum",
+    "decode_attention",
     "experts",
     "fp8_linear",
     "fused_linear",

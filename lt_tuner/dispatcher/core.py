@@ -62,6 +62,7 @@ class Dispatcher:
         identify: Callable[[torch.device], Target | None] = target_of,
     ) -> None:
         self.counts = Counts()
+        self.epoch = 0  # raised when routes are forgotten, after which a captured graph may have old plans
         self._operations, self._identify = operations, identify
         self.cache: Path | None = None
         self._strict: bool | None = None
@@ -194,6 +195,7 @@ class Dispatcher:
             )
 
     def _forget(self, keys: Iterable[Key]) -> None:
+        self.epoch += 1
         for key in set(keys):
             for fast_path in self._known.pop(key).fast_paths:
                 fast_path.close()

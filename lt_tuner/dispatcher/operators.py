@@ -13,6 +13,7 @@ from lt_tuner.adapters import pytorch
 from lt_tuner.dispatcher import end_of_k
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.outputs import check_like, check_no_grad
+from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.arguments import check_tensors
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.call import Function, Tensors, torch_only
@@ -26,6 +27,11 @@ def _trace(
         check_no_grad(out, tensors)
     if function.traceable and not all(map(pytorch.is_plain, tensors)):
         result = function.traceable(tensors, *options)  # which their class may know
+    elif written := function.written:
+        if pytorch.needs_grad(tensors):
+            raise UnsupportedError(f"compiled, {function.name} has no gradients: use torch.no_grad()")
+        operator = getattr(torch.ops.lt_tuner, function.name)
+        result = operator(list(tensors[:written]), list(tensors[written:]), *options)
     else:
         if function.traceable and out is None and (not options or options[-1] is None):  # no out_dtype
             tensors = _autocast(tensors)  # which is off by the time that the graph runs
@@ -122,9 +128,16 @@ def _define(schema: str, run: Callable[..., object], empty: Callable[..., object
     return getattr(torch.ops.lt_tuner, name).default
 
 
+def _joining(compute: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda written, tensors, *options: compute([*written, *tensors], *options)
+
+
 def _register(function: Function) -> None:
     name, arguments = function.name, f"Tensor[] tensors, {function.options}".rstrip(", ")
     run, empty = partial(_run, function), function.fake or partial(_like_torch, function)
+    if function.written:
+        _define(f"{name}(Tensor(a!)[] written, {arguments}) -> Tensor", _joining(run), _joining(empty))
+        return
     schema = f"{name}_backward(Tensor gradient, int[] wanted, {arguments}) -> Tensor[]"
     gradients = _define(schema, partial(_gradients, partial(_guarded, function)), _like_gradients)
     # Two operators, so that inference does not pay for autograd's wrapper.

@@ -205,6 +205,9 @@ class PlanRoute(Route):
         target = result if self._ready else result.view(self._output_shape)
         if not self._launch(plan, target, operands, [each.data_ptr() for each in operands]):
             return self._fallback.run(tensors, out)
+        for at in range(self._call.written):
+            if operands[at] is not tensors[at]:
+                tensors[at].copy_(operands[at])
         if out is not None:
             increment_version(out)
         return result

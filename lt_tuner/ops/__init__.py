@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lt_tuner.ops.attention.op import DecodeAttention
 from lt_tuner.ops.base import Operation
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.cumsum.op import Cumsum
@@ -17,7 +18,9 @@ from lt_tuner.problems.rules import FUSED
 
 _PRODUCTS = (Matmul(), ScaledMatmul(), Nvfp4Gemv(), *quantized_operations(), GroupedMatmul())
 _FUSED = (FusedProduct(each) for each in _PRODUCTS if each.name in FUSED)
-OPERATIONS: dict[str, Operation] = {each.name: each for each in (*_PRODUCTS, *_FUSED, Experts(), Cumsum())}
+OPERATIONS: dict[str, Operation] = {
+    each.name: each for each in (*_PRODUCTS, *_FUSED, Experts(), DecodeAttention(), Cumsum())
+}
 
 # torch's operators that a function of ours computes, and then all of those that multiply with cuBLASLt.
 ATEN_EQUIVALENTS = {name: translate for each in OPERATIONS.values() for name, translate in each.aten.items()}

@@ -82,6 +82,10 @@ class Operation(ABC):
     def example(self, problem: Problem, operands: Operands) -> Request:
         """Returns a user's call on views of `operands`. fp32 follows torch's TF32 switch."""
 
+    def watch_writes(self, problem: Problem, operands: Operands) -> Callable[[], bool]:
+        """Spoils what a plan must write besides its output. Returns a check that it wrote that and no more."""
+        return lambda: True
+
     def first_rows(self, problem: Problem, out: torch.Tensor, m: int) -> torch.Tensor:
         """Cuts the problem's output down to that of the same problem at a smaller M."""
         return out[:, :m]

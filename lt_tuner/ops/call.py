@@ -89,6 +89,8 @@ class Call:
     # Whether a plan's output may be the first tensor itself.
     in_place: bool = False
 
+    written: int = 0  # so many of the first tensors are updated in place
+
     bindings: Bindings | None = None
 
 
@@ -105,6 +107,8 @@ class Function:
 
     # (tensors, *options) -> result, for a function of torch's that autocast and subclasses have a say in.
     traceable: Callable[..., torch.Tensor] | None = None
+
+    written: int = 0  # as in its calls. Its operator takes those tensors as a list of their own
 
 
 Request = tuple[Function, tuple[Any, ...], Tensors]

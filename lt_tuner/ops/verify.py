@@ -85,10 +85,16 @@ class Verifier:
         expected = self.load(gate)
         if self._rows:
             expected = self.operation.first_rows(self.problem, expected, self._rows)
+        wrote_rightly = self.operation.watch_writes(self.problem, self.operands)
         out = self.run(plan, self.operands)
         if not self._stayed_in_bounds(plan):
             self._expected = None  # it may have written anywhere
             return Rejection(Reason.OUT_OF_BOUNDS)
+        if not wrote_rightly():
+            self._expected = None
+            return Rejection(
+                Reason.WRONG, f"its operands are not updated as they should be on {gate.name} data"
+            )
         if gate.exact and torch.equal(out, expected):
             return None
         self._workspace = None  # makes room

@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 
 from lt_tuner.errors import InputError, quoted
-from lt_tuner.problems import experts, fusion, spelling
+from lt_tuner.problems import attention, experts, fusion, spelling
 from lt_tuner.problems.formats import FORMAT_SPECS, SPEC_OF_SCALE_MODE, FormatSpec
 from lt_tuner.problems.limits import MAX_RANGE_M, MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import (
@@ -83,7 +83,7 @@ def make_problem(shape: spelling.Shape, options: ProblemOptions | None = None) -
     options = options or ProblemOptions()
     first_m, shape = split_range(shape)
     problem = RULES[parse_op(options.op)].parse(spelling.parse_shape(shape), options)
-    if _spelled_fusion(options.fusion or "") and not problem.fusion:
+    if not problem.fusion and _spelled_fusion(options.fusion or ""):
         raise InputError(
             f"{problem.op} takes no fusion: choose the operation from {', '.join(FUSED.values())}"
         )
@@ -246,6 +246,19 @@ def _grouped_matmul(sizes: Sequence[int], options: ProblemOptions) -> Problem:
     (m, n, k), layout = _three(sizes), _given(options.layout, spelling.parse_layout, "nn")
     problem = experts.grouped_problem(m, n, k, _x_dtype("grouped_matmul", options), groups, layout)
     return _stacked(problem, replace(options, layout=None))
+
+
+def _decode_attention(sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    if len(sizes) != 3:
+        raise InputError(
+            "decode_attention takes a shape of new tokens, slots and head size, such as 1x4096x128"
+        )
+    (m, n, k), dtype = sizes, _x_dtype("decode_attention", options)
+    own = attention.parse_attention(str(options.fusion or ""), k)
+    problem = attention.attention_problem((m, n, k), _batch(options), dtype, own)
+    if reason := attention.objection(problem):
+        raise InputError(f"{problem} cannot be tuned: {reason}")
+    return _with_nothing_ignored(problem, replace(options, fusion=None))
 
 
 def _stacked(problem: Problem, options: ProblemOptions) -> Problem:
@@ -413,6 +426,9 @@ RULES = {
     "nvfp4_dual_gemm": _nvfp4_rule("nvfp4_dual_gemm", "dualgemm"),
     "experts": Rule(_experts, "moe", x_dtypes=("fp16", "bf16"), has_experts=True, has_top_k=True),
     "grouped_matmul": Rule(_grouped_matmul, "groupedmm", x_dtypes=("fp16", "bf16"), has_experts=True),
+    "decode_attention": Rule(
+        _decode_attention, "attention", has_tokens=False, x_dtypes=("fp16", "bf16"), implied={"layout": ""}
+    ),
 }
 # An operation -> the one that fuses its products. So few rows of x are never quantised.
 FUSED = {"matmul": "fused_linear"} | {each.ops[-1]: each.fused_op for each in FORMAT_SPECS.values()}

@@ -16,6 +16,7 @@ from lt_tuner.ops.matmul.rewrites.solver import RewriteSolver
 from lt_tuner.solvers.base import Bindings, ListedSpace, Plan, Solver
 from tests.gpu.pinning import GPU
 from tests.kernel_cases import (
+    ATTENTION,
     EXPERTS,
     FOUR_BIT,
     FP8,
@@ -43,6 +44,7 @@ GROUPS = [
     *(("experts", EXPERTS[at::2]) for at in range(2)),
     ("tiled", GROUPED),
     ("rewrite", REWRITES),
+    *(("attention", ATTENTION[at::3]) for at in range(3)),
 ]
 
 
@@ -75,6 +77,8 @@ def launch_all(name, problems):
         out, operands = operation.output_spec(tuned).zeros(GPU), operation.zeros(tuned, GPU)
         if tuned.experts:  # whose routing decides what is read and written
             operation.gates(tuned)[2].fill(operands, torch.Generator(GPU))
+        if name == "attention":  # whose lengths and masks do
+            operation.gates(tuned)[1].fill(operands, torch.Generator(GPU))
         for plan in plans_of(name, tuned):
             print(f"{tuned}: {plan.summary}", flush=True)
             workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=GPU)

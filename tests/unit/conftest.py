@@ -5,10 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.utils import make_boxed_func
 
 from lt_tuner import dispatcher
 from lt_tuner.dispatcher import plans
 from lt_tuner.dispatcher.core import Dispatcher
+from lt_tuner.integrations import inductor as backend
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.store import cache_file
 from lt_tuner.tuning import supervisor
@@ -96,3 +99,29 @@ def command(no_worker, monkeypatch, capsys):
     monkeypatch.setitem(OPERATIONS, "matmul", cpu_solvers.CpuMatmul())
 
     return partial(run, capsys)
+
+
+@pytest.fixture
+def fresh_compiler(monkeypatch):
+    torch.compiler.reset()
+    counters.clear()
+    monkeypatch.setenv(backend.SHOW_VARIABLE, "1")
+
+
+@pytest.fixture
+def nodes():
+    """Those of the graphs that `compiled` has run."""
+    return []
+
+
+@pytest.fixture
+def compiled(monkeypatch, nodes):
+    """Runs Inductor's passes, and then the graph as it is, since generating its code takes minutes."""
+
+    def as_it_is(module, example_inputs, **settings):
+        nodes.extend(module.graph.nodes)
+        return make_boxed_func(module.forward)
+
+    monkeypatch.setattr(backend, "compile_fx", partial(backend.compile_fx, inner_compile=as_it_is))
+    with torch._functorch.config.patch(enable_autograd_cache=False), torch.no_grad():
+        yield partial(torch.compile, backend="lt_tuner", fullgraph=True)

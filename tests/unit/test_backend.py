@@ -1,14 +1,13 @@
 """`torch.compile(backend="lt_tuner")` on a CPU, where a fused call computes its formula in torch."""
 
 from collections import Counter
-from functools import partial, wraps
+from functools import wraps
 from types import MethodType
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
-from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._inductor import config
 
 import lt_tuner
@@ -43,32 +42,7 @@ from tests.unit import cpu_solvers
 
 HALF = torch.float16
 EVERYTHING = PATTERNS["everything"].function
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
-    torch.compiler.reset()
-    counters.clear()
-    monkeypatch.setenv(backend.SHOW_VARIABLE, "1")
-
-
-@pytest.fixture
-def targets():
-    """Of the nodes in the graphs that `compiled` has run."""
-    return []
-
-
-@pytest.fixture
-def compiled(monkeypatch, targets):
-    """Runs Inductor's passes, and then the graph as it is, since generating its code takes minutes."""
-
-    def as_it_is(module, example_inputs, **settings):
-        targets.extend(node.target for node in module.graph.nodes)
-        return make_boxed_func(module.forward)
-
-    monkeypatch.setattr(backend, "compile_fx", partial(backend.compile_fx, inner_compile=as_it_is))
-    with torch._functorch.config.patch(enable_autograd_cache=False), torch.no_grad():
-        yield partial(torch.compile, backend="lt_tuner", fullgraph=True)
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.fixture
@@ -224,10 +198,10 @@ def test_a_gain_scale_or_residual_of_any_shape_and_type_gives_the_eager_result(c
     assert_near(compiled(lambda: list(function(*given)))(), list(function(*given)))
 
 
-def test_results_that_leave_the_graph_have_storage_of_their_own(compiled, capsys, targets):
+def test_results_that_leave_the_graph_have_storage_of_their_own(compiled, capsys, nodes):
     check_own_storage(compiled, list(ESCAPES.values()), "cpu")
     assert shown(capsys) == {f"{N}+{N}+{N}+{N}": len(ESCAPES) // 2}
-    assert targets.count(COPY) == 2 * len(ESCAPES)
+    assert [node.target for node in nodes].count(COPY) == 2 * len(ESCAPES)
 
 
 def test_a_result_that_alone_leaves_the_graph_starts_its_storage(compiled):
@@ -238,7 +212,7 @@ def test_a_result_that_alone_leaves_the_graph_starts_its_storage(compiled):
     assert (k.storage_offset(), k.untyped_storage().nbytes()) == (0, k.nbytes)
 
 
-def test_filling_a_dynamic_cache_adds_no_copy(compiled, targets):
+def test_filling_a_dynamic_cache_adds_no_copy(compiled, nodes):
     model, arguments = model_step("llama", HALF, "cpu")
     found, expected = (
         [
@@ -250,7 +224,7 @@ def test_filling_a_dynamic_cache_adds_no_copy(compiled, targets):
     )
     assert_near(found, expected)
     assert len({each.untyped_storage().data_ptr() for each in found}) == len(found)
-    assert COPY not in targets
+    assert COPY not in [node.target for node in nodes]
 
 
 def test_an_operator_writes_to_the_right_one_of_joined_results(compiled):
@@ -277,14 +251,14 @@ def test_a_mode_and_the_users_own_pass_reach_inductor(compiled, capsys):
 @pytest.mark.parametrize(
     ("family", "prepare"), [*((family, None) for family in MODEL_FUSIONS), ("qwen2", lt_tuner.accelerate)]
 )
-def test_a_tiny_model_gives_stock_logits(compiled, capsys, targets, family, prepare):
+def test_a_tiny_model_gives_stock_logits(compiled, capsys, nodes, family, prepare):
     model, arguments = model_step(family, HALF, "cpu")
     expected = model(**arguments).logits
     assert_near(compiled(prepare(model) if prepare else model)(**arguments).logits, expected)
     found = shown(capsys)
     assert found.pop("", 0) + found.total() >= 9
     assert found == MODEL_FUSIONS[family]
-    assert COPY not in targets
+    assert COPY not in [node.target for node in nodes]
 
 
 @pytest.fixture
@@ -343,7 +317,7 @@ def test_a_forward_that_the_user_has_replaced_stays(compiled):
 
 
 @pytest.mark.parametrize("has_kernels", [False, True])
-def test_generate_with_a_compile_config(compiled, capsys, targets, request, has_kernels):
+def test_generate_with_a_compile_config(compiled, capsys, nodes, request, has_kernels):
     from transformers import CompileConfig
 
     model, arguments = (
@@ -363,7 +337,7 @@ def test_generate_with_a_compile_config(compiled, capsys, targets, request, has_
     )
     assert_near(found.logits, expected.logits)
     assert shown(capsys) == MODEL_FUSIONS["llama"]
-    assert COPY not in targets
+    assert COPY not in [node.target for node in nodes]
 
 
 def test_its_misses_are_problems_that_a_search_takes(compiled, counted, command, tmp_path):

@@ -3,6 +3,7 @@
 Most are fast paths: a launch has about a microsecond for each, and the public forms take several.
 """
 
+import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -144,6 +145,17 @@ def autograd_on() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def shallow_copy(module: torch.nn.Module) -> Any:
+    """Returns a module with the same children and tensors, which can be replaced in it alone."""
+    twin = copy.copy(module)
+    vars(twin).update({name: dict(vars(module)[name]) for name in ("_modules", "_parameters", "_buffers")})
+    return twin
 
 
 def has_kernel(operator: str, backend: str) -> bool:

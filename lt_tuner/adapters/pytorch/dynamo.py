@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from torch._dynamo import config, maybe_mark_dynamic
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import TensorVariable, UserFunctionVariable
 from torch._functorch.aot_autograd import aot_function
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import (
     StrictMinMaxConstraint,
     guard_or_false,
@@ -15,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 __all__ = [
+    "FakeTensor",
     "FakeTensorMode",
     "HigherOrderOperator",
     "InstructionTranslatorBase",
@@ -22,7 +24,10 @@ __all__ = [
     "TensorVariable",
     "UserFunctionVariable",
     "aot_function",
+    "config",
+    "maybe_mark_dynamic",
     "statically_known_true",
+    "unset_fake_temporarily",
 ]
 
 

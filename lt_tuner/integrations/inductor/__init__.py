@@ -17,6 +17,7 @@ from lt_tuner.adapters.pytorch.inductor import compile_fx, config, select_decomp
 from lt_tuner.dispatcher import operators  # noqa: F401 (the pass calls the operators)
 from lt_tuner.dispatcher.plans import warn_once
 from lt_tuner.integrations.inductor import hub_kernels
+from lt_tuner.integrations.inductor.attention import fuse_attention, sdpa
 from lt_tuner.integrations.inductor.guard import guard_products
 from lt_tuner.integrations.inductor.launches import find_launches
 from lt_tuner.integrations.inductor.rewrite import rewrite
@@ -51,6 +52,7 @@ class _Backend:
                 )
             else:
                 _fix_epsilons(module.graph)
+                sdpa.mark(module)
                 shows = parse_switch(SHOW_VARIABLE, os.environ.get(SHOW_VARIABLE) or "0")
                 patches[_FUSION_HOOK] = _Pass(partial(_fuse, shows), getattr(config, _FUSION_HOOK), not shows)
                 # Only where needed, since newer versions of torch cache nothing under a table of our own.
@@ -79,12 +81,15 @@ def _fix_epsilons(graph: Graph) -> None:
 
 
 def _fuse(shows: bool, graph: Graph) -> None:
+    attentions = fuse_attention(graph)
     launches = find_launches(graph)
-    if shows and launches:
-        counts = Counter(str(each.problem or "a product of unknown size") for each in launches)
-        products = sum(len(each.singles) for each in launches)
+    if shows and (launches or attentions):
+        counts = Counter(
+            map(str, [*(each.problem or "a product of unknown size" for each in launches), *attentions])
+        )
+        products = sum(len(each.singles) for each in launches) + 2 * len(attentions)
         lines = (f"{count:6}  {name}" for name, count in counts.items())
-        print(f"lt-tuner: {products} products in {len(launches)} calls", *lines, sep="\n", file=sys.stderr)
+        print(f"lt-tuner: {products} products in {counts.total()} calls", *lines, sep="\n", file=sys.stderr)
     rewrite(graph, launches)
 
 

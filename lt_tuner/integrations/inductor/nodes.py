@@ -13,7 +13,7 @@ aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _COPIES = (aten.clone.default, aten.alias.default, aten.slice.Tensor, aten.expand.default, CONVERT)
 
 
@@ -36,10 +36,10 @@ def packet_of(node: Node) -> Any:
 
 def keeps_rows(node: Node) -> bool:
     """Whether the node has its input's rows, in the same order and type."""
-    if node.target not in (*_RESHAPES, *_COPIES):
+    if node.target not in (*RESHAPES, *_COPIES):
         return False
     before, after = value_of(source_of(node)), value_of(node)
-    kept = slice(-1 if node.target in _RESHAPES else 0, None)
+    kept = slice(-1 if node.target in RESHAPES else 0, None)
     return bool(before.dtype == after.dtype and equal(before.shape[kept], after.shape[kept]))
 
 
@@ -48,6 +48,19 @@ def origin_of(node: Node) -> Node:
     while keeps_rows(node):
         node = source_of(node)
     return node
+
+
+def same_as(node: Node) -> Node:
+    """The earliest node that has the same values and shape as this one."""
+    while keeps_rows(node) and equal(value_of(node).shape, value_of(source_of(node)).shape):
+        node = source_of(node)
+    return node
+
+
+def is_widening_or_rounding(node: Node) -> bool:
+    """Whether the node converts among floating-point types of at least 16 bits."""
+    both = (value_of(each).dtype for each in (node, *node.all_input_nodes))
+    return node.target == CONVERT and all(each.is_floating_point and each.itemsize > 1 for each in both)
 
 
 def readers_of(node: Node) -> Iterator[Node]:

@@ -1,0 +1,1 @@
+"""`lt_tuner.generate`: a captured decode step inside transformers' own `generate`."""

@@ -1,0 +1,55 @@
+"""`lt_tuner.generate`, and the calls that it leaves to transformers."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from lt_tuner.adapters.pytorch import autocast_dtype
+from lt_tuner.errors import InputError
+
+DEVICE_TYPES = ("cuda",)
+_OTHER_LOOPS = ("assistant_model", "custom_generate", "synced_gpus", "token_healing")
+_STATIC_CACHES = ("static", "hybrid", "sliding_window")
+
+
+def generate(model: Any, input_ids: torch.Tensor | None = None, **kwargs: Any) -> Any:
+    """`model.generate(input_ids, **kwargs)`, with each decode step replayed as one CUDA graph.
+
+    The first call for a model and batch size compiles. Beams, CPUs and whatever else the graph cannot do are
+    left to `model.generate` itself.
+    """
+    if not (isinstance(model, torch.nn.Module) and callable(getattr(model, "generate", None))):
+        raise InputError(f"generate takes a transformers model that can generate, not {type(model).__name__}")
+    from transformers import StopStringCriteria
+
+    from lt_tuner.integrations.transformers.loop import DeclinedError, decode
+
+    def setting(name: str) -> Any:
+        configs = kwargs.get("generation_config"), getattr(model, "generation_config", None)
+        found = (value for each in configs if (value := getattr(each, name, None)) is not None)
+        return kwargs.get(name, next(found, None))
+
+    if input_ids is not None:
+        kwargs["inputs"] = input_ids
+    own: Any = model
+    stop_strings, device_type = setting("stop_strings"), own.device.type
+    if (
+        device_type in DEVICE_TYPES
+        and not (
+            autocast_dtype(device_type) or own.config.is_encoder_decoder or any(map(setting, _OTHER_LOOPS))
+        )
+        and setting("cache_implementation") in (None, "dynamic", *_STATIC_CACHES)
+        and (stop_strings is None or kwargs.get("tokenizer"))
+    ):
+        changed = {name: each for name, each in kwargs.items() if name != "streamer"}
+        changed |= {name: None for name in ("stop_strings", "cache_implementation") if setting(name)}
+        if stop_strings is not None:  # transformers hides the tokenizer when a loop is not its own
+            criterion = StopStringCriteria(kwargs["tokenizer"], stop_strings)
+            changed["stopping_criteria"] = [*(kwargs.get("stopping_criteria") or ()), criterion]
+        has_cache = any(kwargs.get(name) is not None for name in ("past_key_values", "cache"))
+        try:
+            return own.generate(**changed, custom_generate=partial(decode, kwargs.get("streamer"), has_cache))
+        except DeclinedError:
+            pass
+    return own.generate(**kwargs)

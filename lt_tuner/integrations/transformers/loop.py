@@ -1,0 +1,141 @@
+"""Greedy search and sampling, with the GPU always one step ahead of the host."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from lt_tuner.adapters import huggingface
+from lt_tuner.integrations.transformers import steps
+from lt_tuner.integrations.transformers.split_model import cache_argument
+from lt_tuner.integrations.transformers.step import Step, side_stream
+
+_PER_STEP = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+
+
+class DeclinedError(Exception):
+    """The call is one for transformers' own loop, and nothing of it has happened yet."""
+
+
+def decode(
+    streamer: Any,
+    has_cache: bool,
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> Any:
+    """Takes the place of transformers' `_sample`. With `has_cache`, the cache is the caller's."""
+    config, name = generation_config, cache_argument(model)
+    cache: Any = model_kwargs.get(name)
+    given = {key for key, value in model_kwargs.items() if value is not None and value is not False}
+    if (
+        config.get_generation_mode() not in ("greedy_search", "sample")
+        or (config.output_attentions or config.output_hidden_states or not config.use_cache)
+        or not {name, "position_ids"} <= given <= {name, *_PER_STEP}
+        or type(cache) is not DynamicCache
+        or cache.offloading
+    ):
+        raise DeclinedError
+    mask = model_kwargs.get("attention_mask")
+    prompt = model_kwargs["position_ids"].shape[-1] if mask is None else mask.shape[-1]
+    room = (stopping_criteria.max_length or config.max_length) - input_ids.shape[1]
+    with steps.borrowed(model, len(input_ids), prompt, prompt + room) as step:
+        if step is None:
+            raise DeclinedError
+        if streamer is not None:
+            streamer.put(input_ids.cpu())
+        is_kept = has_cache or config.return_dict_in_generate or config.prefill_chunk_size is not None
+        with steps.LOCK:
+            logits = _prefill(model, step, input_ids, config, model_kwargs, is_kept)
+        first = step.length
+        sequences, outputs = _extend(
+            model, step, input_ids, logits, logits_processor, stopping_criteria, config, streamer
+        )
+        if is_kept and (count := sequences.shape[1] - input_ids.shape[1] - 1):
+            for index in range(len(cache.layers)):
+                cache.update(*step.cache.read(index, first, first + count), index)
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return sequences
+    return GenerateDecoderOnlyOutput(sequences=sequences, **outputs, **{name: cache})
+
+
+def _prefill(
+    model: Any, step: Step, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], is_kept: bool
+) -> torch.Tensor:
+    """Runs the prompt as transformers does, brings its keys and values into the step, and returns its logits."""
+    cache = model_kwargs[cache_argument(model)]
+
+    def only_in_the_step(keys: torch.Tensor, values: torch.Tensor, index: int, *_: Any, **__: Any) -> Any:
+        step.cache.write(index, keys, values, keys.shape[2])
+        return keys, values
+
+    if not is_kept:
+        cache.update = only_in_the_step
+    logits: torch.Tensor = huggingface.prefill(model, input_ids, config, model_kwargs).logits[:, -1]
+    length = cache.get_seq_length() if is_kept else input_ids.shape[1]
+    step.start(model, length, model_kwargs.get("attention_mask"), model_kwargs["position_ids"][:, -1:] + 1)
+    for index, layer in enumerate(cache.layers if is_kept else ()):
+        step.cache.write(index, layer.keys, layer.values, length)
+    return logits
+
+
+def _extend(
+    model: Any,
+    step: Step,
+    ids: torch.Tensor,
+    logits: torch.Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Returns the finished sequences, and the scores and logits that the config asks for."""
+    outputs = {
+        name: ()
+        for name in ("scores", "logits")
+        if config.return_dict_in_generate and getattr(config, f"output_{name}")
+    }
+    is_exact = not (processors or config.do_sample or outputs)  # widening changes no argmax
+    pads = len(ids) > 1 and any(hasattr(each, "eos_token_id") for each in criteria)
+    pad = huggingface.pad_token(config).to(ids.device) if pads else None
+    unfinished, longest = torch.ones(len(ids), dtype=torch.bool, device=ids.device), criteria.max_length
+    while True:
+        logits = logits.to(ids.device, None if is_exact else torch.float32, copy=not is_exact)
+        scores = processors(ids, logits)
+        outputs = {name: (*each, scores if name == "scores" else logits) for name, each in outputs.items()}  # type: ignore[misc]
+        with steps.LOCK:
+            tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+            if pad is not None:
+                tokens = tokens.where(unfinished, pad)
+            beside = _after_this(step.device)
+            if longest is None or ids.shape[1] + 1 < longest:
+                logits = step.advance(model, tokens)
+        with beside:
+            ids = torch.cat([ids, tokens[:, None]], -1)
+            unfinished = unfinished & ~criteria(ids, outputs.get("scores"))
+            on_host, goes_on = tokens.cpu(), unfinished.cpu().any()
+        if streamer is not None:
+            streamer.put(on_host)
+        if not goes_on:
+            return ids.clone(), outputs
+
+
+def _after_this(device: torch.device) -> Any:
+    """Returns a context whose work follows what is queued now, beside what is queued later."""
+
+    @contextmanager
+    def beside() -> Iterator[None]:
+        stream.wait_event(event)
+        with stream:
+            yield
+
+    stream, event = side_stream(device), torch.cuda.current_stream(device).record_event()
+    return beside()

@@ -1,0 +1,91 @@
+"""One model's decode step for one batch size, as a CUDA graph over a cache of its own."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from transformers.utils.logging import tqdm
+
+from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.integrations.transformers.kv_cache import KVCache
+from lt_tuner.integrations.transformers.split_model import SplitModel, layer_shapes
+from lt_tuner.problems.problem import round_up
+
+_SLOT_MULTIPLE = 128
+_MOST_AHEAD = 1024  # slots beyond those in use, since most answers end long before their limit
+
+
+@cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Returns the stream for work that should not wait behind a step."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+class Step:
+    """It holds no reference to the model, which would keep that alive."""
+
+    def __init__(self, model: Any, batch: int) -> None:
+        self.device: torch.device = model.device
+        self.length = self._longest = 0
+        self.cache, self._epoch = KVCache(layer_shapes(model), batch, self.device), -1
+        self._replay: Callable[[], torch.Tensor] | None = None
+
+    def reserve(self, model: Any, prompt: int, longest: int) -> None:
+        """Makes room for a new prompt, and captures the step again if that moves the cache."""
+        self.length, self._longest = 0, longest
+        wanted = self._slots_for(prompt)
+        if not wanted <= self.cache.slots <= 2 * wanted + _MOST_AHEAD or self._epoch != DISPATCHER.epoch:
+            self._resize(model, wanted)
+
+    def start(self, model: Any, length: int, mask: torch.Tensor | None, positions: torch.Tensor) -> None:
+        """Takes the prompt's length and padding, and the next token's position in each row."""
+        if length > self.cache.slots:
+            self._resize(model, self._slots_for(length))
+        self.length = length
+        self.cache.start(length, mask, positions)
+
+    def advance(self, model: Any, tokens: torch.Tensor) -> torch.Tensor:
+        """Queues a step, and returns the logits, which the next step overwrites."""
+        if self.length == self.cache.slots:
+            self._resize(model, self._slots_for(self.length))
+        self.cache.ids.copy_(tokens[:, None])
+        self.length += 1
+        assert self._replay
+        return self._replay()
+
+    def finish(self) -> None:
+        """Waits for any step that ran ahead, since the next caller may be on another stream."""
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def _slots_for(self, length: int) -> int:
+        ahead = min(self._longest - length, max(_MOST_AHEAD, length // 4))
+        return round_up(length + max(ahead, 1), _SLOT_MULTIPLE)
+
+    def _resize(self, model: Any, slots: int) -> None:
+        is_first, self._replay = self._replay is None, None
+        with torch.inference_mode(False), torch.no_grad():
+            self.finish()
+            self.cache.resize(slots, self.length)
+            parts = len(self.cache.layers) + 2
+            with tqdm(total=parts, desc="Compiling a decode step", leave=False, disable=not is_first) as bar:
+                self._replay = captured(model, self.cache, bar.update)
+        self._epoch = DISPATCHER.epoch
+
+
+def captured(model: Any, cache: KVCache, done: Callable[[], object]) -> Callable[[], torch.Tensor]:
+    """Returns a function that replays the step, and counts its token."""
+    split, graph, stream = SplitModel(model), torch.cuda.CUDAGraph(), side_stream(model.device)
+    with torch.cuda.device(stream.device):
+        stream.wait_stream(torch.cuda.current_stream())
+        with stream:
+            split(cache, done)  # which compiles. It writes only what the next step writes again
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            logits = split(cache, lambda: None)
+            cache.length.add_(1)
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return logits
+
+    return replay

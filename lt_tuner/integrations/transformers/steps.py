@@ -1,0 +1,97 @@
+"""Keeps each model's captured step between calls, for as long as the model stays as it was."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedConfig
+
+from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.dispatcher.plans import warn_once
+from lt_tuner.errors import first_line
+from lt_tuner.integrations.transformers.split_model import longest_with_fixed_rope
+from lt_tuner.integrations.transformers.step import Step
+
+# Compiling and capturing change torch's global state, and the random generator's, under other threads.
+LOCK = threading.RLock()
+
+_PLAIN = frozenset((bool, int, float, str, type(None), torch.dtype))
+
+
+class _Kept(NamedTuple):
+    state: list[Any]
+    step: Step | None  # or the model cannot be captured
+    watch: object  # which drops this when the model's weights move
+
+
+_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def borrowed(model: Any, batch: int, prompt: int, longest: int) -> Iterator[Step | None]:
+    """Lends a step with room for a prompt, or None. A second caller meanwhile gets one of its own."""
+    if longest > longest_with_fixed_rope(model):
+        yield None
+        return
+    state = [batch, *_state_of(model)]
+    with LOCK:
+        step = _ready(model, state, batch, prompt, longest)
+    try:
+        yield step
+    finally:
+        if step:
+            step.finish()
+    if step:
+        _keep(model, state, step)
+
+
+def _ready(model: Any, state: list[Any], batch: int, prompt: int, longest: int) -> Step | None:
+    step = None
+    if model in _kept and _kept[model].state == state and (step := _kept[model].step) is None:
+        return None
+    _kept.pop(model, None)
+    try:
+        step = step or Step(model, batch)
+        step.reserve(model, prompt, longest)
+    except (
+        Exception
+    ) as error:  # whatever the model's code or the compiler raises, transformers' loop is right
+        warn_once(f"generate leaves {type(model).__name__} to transformers' slower loop: {first_line(error)}")
+        if not isinstance(error, torch.OutOfMemoryError):
+            _keep(model, state, None)
+        return None
+    return step
+
+
+def _keep(model: Any, state: list[Any], step: Step | None) -> None:
+    owner = weakref.ref(model)
+    watch = weakref.ref(
+        next(model.parameters()).untyped_storage(), lambda _: _kept.pop(owner() or _keep, None)
+    )
+    _kept[model] = _Kept(state, step, watch)
+
+
+def _state_of(model: torch.nn.Module) -> list[Any]:
+    """Lists all that a captured graph takes for granted: the modules, their settings and their tensors' places."""
+    state: list[Any] = []
+    pending, seen = [model], {id(model)}
+    for owner in pending:
+        values = [*vars(owner).values()]
+        for value in values:
+            if (kind := type(value)) in _PLAIN:
+                state.append(value)
+            elif isinstance(value, dict | list | tuple | set):
+                if value:
+                    state.append(len(value))
+                    values += value.values() if isinstance(value, dict) else value
+            elif isinstance(value, torch.Tensor):
+                state.append((kind, value.data_ptr(), value.shape, value.stride(), value.dtype))
+            else:
+                state.append((kind, id(value)))
+                if isinstance(value, torch.nn.Module | PreTrainedConfig) and id(value) not in seen:
+                    seen.add(id(value))
+                    pending.append(value)  # type: ignore[arg-type]
+    return state

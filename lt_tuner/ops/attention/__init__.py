@@ -1,0 +1,1 @@
+"""Decode attention: a few new tokens against a KV cache."""

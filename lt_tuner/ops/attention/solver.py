@@ -1,0 +1,168 @@
+"""Launches the attention kernel, and a second that joins its parts if a context needs many SMs."""
+
+from math import gcd
+from typing import Any
+
+import torch
+
+from lt_tuner.cuda.device import Card, card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.cuda.nvrtc import Variant
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.kernels.skinny.schedule import has_clusters, splits
+from lt_tuner.ops.attention.operands import Numbers, operand_specs
+from lt_tuner.problems import Problem
+from lt_tuner.problems.attention import attention_of
+from lt_tuner.problems.problem import ceil_div, round_up
+from lt_tuner.solvers.base import Bindings, Plan
+from lt_tuner.solvers.kernel import C_TYPES, Choices, KernelSolver, Settings, power_of_two_below, summary_of
+
+_TILE = 16  # slots
+_PARTIAL_BYTES = 32  # for four outputs
+_STATIC_SHARED_BYTES = 20 * 2**10
+_JOIN_THREADS, _LANE_PARTS = 128, 4
+_MOST_PARTS = 128
+_WARPS_AN_SM = 8  # that keep memory busy
+_STRIDED = ("keys", "values", "q", "k", "v", "mask", "cos", "sin")
+
+
+class AttentionSolver(KernelSolver):
+    name = "attention"
+    files = ("decode_attention", "attention_join")
+
+    def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
+        hopper = has_clusters(gpu)
+        return [
+            {
+                "kernel": ("decode_attention",),
+                "warps": (1, 2, 4, 8, 12),
+                "split": (1, 2, 4, 8) if hopper else (1,),
+                "parts": tuple(1 << bits for bits in range(_MOST_PARTS.bit_length())),
+                "prefetch": (0, 1, 2, 4, 8) if hopper and not attention_of(problem).read_only else (0,),
+            }
+        ]
+
+    def guess(self, problem: Problem, gpu: Card) -> Settings:
+        heads, tiles = _row_blocks(problem), ceil_div(problem.n, _TILE)
+        workers = power_of_two_below(min(2 * tiles - 1, 1.5 * _WARPS_AN_SM * gpu.sm_count / heads), 2**10)
+        warps = min(workers, 4)
+        blocks = workers // warps
+        split = splits(gpu, blocks) if blocks <= 8 else 1
+        return {
+            "kernel": "decode_attention",
+            "warps": warps,
+            "split": split,
+            "parts": min(blocks // split, _MOST_PARTS),
+            "prefetch": 2 * (has_clusters(gpu) and not attention_of(problem).read_only),
+        }
+
+    def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
+        return self.kernels(problem, gpu, settings)[0]
+
+    def kernels(self, problem: Problem, gpu: Card, settings: Settings) -> list[Kernel]:
+        return _kernels(problem, gpu, settings, Bindings())
+
+    def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
+        fields = ("partials", "out", *operand_specs(problem))
+        attend, *others = (
+            each.launcher(device, *fields)
+            for each in _kernels(problem, card(device.index), settings, bindings)
+        )
+        if not others:
+            return Plan.of_launch(attend, device, summary_of(settings))
+
+        def launch(*addresses: int) -> None:
+            attend(*addresses)
+            others[0](*addresses)
+
+        workspace_bytes = _row_blocks(problem) * settings["parts"] * _block_partials(problem) * _PARTIAL_BYTES
+        return Plan.of_launch(launch, device, summary_of(settings), workspace_bytes)
+
+
+def _block_rows(problem: Problem) -> int:
+    """Counts the pairs of a token and a query head whose sums fit in a warp's registers."""
+    return min(problem.m * attention_of(problem).group, 32 if problem.k <= 128 else 8)
+
+
+def _row_blocks(problem: Problem) -> int:
+    own = attention_of(problem)
+    return problem.batch * own.kv_heads * ceil_div(problem.m * own.group, _block_rows(problem))
+
+
+def _block_partials(problem: Problem) -> int:
+    return _block_rows(problem) * problem.k // 4
+
+
+def _kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings) -> list[Kernel]:
+    own, rows, partials = attention_of(problem), _block_rows(problem), _block_partials(problem)
+    warps, split, parts = settings["warps"], settings["split"], settings["parts"]
+    if warps * split * parts >= 2 * ceil_div(problem.n, _TILE):
+        raise UnsupportedError("the cache is too short for so many warps")
+    if warps > 8 and round_up(rows, 8) * problem.k > 1024:
+        raise UnsupportedError("so many warps would have too few registers")
+    inbox_bytes = round_up(partials, split) * _PARTIAL_BYTES * (split > 1)
+    shared_bytes = warps * round_up(16 * partials + 8 * rows, 16) + inbox_bytes
+    if shared_bytes + _STATIC_SHARED_BYTES > gpu.shared_bytes:
+        raise UnsupportedError("the warps' sums do not fit in shared memory")
+    specs = {**operand_specs(problem), **bindings.specs}
+    given: Any = bindings.numbers
+    numbers = Numbers(**given)
+    constants = {
+        **{f"of_{name}": _strides(name, specs[name].strides) if name in specs else None for name in _STRIDED},
+        "of_position": specs["position"].strides[0] if "position" in specs else 0,
+        "sequences": problem.batch,
+        "kv_heads": own.kv_heads,
+        "length": problem.n,
+        "window": numbers.window,
+        "split_bits": split.bit_length() - 1,
+        "parts": parts,
+        "prefetched_tiles": settings["prefetch"],
+        "scale": numbers.scale,
+        "soft_cap": numbers.soft_cap,
+        "q_numbers": {"eps": numbers.q_eps, "offset": numbers.q_offset},
+        "k_numbers": {"eps": numbers.k_eps, "offset": numbers.k_offset},
+    }
+    half, mask_bytes = C_TYPES[problem.dtype], 1 + own.bias
+    if "mask" in specs and not own.per_head:
+        constants["of_mask"]["head"] = 0  # type: ignore[index]
+    shared: dict[str, int | str] = {
+        "HALF": half,
+        "SIZE": problem.k,
+        "GROUP": own.group,
+        "TOKENS": problem.m,
+        "QUERY_TILES": ceil_div(rows, 8),
+        "UPDATE": not own.read_only,
+        "MASK": half if own.bias else "char",
+        "TABLE": "fp32" if own.fp32_tables else half,
+    }
+    mask_strides = specs["mask"].strides[:-1] if "mask" in specs else ()
+    is_mask_aligned = "mask" not in specs or gcd(problem.n, *mask_strides) * mask_bytes % 16 == 0
+    variant = Variant.of(
+        "decode_attention",
+        WARPS=warps,
+        NORM=own.norm,
+        ROPE=own.rope,
+        INTERLEAVED=own.interleaved,
+        PAIRED=own.paired,
+        MASKED=own.mask or own.bias,
+        MASK_HEADS=own.per_head,
+        MASK_ACCESS=16 if is_mask_aligned else mask_bytes,
+        SOFT_CAP=own.soft_cap,
+        **shared,
+    )
+    attend = Kernel(variant, _row_blocks(problem) * parts * split, 32 * warps, constants, shared_bytes, split)
+    if parts == 1:
+        return [attend]
+    lanes = ceil_div(parts, _LANE_PARTS)
+    blocks = ceil_div(_row_blocks(problem) * partials * lanes, _JOIN_THREADS)
+    return [
+        attend,
+        Kernel(Variant.of("attention_join", LANES=lanes, **shared), blocks, _JOIN_THREADS, constants),
+    ]
+
+
+def _strides(name: str, strides: tuple[int, ...]) -> dict[str, int]:
+    if name in ("cos", "sin"):
+        return {"batch": strides[0], "head": 0, "token": strides[1]}
+    order = ("batch", "token", "head") if name in ("q", "k", "v") else ("batch", "head", "token")
+    return dict(zip(order, strides, strict=False))
