@@ -13,9 +13,10 @@ from transformers import PreTrainedModel
 
 import lt_tuner
 from benchmarks import harness, limits
-from benchmarks.decode_cases import CASES, Case, build, decoded, step_of, weight_bytes
+from benchmarks.decode_cases import CASES, Case, build, decoded, step_of
 from benchmarks.decode_rivals import RIVALS, Decoder, Generator, Process
 from benchmarks.models import MOST_ERROR_OVER_STOCK
+from lt_tuner.checks.bench import weight_bytes
 
 _ROUNDS, _GENERATIONS = 21, 3
 _READ_BYTES = 2**30

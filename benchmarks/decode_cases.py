@@ -21,7 +21,7 @@ from transformers import (
 
 import lt_tuner
 from benchmarks import gguf_files
-from lt_tuner.adapters.huggingface import is_experts
+from lt_tuner.checks.bench import random_prompt
 from lt_tuner.nn.linear import QuantizedLinear
 from lt_tuner.nn.survey import layers_of, routers_in
 
@@ -103,21 +103,16 @@ def write_q4_k_m(config: PreTrainedConfig, directory: Path) -> Path:
     return file
 
 
-def random_ids(model: PreTrainedModel, batch: int, tokens: int) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(tokens)
-    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
-
-
 def step_of(model: PreTrainedModel, case: Case) -> Step:
     """It leaves its cache at the length that it found, so that it can be replayed."""
-    ids = random_ids(model, case.batch, case.tokens)
+    ids = random_prompt(model, case.batch, case.tokens)
     if not model.can_generate():
         return lambda: model(ids).last_hidden_state
     cache = StaticCache(model.config, max_cache_len=max(CACHE_LENGTH, case.tokens))
     if case.weights:
         _fill_at_random(cache, model, case.batch)
     else:
-        model(random_ids(model, case.batch, CACHED_TOKENS), past_key_values=cache)
+        model(random_prompt(model, case.batch, CACHED_TOKENS), past_key_values=cache)
     if case.tokens > 1:
         cache.reset()
 
@@ -137,22 +132,6 @@ def _fill_at_random(cache: StaticCache, model: PreTrainedModel, batch: int) -> N
     for index in range(len(cache.layers)):
         values = torch.randn(shape, generator=generator, device=model.device).bfloat16()
         cache.update(*values.to(model.dtype), index)
-
-
-def weight_bytes(model: PreTrainedModel) -> int:
-    """Those that every step reads."""
-    layers = [each for name, each in model.named_modules(remove_duplicate=False) if "embed" not in name]
-    dense = sum(each.weight.nbytes for each in layers if type(each) is torch.nn.Linear)
-    chosen = (
-        each.nbytes * layer.config.num_experts_per_tok // len(each)
-        for layer in filter(is_experts, layers)
-        for each in layer.parameters()
-    )
-    return (
-        dense
-        + sum(chosen)
-        + sum(each.codes.nbytes + each.scales.nbytes for each in layers if isinstance(each, QuantizedLinear))
-    )
 
 
 def decoded(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:

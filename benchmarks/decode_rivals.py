@@ -18,8 +18,9 @@ from torch.multiprocessing import get_context
 from transformers import CompileConfig, PreTrainedModel
 
 from benchmarks import harness
-from benchmarks.decode_cases import CACHE_LENGTH, CACHED_TOKENS, NEW_TOKENS, Case, random_ids, step_of
+from benchmarks.decode_cases import CACHE_LENGTH, CACHED_TOKENS, NEW_TOKENS, Case, step_of
 from lt_tuner import dispatcher
+from lt_tuner.checks.bench import random_prompt
 
 RIVALS: dict[str, dict[str, Any]] = {
     "stock": {"backend": "inductor", "options": {}},
@@ -93,7 +94,7 @@ class Generator:
         self._tokens = case.batch * NEW_TOKENS
         self._generate = partial(
             model.generate,
-            random_ids(model, case.batch, CACHED_TOKENS),
+            random_prompt(model, case.batch, CACHED_TOKENS),
             do_sample=False,
             eos_token_id=None,
             cache_implementation="static",

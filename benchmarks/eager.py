@@ -11,7 +11,8 @@ import torch
 
 import lt_tuner
 from benchmarks import harness
-from benchmarks.decode_cases import CACHED_TOKENS, CONFIGS, build, random_ids
+from benchmarks.decode_cases import CACHED_TOKENS, CONFIGS, build
+from lt_tuner.checks.bench import random_prompt
 from lt_tuner.integrations.torch import route_torch
 
 _NEW_TOKENS, _ROUNDS = 16, 11
@@ -39,7 +40,7 @@ def main() -> None:
 
 def measure(model: torch.nn.Module, batch: int) -> list[object]:
     """One process takes both parts, since two differ by several percent on the host."""
-    ids = random_ids(model, batch, CACHED_TOKENS)
+    ids = random_prompt(model, batch, CACHED_TOKENS)
     generate = partial(
         model.generate, ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0
     )

@@ -57,6 +57,17 @@ CASES = {
         dispatcher.grouped_matmul,
         lambda m: (integers(m, K), integers(6, K, N), torch.tensor([0, 1, 1, 2, 2, m], dtype=torch.int32)),
     ),
+    "decode_attention": Case(
+        lambda q, k, cos, keys, values, position: dispatcher.decode_attention(
+            q, k, -k, keys, values, position, window=4, rope=dispatcher.RoPE(cos, 1 - cos), scale=0.01
+        ),
+        lambda m: (
+            *(integers(m, 1, heads, 32) for heads in (4, 2)),
+            integers(m, 1, 32),
+            *(integers(m, 2, 9, 32) for _ in range(2)),
+            torch.arange(m) % 9,
+        ),
+    ),
     "cumsum": Case(lambda x: dispatcher.cumsum(x, 0), lambda m: (integers(m, N),)),
     "nvfp4_gemv": Case(
         lambda a, x, scale_a, scale_x: dispatcher.nvfp4_gemv(a, x[0], scale_a, scale_x[0], alpha=0.25),

@@ -17,8 +17,8 @@ from tests.attention_cases import DECODERS, decoder
 LONG_ROPE = {
     "rope_type": "longrope",
     "rope_theta": 100.0,
-    "short_factor": [1.5] * 8,
-    "long_factor": [4.0] * 8,
+    "short_factor": [1.5] * 4,
+    "long_factor": [4.0] * 4,
     "partial_rotary_factor": 0.5,
     "original_max_position_embeddings": 32,
 }
@@ -78,7 +78,7 @@ class Calls(LogitsProcessor, StoppingCriteria):
     def end(self):
         self.seen.append("end")
 
-    def __call__(self, ids, scores, **_):
+    def __call__(self, ids, scores):
         self.seen.append(("called", ids.tolist()))
         return torch.zeros(len(ids), dtype=torch.bool, device=ids.device) if scores is None else scores
 
@@ -126,7 +126,7 @@ class Checks:
             given = {"input_ids": ids, "attention_mask": mask}
 
     def test_long_rope_is_captured_below_its_switch(self, device):
-        options = {"rope_parameters": dict(LONG_ROPE), "original_max_position_embeddings": 32}
+        options = {"rope_parameters": dict(LONG_ROPE), "head_dim": 16, "original_max_position_embeddings": 32}
         model = decoder("phi3", torch.float32, device, **options)
         follows(model, prompt(model))
         same_as_stock(model, **prompt(model, length=40), max_new_tokens=4)

@@ -23,9 +23,9 @@ def load(
     revision: str | None = None,
     quantize_x: bool | None = None,
 ) -> Any:
-    """Opens a GGUF file, or a folder or Hub repository of quantised safetensors, as a transformers model.
+    """Opens a GGUF file, or a folder or Hub repository of safetensors, as a transformers model.
 
-    Its weights stay quantised. `gguf_file` chooses among several. `dtype` is that of the activations: by
+    Quantised weights stay so. `gguf_file` chooses among several. `dtype` is that of the activations: by
     default the checkpoint's, or if it names none, bf16 on a GPU and fp32 on a CPU.
     `quantize_x` says whether FP8 layers may round them to FP8: by default, as the checkpoint's scheme does.
     """
@@ -34,8 +34,7 @@ def load(
     if not isinstance(quantize_x, bool | None):
         raise InputError(f"quantize_x must be True, False or None, not {quantize_x!r}")
     place, chosen = _device(device), _dtype(dtype)
-    if not all(map(find_spec, ("transformers", "accelerate"))):
-        raise UnsupportedError("load needs transformers and accelerate: pip install 'lt-tuner[transformers]'")
+    require_transformers("load")
     from lt_tuner.checkpoints.model import build, open_checkpoint
 
     name = title = os.path.expanduser(path_or_hub_name)
@@ -58,6 +57,13 @@ def load(
         )
     model.name_or_path = model.config.name_or_path = title
     return model
+
+
+def require_transformers(user: str) -> None:
+    if not all(map(find_spec, ("transformers", "accelerate"))):
+        raise UnsupportedError(
+            f"{user} needs transformers and accelerate: pip install 'lt-tuner[transformers]'"
+        )
 
 
 def _device(given: torch.device | str | int) -> torch.device:

@@ -16,11 +16,8 @@ from lt_tuner.checkpoints.configs import blaming, model_class
 from lt_tuner.checkpoints.gguf.checkpoint import PART, GgufCheckpoint
 from lt_tuner.checkpoints.no_fetching import no_hub_kernels
 from lt_tuner.checkpoints.quantizer import QuantizationConfig
-from lt_tuner.checkpoints.safetensors.checkpoint import (
-    MODELOPT_SETTINGS,
-    SafetensorsCheckpoint,
-    quantization_of,
-)
+from lt_tuner.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint, quantization_of
+from lt_tuner.checkpoints.safetensors.files import has_safetensors
 from lt_tuner.checkpoints.source import Source
 from lt_tuner.errors import InputError
 from lt_tuner.formats.damage import value_range
@@ -44,14 +41,19 @@ def open_checkpoint(name: str, gguf_file: str | None, revision: str | None) -> C
         return GgufCheckpoint(source, gguf_file)
     if settings := quantization_of(source):
         return SafetensorsCheckpoint(source, *settings)
-    models = {PART.sub("", each): each for each in reversed(source.gguf_files())}
+    try:
+        files = source.gguf_files()
+    except InputError:  # a repository cannot be listed offline, though its files may be cached
+        if not has_safetensors(source):
+            raise
+        files = []
+    models = {PART.sub("", each): each for each in reversed(files)}
     if len(models) > 1:
         raise InputError(f"{name} has several GGUF files: choose gguf_file= from {sorted(models.values())}")
+    if not models and source.find("config.json") and has_safetensors(source):
+        return SafetensorsCheckpoint(source, {}, "")
     if not models:
-        raise InputError(
-            f"{name} has no GGUF file, no quantization_config in a config.json, and no {MODELOPT_SETTINGS}. "
-            "Load a model that is not quantised with transformers, and then call lt_tuner.quantize"
-        )
+        raise InputError(f"{name} has no GGUF file, and no config.json with weights in safetensors")
     return GgufCheckpoint(source, *models.values())
 
 
@@ -64,8 +66,6 @@ def build(
             skeleton = kind(copy.deepcopy(checkpoint.config))
         contents = checkpoint.contents(skeleton, dtype)
         _check_size(skeleton, checkpoint, title)
-        # transformers 5.17 would choose SDPA, which drops a soft cap on the attention's logits.
-        is_capped = getattr(checkpoint.config.get_text_config(), "attn_logit_softcapping", None)
         with blaming(f"transformers cannot load {title}"):
             model, report = kind.from_pretrained(
                 None,
@@ -78,7 +78,7 @@ def build(
                 ignore_mismatched_sizes=True,  # which are named below
                 output_loading_info=True,
                 use_kernels=False,
-                **({"attn_implementation": "eager"} if is_capped else {}),
+                **attention_for(checkpoint.config),
             )
     if report["missing_keys"]:
         raise InputError(f"{title} lacks {listed(sorted(report['missing_keys']))}")
@@ -98,6 +98,12 @@ def build(
             layer.quantize_x = quantize_x and bool(FORMATS[layer.format].spec.plain_op)
     untie_quantized(model)
     return model.requires_grad_(False).eval()
+
+
+def attention_for(config: Any) -> dict[str, str]:
+    """Returns the options that keep a soft cap on attention's logits, which transformers 5.17's SDPA drops."""
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if is_capped else {}
 
 
 def _check_finite(model: nn.Module, title: str) -> None:

@@ -8,17 +8,18 @@ import typer
 from typer.core import TyperCommand
 
 import lt_tuner
-from lt_tuner.commands import audit, check, doctor, export, report, run, search, shapes, show
+from lt_tuner.commands import audit, bench, check, doctor, export, report, run, search, shapes, show
 from lt_tuner.commands.exits import ExitStatus, say, status_for, warn
 from lt_tuner.errors import LtTunerError, LtTunerWarning
 
 _FIRST_STEPS = """\b
 To start:
+  lt-tuner bench Qwen/Qwen3-0.6B           # times a model with and without lt-tuner
   lt-tuner run --tune -- python serve.py   # runs a program, then tunes it
   lt-tuner run -- python serve.py          # runs it with the winners
   lt-tuner search --shape 16x4096x4096     # tunes one GEMM
 
-Only run, search, check and audit need a GPU. `lt-tuner COMMAND --help` lists a command's options."""
+Only bench, run, search, check and audit need a GPU. `lt-tuner COMMAND --help` lists a command's options."""
 
 
 class _GroupedCommand(TyperCommand):
@@ -43,6 +44,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command(cls=_GroupedCommand)(bench.bench)
 app.command(cls=_GroupedCommand, context_settings={"allow_interspersed_args": False})(run.run)
 app.command(cls=_GroupedCommand)(search.search)
 app.command(cls=_GroupedCommand)(shapes.shapes)

@@ -73,7 +73,8 @@ _PROBLEM_HELP = {
         "fusion": (
             "LIST",
             "Fused products: any of norm; QKV's widths, such as 4096+1024+1024, or a GLU's activation "
-            "(silu, gelu, gelu_tanh); and residual. Experts: the activation.",
+            "(silu, gelu, gelu_tanh); and residual. Experts: the activation. decode_attention: query and key "
+            "heads, such as 32/8, and any of norm, rope, mask, bias, soft_cap and sinks.",
         ),
         "experts": ("COUNT", "Experts and grouped_matmul: the number of experts or groups."),
         "top_k": ("COUNT", "Experts: the number that each token is routed to."),

@@ -26,13 +26,14 @@ class Selection:
         self.workload = replace(workload, shapes=()).entries(given)  # from files and a model
         self.calls = CallCounts(self.workload) if self.workload else None
         rule = RULES[op := parse_op(given.op)]
-        of_sizes = ProblemOptions(op=None if rule.has_experts else rule.fuses or op, dim=given.dim)
+        needs_options = rule.has_experts or rule.has_heads
+        of_sizes = ProblemOptions(op=None if needs_options else rule.fuses or op, dim=given.dim)
         self._sizes = [make_problem(each, of_sizes) for each in workload.shapes]
         self._required = {
             name: parse(value) for name, parse in OPTION_PARSERS.items() if (value := getattr(given, name))
         }
         if given.op:
-            self._required["op"] = op if rule.fuses or rule.has_experts else make_problem("2x1x256", given).op
+            self._required["op"] = op if rule.fuses or needs_options else make_problem("2x1x256", given).op
         self._layout = str(self._required.pop("layout", rule.layout or ""))
 
     def wants(self, problem: Problem) -> bool:

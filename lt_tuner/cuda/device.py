@@ -30,6 +30,12 @@ def card(index: int) -> Card:
     )
 
 
+def peak_bytes_a_second(index: int) -> float:
+    """Returns the memory's rated bandwidth, from its clock in kHz and its width in bits."""
+    found = torch.cuda.get_device_properties(index)
+    return float(2 * found.memory_clock_rate * 1e3 * found.memory_bus_width / 8)
+
+
 def require_gpu(index: int = 0) -> torch.device:
     if torch.version.cuda is None:
         raise NoGpuError(f"no NVIDIA GPU can be used: torch {torch.__version__} is built without CUDA")

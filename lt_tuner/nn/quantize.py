@@ -29,6 +29,10 @@ _CHOICES = {name: "" for name, each in FORMATS.items() if each.has_quantizer}
 _FOR_EXPERTS = " or ".join(f'"{name}"' for name in _CHOICES if FORMATS[name].has_experts)
 
 
+def parse_format(value: object) -> str:
+    return spelling.choose("format", value, _CHOICES)
+
+
 def quantize(model: Model, format: str, *, layers: Choice | None = None, quantize_x: bool = True) -> Model:
     """Converts the model's linear layers to a format such as "q4k", "nvfp4" or "fp8", in place.
 
@@ -40,7 +44,7 @@ def quantize(model: Model, format: str, *, layers: Choice | None = None, quantiz
     """
     if not isinstance(quantize_x, bool):
         raise InputError(f"quantize_x must be True or False, not {quantize_x!r}")
-    kind = FORMATS[spelling.choose("format", format, _CHOICES)]
+    kind = FORMATS[parse_format(format)]
     modules = layers_of(model)
     products = _chosen({name: each for name, each in modules.items() if is_a_product(each)}, layers)
     owners = Counter(id(each) for module in modules.values() for each in module.parameters(recurse=False))

@@ -51,13 +51,15 @@ _WORDS = Attention._fields[2:]
 
 @cache
 def parse_attention(fusion: str, head_size: int) -> Attention:
-    """Parses a fusion. `rope` alone turns the whole head."""
+    """Parses a fusion. `rope` alone turns the whole head, unless its size is given as 0."""
     found: dict[str, int] = {}
     for word in re.findall(r"[^\s,]+", fusion.lower()):
         if heads := re.fullmatch(r"([1-9][0-9]{0,8})/([1-9][0-9]{0,8})", word):
             new = {"heads": int(heads[1]), "kv_heads": int(heads[2])}
         elif rope := re.fullmatch(r"rope(?:=([1-9][0-9]{0,8}))?", word):
-            new = {"rope": int(rope[1] or head_size)}
+            if not (turned := int(rope[1] or head_size)):
+                raise InputError("here rope needs the number of values that it turns, as in rope=128")
+            new = {"rope": turned}
         elif word in _WORDS:
             new = {word: True}
         else:

@@ -77,6 +77,7 @@ class Rule:
     fuses: str = ""  # the operation whose products it runs together
     has_experts: bool = False  # its weights are a stack
     has_top_k: bool = False  # of which each token takes several
+    has_heads: bool = False  # which its fusion spells
 
 
 def make_problem(shape: spelling.Shape, options: ProblemOptions | None = None) -> Problem:
@@ -279,6 +280,8 @@ def _count(name: str, value: object) -> int:
 
 
 def _spelled_fusion(value: object) -> str:
+    if "/" in str(value):  # between attention's two kinds of heads
+        return str(attention.parse_attention(str(value), 0))
     return str(fusion.parse_fusion(value))
 
 
@@ -427,7 +430,12 @@ RULES = {
     "experts": Rule(_experts, "moe", x_dtypes=("fp16", "bf16"), has_experts=True, has_top_k=True),
     "grouped_matmul": Rule(_grouped_matmul, "groupedmm", x_dtypes=("fp16", "bf16"), has_experts=True),
     "decode_attention": Rule(
-        _decode_attention, "attention", has_tokens=False, x_dtypes=("fp16", "bf16"), implied={"layout": ""}
+        _decode_attention,
+        "attention",
+        has_tokens=False,
+        has_heads=True,
+        x_dtypes=("fp16", "bf16"),
+        implied={"layout": ""},
     ),
 }
 # An operation -> the one that fuses its products. So few rows of x are never quantised.

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
 
+from lt_tuner.problems.attention import attention_of
 from lt_tuner.problems.experts import expert_size, experts_in_use, slots
 from lt_tuner.problems.problem import BITS, Problem
 from lt_tuner.problems.rules import RULES, over_range
@@ -57,6 +58,8 @@ def estimated_us(problem: Problem) -> float:
     m, n, k = problem.m, problem.n, problem.k
     if RULES[problem.op].is_scan:
         return _LAUNCH_US + m * n * k * (BITS[problem.dtype] + BITS[problem.out_dtype]) / 8 / _BYTES_A_US
+    if RULES[problem.op].has_heads:
+        return _LAUNCH_US + problem.batch * attention_of(problem).kv_heads * n * k * 4 / _BYTES_A_US
     a_bits = BITS[problem.dtype]
     read, multiplied = n * k, m * n * k
     if problem.experts:

@@ -84,9 +84,10 @@ def test_each_operator_knows_its_result_on_a_gpu_without_one(name):
     expected = CASES[name].call(*given)
     with FakeTensorMode():
         (node,) = (each for each in graph.nodes if "lt_tuner" in str(each.target))
-        tensors = [
-            torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="cuda")
-            for each in (source.meta["example_value"] for source in node.args[0])
-        ]
-        result = node.target(tensors, *node.args[1:])
+
+        def on_a_gpu(source):
+            each = source.meta["example_value"]
+            return torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="cuda")
+
+        result = node.target(*torch.fx.map_arg(node.args, on_a_gpu))
     assert (result.shape, result.dtype, result.is_cuda) == (expected.shape, expected.dtype, True)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from benchmarks.decode_cases import CACHED_TOKENS, Case, decoded, random_ids, step_of, weight_bytes
+from benchmarks.decode_cases import CACHED_TOKENS, Case, decoded, step_of
 from lt_tuner import quantize
+from lt_tuner.checks.bench import random_prompt, weight_bytes
 from tests.models import tiny_model, wide_model
 
 
@@ -13,7 +14,7 @@ from tests.models import tiny_model, wide_model
 def test_every_replay_gives_the_logits_of_the_whole_sequence(tokens, cached):
     model = tiny_model("llama")
     step = step_of(model, Case("llama", 2, tokens))
-    ids = torch.cat([random_ids(model, 2, cached), random_ids(model, 2, tokens)], 1)
+    ids = torch.cat([random_prompt(model, 2, cached), random_prompt(model, 2, tokens)], 1)
     for _ in range(3):
         torch.testing.assert_close(step(), model(ids).logits[:, -1:])
 

@@ -9,6 +9,7 @@ from lt_tuner.dispatcher import routes
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.problems.formats import FORMAT_SPECS
 from lt_tuner.problems.rules import FUSED
+from tests.default_cases import ATTENTIONS
 from tests.helpers import exact_linear, integers, problem
 from tests.unit import cpu_solvers
 
@@ -35,6 +36,7 @@ KINDS = [
     *({"op": op, "fusion": "norm residual", "epilogue": "bias"} for op in FUSED.values()),
     *({"op": "experts", "experts": 3, "top_k": 2, "scale_mode": mode} for mode in ("none", "tensor", "row")),
     *({"op": "grouped_matmul", "experts": 3, "layout": layout} for layout in ("nn", "nt")),
+    *({"op": "decode_attention", "batch": 2, "fusion": fusion} for fusion in ("4/2", *ATTENTIONS)),
 ]
 
 
@@ -43,6 +45,8 @@ KINDS = [
 def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, options):
     (m, n, k), op = map(int, shape.split("x")), options.get("op", "")
     n *= 1 + (op == "experts")
+    if op == "decode_attention":
+        m, k = min(m, n, 8), min(k, 256)
     wanted = problem(
         (m, 1 if op == "nvfp4_gemv" else n, 16 * k if op.startswith("q") or "fused" in op else k), **options
     )
@@ -56,7 +60,7 @@ def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, op
 
 
 def test_every_operation_has_an_example():
-    assert {problem((8, 1 + ("top_k" in each), 256), **each).op for each in KINDS} == set(OPERATIONS)
+    assert {problem((1, 1 + ("top_k" in each), 256), **each).op for each in KINDS} == set(OPERATIONS)
 
 
 class LaunchTimer(cpu_solvers.CostTimer):

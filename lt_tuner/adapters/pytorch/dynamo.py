@@ -46,6 +46,11 @@ def equal(first: Any, second: Any) -> bool:
     return statically_known_true(sym_eq(first, second))
 
 
+def guard_equal(first: Any, second: Any) -> bool:
+    """Whether two sizes or shapes are equal now. The graph is then used only while that stays so."""
+    return guard_or_false(sym_eq(first, second))
+
+
 def at_most(size: Any, limit: int) -> bool:
     """Whether `size <= limit`. Adds a guard, unless that might narrow a range given to `mark_dynamic`."""
     inputs = None if isinstance(size, int) else size.node.shape_env.tracked_fakes

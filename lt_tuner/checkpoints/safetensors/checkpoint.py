@@ -1,4 +1,4 @@
-"""A folder of safetensors with FP8 or NVFP4 weights, or one that lt-tuner saved."""
+"""A folder of safetensors: unquantised, with FP8 or NVFP4 weights, or as lt-tuner saved it."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from lt_tuner.checkpoints.safetensors.conventions import Members, format_of, is_
 from lt_tuner.checkpoints.safetensors.experts import Place, gathered
 from lt_tuner.checkpoints.safetensors.files import Unread, tensors_in
 from lt_tuner.checkpoints.safetensors.names import Names
-from lt_tuner.checkpoints.safetensors.schemes import schemes_in
+from lt_tuner.checkpoints.safetensors.schemes import Schemes, schemes_in
 from lt_tuner.checkpoints.source import Source
 from lt_tuner.errors import InputError, UnsupportedError, quoted
 from lt_tuner.formats.table import FORMATS
@@ -41,14 +41,23 @@ def quantization_of(source: Source) -> tuple[Mapping[str, Any], str] | None:
 
 class SafetensorsCheckpoint:
     def __init__(self, source: Source, settings: Mapping[str, Any], settings_title: str) -> None:
-        self._title, self._schemes = source.name, schemes_in(settings, settings_title)
-        self._method = settings.get("quant_method") or "modelopt"
+        self._title, self._method = source.name, settings.get("quant_method") or "modelopt"
+        self._schemes = (
+            schemes_in(settings, settings_title) if settings_title else Schemes([], lambda *_: None)
+        )
         self._check(settings, settings_title)
         file, generation = source.fetch("config.json"), source.find("generation_config.json")
         self.config = configs.model_config(read_json(file), str(file))
         self.generation_config = generation and configs.generation_config(generation)
         self._tensors = tensors_in(source)
         self.files = list(dict.fromkeys(each.file for each in self._tensors.values()))
+        if not settings_title and (
+            keys := [key for key, each in self._tensors.items() if is_quantized(each)]
+        ):
+            raise InputError(
+                f"{self._title} has quantised tensors, such as {quoted(keys[0])}, but no quantization_config in "
+                f"its config.json and no {MODELOPT_SETTINGS} to say what they mean"
+            )
         if field(settings, "scale_fmt", str, settings_title) == "ue8m0":
             for key, each in self._tensors.items():
                 each.is_e8m0 = each.dtype == "U8" and key.endswith(("weight_scale_inv", "weight_scale"))

@@ -25,6 +25,10 @@ class Unread:
         return tensor
 
 
+def has_safetensors(source: Source) -> bool:
+    return bool(source.find(_INDEX) or source.find(_SINGLE))
+
+
 def tensors_in(source: Source) -> dict[str, Unread]:
     index = source.find(_INDEX)
     places = _weight_map(index) if index else {}

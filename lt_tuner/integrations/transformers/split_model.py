@@ -30,6 +30,14 @@ def cache_argument(model: Any) -> str:
     return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
 
+@torch.no_grad()
+def cache_after_a_token(model: Any) -> Any:
+    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+    ids = torch.zeros((1, 1), dtype=torch.int64, device=model.device)
+    model(input_ids=ids, use_cache=True, **{cache_argument(model): cache})
+    return cache
+
+
 def layer_shapes(model: Any) -> list[LayerShape]:
     """Runs one token to see what each layer keeps. Raises UnsupportedError if a graph could not replay it."""
     if (kind := huggingface.attention_implementation(model)) not in ("sdpa", "eager"):
@@ -43,13 +51,7 @@ def layer_shapes(model: Any) -> list[LayerShape]:
         raise UnsupportedError("it is not on one device")
     if not huggingface.has_usual_steps(model):
         raise UnsupportedError("it has a decode step of its own")
-    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-    model(
-        input_ids=torch.zeros((1, 1), dtype=torch.int64, device=model.device),
-        use_cache=True,
-        **{cache_argument(model): cache},
-    )
-    layers: list[Any] = cache.layers
+    layers: list[Any] = cache_after_a_token(model).layers
     if not all(
         type(each) in (DynamicLayer, DynamicSlidingWindowLayer) and each.get_seq_length() == 1
         for each in layers
@@ -201,7 +203,10 @@ def _before(model: SplitModel, own: KVCache, lengths: Cache) -> tuple[torch.Tens
         return made[-1][2]
 
     return calls[0][0], [
-        (slots[shape.window] if shape.window else None, *_mapped(arguments, keywords, partial(in_slots, shape.window)))
+        (
+            slots[shape.window] if shape.window else None,
+            *_mapped(arguments, keywords, partial(in_slots, shape.window)),
+        )
         for (_, arguments, keywords), shape in zip(calls, own.shapes, strict=True)
     ]
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedConfig
 
-from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.plans import warn_once
 from lt_tuner.errors import first_line
 from lt_tuner.integrations.transformers.split_model import longest_with_fixed_rope
@@ -48,11 +47,16 @@ def borrowed(model: Any, batch: int, prompt: int, longest: int) -> Iterator[Step
         _keep(model, state, step)
 
 
+def forget(model: Any) -> None:
+    """Frees the model's step, with its cache."""
+    _kept.pop(model, None)
+
+
 def _ready(model: Any, state: list[Any], batch: int, prompt: int, longest: int) -> Step | None:
     step = None
     if model in _kept and _kept[model].state == state and (step := _kept[model].step) is None:
         return None
-    _kept.pop(model, None)
+    forget(model)
     try:
         step = step or Step(model, batch)
         step.reserve(model, prompt, longest)

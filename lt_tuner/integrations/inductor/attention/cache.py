@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from lt_tuner.adapters.pytorch.dynamo import equal
+from lt_tuner.adapters.pytorch.dynamo import equal, guard_equal
 from lt_tuner.integrations.inductor.nodes import RESHAPES, aten, is_tensor, same_as, source_of, value_of
 
 
@@ -51,7 +51,7 @@ def update_at(node: Node) -> Update | None:
     if not is_in_place or [index is None for index in indices] != [True, True, False]:
         return None
     (batch, heads, _, size), slots = value_of(cache).shape, value_of(indices[2])
-    if slots.dtype != torch.int64 or not equal(value_of(new).shape, (batch, heads, *slots.shape, size)):
+    if slots.dtype != torch.int64 or not guard_equal(value_of(new).shape, (batch, heads, *slots.shape, size)):
         return None
     position = _first_of(indices[2])
     return position and Update(node, cache, position, new)

@@ -1,0 +1,51 @@
+"""`lt_tuner.generate` with real CUDA graphs, and the command that times it."""
+
+import json
+
+import pytest
+import torch
+
+import lt_tuner
+from tests.attention_cases import decoder
+from tests.backend_cases import quantised_llama
+from tests.generate_cases import Checks, follows, prompt
+from tests.gpu.pinning import GPU
+from tests.helpers import python
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*the backend leaves:lt_tuner.LtTunerWarning")
+
+
+class TestOnAGpu(Checks):
+    @pytest.fixture
+    def device(self):
+        with torch.no_grad():
+            yield GPU
+
+
+@pytest.mark.parametrize("kind", ["fp8", "gguf"])
+def test_a_quantised_model_gives_its_own_logits(tmp_path, kind):
+    model = quantised_llama(kind, tmp_path, GPU)
+    with torch.no_grad():
+        follows(model, prompt(model, 1), 8, eos_token_id=None, do_sample=False)
+
+
+def test_a_moved_model_leaves_no_memory_on_the_card():
+    def round_trip():
+        lt_tuner.generate(model.to(GPU), **prompt(model), max_new_tokens=900)
+        model.cpu()
+        return torch.cuda.memory_allocated()
+
+    model = decoder("llama", torch.float16, "cpu")
+    before = round_trip()
+    lt_tuner.generate(model.to(GPU), **prompt(model), max_new_tokens=900)
+    assert torch.cuda.memory_allocated() > before + 2 * 2 * 2 * 2 * 900 * 32 * 2
+    assert round_trip() == before
+
+
+def test_bench_compares_a_folder_with_stock(tmp_path):
+    decoder("qwen3", torch.bfloat16, "cpu").save_pretrained(tmp_path)
+    done = python("-m", "lt_tuner", "bench", str(tmp_path), "--batch", "2", "--new-tokens", "24", "--json")
+    assert done.returncode == 0, done.stderr
+    (found,) = json.loads(done.stdout)["results"]
+    assert found["ours"]["tokens_a_second"] > found["stock"]["tokens_a_second"] > 0
+    assert 0 < found["logits_error"] < 0.05
