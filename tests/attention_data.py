@@ -137,7 +137,7 @@ def check(given, **options):
 
 
 def check_only_lowest_bias(dtype, device):
-    """transformers' eager masks hide keys with the type's lowest number, and a row of only those is a mean."""
+    """Eager masks hide keys with the type's lowest number, and a row of only those gives a mean."""
     given = arguments(dtype, device)
     given[3:5] = (each.nan_to_num() for each in given[3:5])
     hidden = ~holes(given)

@@ -30,10 +30,10 @@ def decode_attention(
 ) -> torch.Tensor:
     """Normalises and rotates q and k, writes k and v into the cache, and attends to it, in one launch.
 
-    q and the result are (batch, tokens, heads, size), and k and v (batch, tokens, key heads, size). `keys` and
-    `values` are (batch, key heads, slots, size). `position` is the first new token's slot, for all sequences
-    or for each. Attention is causal, within any `window`, unless a `mask` says what is visible, as in
-    `scaled_dot_product_attention`. Hidden slots may hold anything. `sinks` has a logit for each head.
+    q and the result are (batch, tokens, heads, size), and k and v (batch, tokens, key heads, size). `keys`
+    and `values` are (batch, key heads, slots, size). `position` is the first new token's slot, for all
+    sequences or for each. Attention is causal, within any `window`, unless a `mask` says what is visible, as
+    in `scaled_dot_product_attention`. Hidden slots may hold anything. `sinks` has a logit for each head.
     """
     if rope is not None and not isinstance(rope, RoPE):
         raise InputError(f"rope must be a dispatcher.RoPE, not {type(rope).__name__}")

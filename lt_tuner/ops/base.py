@@ -83,7 +83,7 @@ class Operation(ABC):
         """Returns a user's call on views of `operands`. fp32 follows torch's TF32 switch."""
 
     def watch_writes(self, problem: Problem, operands: Operands) -> Callable[[], bool]:
-        """Spoils what a plan must write besides its output. Returns a check that it wrote that and no more."""
+        """Spoils what a plan must write besides its output, and returns a check that it wrote just that."""
         return lambda: True
 
     def first_rows(self, problem: Problem, out: torch.Tensor, m: int) -> torch.Tensor:

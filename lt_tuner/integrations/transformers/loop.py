@@ -1,17 +1,18 @@
 """Greedy search and sampling, with the GPU always one step ahead of the host."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import DynamicCache
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from lt_tuner.adapters import huggingface
 from lt_tuner.integrations.transformers import steps
 from lt_tuner.integrations.transformers.split_model import cache_argument
-from lt_tuner.integrations.transformers.step import Step, side_stream
+from lt_tuner.integrations.transformers.step import Step
 
 _PER_STEP = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 
@@ -59,18 +60,20 @@ def decode(
         )
         if is_kept and (count := sequences.shape[1] - input_ids.shape[1] - 1):
             for index in range(len(cache.layers)):
-                cache.update(*step.cache.read(index, first, first + count), index)
+                keys, values = step.cache.read(index, first, first + count)
+                cache.update(keys, values, index)
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
         return sequences
-    return GenerateDecoderOnlyOutput(sequences=sequences, **outputs, **{name: cache})
+    outputs |= {"sequences": sequences, name: cache}
+    return GenerateDecoderOnlyOutput(**outputs)
 
 
 def _prefill(
     model: Any, step: Step, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], is_kept: bool
 ) -> torch.Tensor:
-    """Runs the prompt as transformers does, brings its keys and values into the step, and returns its logits."""
+    """Runs the prompt as transformers does, gives the step its keys and values, and returns its logits."""
     cache = model_kwargs[cache_argument(model)]
 
     def only_in_the_step(keys: torch.Tensor, values: torch.Tensor, index: int, *_: Any, **__: Any) -> Any:
@@ -128,14 +131,19 @@ def _extend(
             return ids.clone(), outputs
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
 def _after_this(device: torch.device) -> Any:
     """Returns a context whose work follows what is queued now, beside what is queued later."""
 
     @contextmanager
     def beside() -> Iterator[None]:
         stream.wait_event(event)
-        with stream:
+        with torch.cuda.stream(stream):
             yield
 
-    stream, event = side_stream(device), torch.cuda.current_stream(device).record_event()
+    stream, event = _side_stream(device), torch.cuda.current_stream(device).record_event()
     return beside()

@@ -165,9 +165,7 @@ class SplitModel:
                     dynamo.maybe_mark_dynamic(each, 2)
                 cache = _LayerCache(tensors[0], tensors[1], own.length[None] if slot is None else slot)
                 hidden = layer(
-                    module,
-                    hidden,
-                    *_mapped(arguments, keywords, lambda each: cache if each is lengths else each),
+                    module, hidden, *_mapped(arguments, keywords, partial(_swapped, lengths, cache))
                 )
                 done()
             logits: torch.Tensor = after(self, own, lengths, hidden)
@@ -244,6 +242,10 @@ def _mark_slots(*tensors: torch.Tensor) -> None:
 
 def _mapped(arguments: Any, keywords: Any, change: Callable[[Any], Any]) -> tuple[Any, Any]:
     return tuple(change(each) for each in arguments), {name: change(each) for name, each in keywords.items()}
+
+
+def _swapped(old: object, new: object, given: object) -> object:
+    return new if given is old else given
 
 
 def _replaced(module: nn.Module, path: str, new: nn.Module) -> Any:

@@ -17,9 +17,8 @@ _MOST_AHEAD = 1024  # slots beyond those in use, since most answers end long bef
 
 
 @cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Returns the stream for work that should not wait behind a step."""
-    return torch.cuda.Stream(device, priority=-1)
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # only one, since cuBLAS keeps a workspace for each
 
 
 class Step:
@@ -75,10 +74,10 @@ class Step:
 
 def captured(model: Any, cache: KVCache, done: Callable[[], object]) -> Callable[[], torch.Tensor]:
     """Returns a function that replays the step, and counts its token."""
-    split, graph, stream = SplitModel(model), torch.cuda.CUDAGraph(), side_stream(model.device)
+    split, graph, stream = SplitModel(model), torch.cuda.CUDAGraph(), _capture_stream(model.device)
     with torch.cuda.device(stream.device):
         stream.wait_stream(torch.cuda.current_stream())
-        with stream:
+        with torch.cuda.stream(stream):
             split(cache, done)  # which compiles. It writes only what the next step writes again
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             logits = split(cache, lambda: None)

@@ -79,7 +79,7 @@ def _keep(model: Any, state: list[Any], step: Step | None) -> None:
 
 
 def _state_of(model: torch.nn.Module) -> list[Any]:
-    """Lists all that a captured graph takes for granted: the modules, their settings and their tensors' places."""
+    """Lists what a captured graph takes for granted: the modules, their settings and their tensors."""
     state: list[Any] = []
     pending, seen = [model], {id(model)}
     for owner in pending:

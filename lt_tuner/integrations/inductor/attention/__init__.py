@@ -147,7 +147,7 @@ def _replace(graph: Graph, launch: _Launch, inputs: Sequence[Node]) -> None:
 
 
 def _fold_heads(graph: Graph, node: Node) -> None:
-    """Leaves attention to torch, with a group's query heads as rows, so that it needs no copy of the cache."""
+    """Leaves attention to torch, with a group's query heads as rows, which need no repeat of the cache."""
     arguments: Any = node.args
     if node.target == sdpa.MARKED:
         q, keys, values, mask, *options = arguments

@@ -54,7 +54,7 @@ def update_at(node: Node) -> Update | None:
     if slots.dtype != torch.int64 or not guard_equal(value_of(new).shape, (batch, heads, *slots.shape, size)):
         return None
     position = _first_of(indices[2])
-    return position and Update(node, cache, position, new)
+    return Update(node, cache, position, new) if position else None
 
 
 def _first_of(slots: Node) -> Node | None:

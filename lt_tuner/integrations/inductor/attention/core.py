@@ -70,7 +70,7 @@ def right_operand(bmm: Node) -> tuple[Node, bool] | None:
     """Returns b with its batch as two dimensions again, and whether the product transposes it."""
     if (b := _unflattened(bmm.args[1])) and b.target == aten.permute.default and b.args[1] == [0, 1, 3, 2]:
         return same_as(source_of(b)), True
-    return b and (b, False)
+    return (b, False) if b else None
 
 
 def _product_at(node: Node) -> tuple[Node, Node, bool] | None:

@@ -1,6 +1,6 @@
 """Recognises RoPE, however a model spells it, by running the nodes in question on random numbers.
 
-They may only add, multiply and move values, so they compute a polynomial, and one random point tells two apart.
+They may only add, multiply and move values, so they compute a polynomial, which one random point identifies.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -44,9 +44,12 @@ class Rotation(NamedTuple):
     sin: Node
     kind: tuple[bool, bool]  # interleaved, and paired
 
-    def tables(self, tensor: Callable[[Node], torch.Tensor], tokens: int) -> Sequence[torch.Tensor]:
+    def tables(
+        self, tensor: Callable[[Node], torch.Tensor], tokens: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns cos and sin as (batch or 1, tokens, width)."""
-        return [(table := tensor(each)).reshape(-1, tokens, table.shape[-1]) for each in (self.cos, self.sin)]
+        cos, sin = tensor(self.cos), tensor(self.sin)
+        return cos.reshape(-1, tokens, cos.shape[-1]), sin.reshape(-1, tokens, sin.shape[-1])
 
 
 def rotations(root: Node, by_token: bool) -> Iterator[Rotation]:
@@ -116,7 +119,7 @@ def _probed(root: Node, x: Node, tables: Sequence[Node], by_token: bool) -> Rota
                 return run(source_of(node))
             if not _is_polynomial(node):
                 raise NotImplementedError(node.target)
-            target = aten.reshape.default if node.target in RESHAPES else node.target
+            target: Any = aten.reshape.default if node.target in RESHAPES else node.target
             values[node] = target(*map_arg(node.args, run), **map_arg(node.kwargs, run))
         return values[node]
 

@@ -17,9 +17,10 @@ from lt_tuner.problems.attention import MOST_NEW_TOKENS
 _DEFAULTS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
 
 
-def in_torch(*tensors: torch.Tensor, options: Sequence[Any]) -> torch.Tensor:
+def in_torch(*tensors: Any, options: Sequence[Any]) -> torch.Tensor:
     with autocast_off(tensors[0].device.type):
-        return F.scaled_dot_product_attention(*tensors, scale=options[0], enable_gqa=options[1])
+        settings = {"scale": options[0], "enable_gqa": options[1]}
+        return F.scaled_dot_product_attention(*tensors, **settings)
 
 
 def folded(
