@@ -59,7 +59,7 @@ CASES = {
     ),
     "decode_attention": Case(
         lambda q, k, cos, keys, values, position: dispatcher.decode_attention(
-            q, k, -k, keys, values, position, window=4, rope=dispatcher.RoPE(cos, 1 - cos), scale=0.01
+            q, k, -k, keys * 2, values * 2, position, window=4, rope=dispatcher.RoPE(cos, 1 - cos), scale=0.01
         ),
         lambda m: (
             *(integers(m, 1, heads, 32) for heads in (4, 2)),

@@ -1,5 +1,6 @@
 """`lt_tuner.generate` with real CUDA graphs, and the command that times it."""
 
+import gc
 import json
 
 import pytest
@@ -33,6 +34,7 @@ def test_a_moved_model_leaves_no_memory_on_the_card():
     def round_trip():
         lt_tuner.generate(model.to(GPU), **prompt(model), max_new_tokens=900)
         model.cpu()
+        gc.collect()
         return torch.cuda.memory_allocated()
 
     model = decoder("llama", torch.float16, "cpu")

@@ -56,7 +56,14 @@ def decode(
             logits = _prefill(model, step, input_ids, config, model_kwargs, is_kept)
         first = step.length
         sequences, outputs = _extend(
-            model, step, input_ids, logits, logits_processor, stopping_criteria, config, streamer
+            model,
+            step,
+            input_ids.to(step.device),
+            logits,
+            logits_processor,
+            stopping_criteria,
+            config,
+            streamer,
         )
         if is_kept and (count := sequences.shape[1] - input_ids.shape[1] - 1):
             for index in range(len(cache.layers)):
@@ -64,6 +71,7 @@ def decode(
                 cache.update(keys, values, index)
     if streamer is not None:
         streamer.end()
+    sequences = sequences.to(input_ids.device)
     if not config.return_dict_in_generate:
         return sequences
     outputs |= {"sequences": sequences, name: cache}
@@ -106,25 +114,31 @@ def _extend(
         for name in ("scores", "logits")
         if config.return_dict_in_generate and getattr(config, f"output_{name}")
     }
-    is_exact = not (processors or config.do_sample or outputs)  # widening changes no argmax
+    is_plain = not (processors or config.do_sample or outputs)
     pads = len(ids) > 1 and any(hasattr(each, "eos_token_id") for each in criteria)
     pad = huggingface.pad_token(config).to(ids.device) if pads else None
     unfinished, longest = torch.ones(len(ids), dtype=torch.bool, device=ids.device), criteria.max_length
+    tokens, greedy = step.cache.ids[:, 0], logits.argmax(-1)
     while True:
-        logits = logits.to(ids.device, None if is_exact else torch.float32, copy=not is_exact)
-        scores = processors(ids, logits)
-        outputs = {name: (*each, scores if name == "scores" else logits) for name, each in outputs.items()}  # type: ignore[misc]
+        if not is_plain:
+            logits = logits.to(ids.device, torch.float32, copy=True)
+            scores = processors(ids, logits)
+            outputs = {
+                name: (*each, scores if name == "scores" else logits) for name, each in outputs.items()
+            }  # type: ignore[misc]
         with steps.LOCK:
-            tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
-            if pad is not None:
-                tokens = tokens.where(unfinished, pad)
+            if config.do_sample:
+                chosen = torch.multinomial(scores.softmax(-1), 1)[:, 0]
+            else:
+                chosen = greedy if is_plain else scores.argmax(-1)
+            tokens.copy_(chosen) if pad is None else torch.where(unfinished, chosen, pad, out=tokens)
             beside = _after_this(step.device)
             if longest is None or ids.shape[1] + 1 < longest:
-                logits = step.advance(model, tokens)
+                logits, greedy = step.advance(model)
         with beside:
             ids = torch.cat([ids, tokens[:, None]], -1)
             unfinished = unfinished & ~criteria(ids, outputs.get("scores"))
-            on_host, goes_on = tokens.cpu(), unfinished.cpu().any()
+            on_host, goes_on = tokens.to("cpu", copy=True), unfinished.cpu().any()
         if streamer is not None:
             streamer.put(on_host)
         if not goes_on:

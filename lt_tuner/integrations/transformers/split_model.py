@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from inspect import signature
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,6 +23,12 @@ from lt_tuner.integrations.inductor import BACKEND
 from lt_tuner.integrations.transformers.kv_cache import KVCache, LayerShape
 
 _MOST_GRAPHS = 512  # of each part, for all models and batch sizes together
+_RUN = 1024  # logits
+
+
+class Logits(NamedTuple):
+    values: torch.Tensor
+    argmax: torch.Tensor
 
 
 def cache_argument(model: Any) -> str:
@@ -147,7 +153,7 @@ class SplitModel:
                 self.outer = _replaced(self.outer, paths[module], fixed)
         self.cache_name = cache_argument(model)
 
-    def __call__(self, own: KVCache, done: Callable[[], object]) -> torch.Tensor:
+    def __call__(self, own: KVCache, done: Callable[[], object]) -> Logits:
         lengths = Cache(layers=[_Lengths(own)] * len(own.layers))
         _mark_slots(own.mask, *own.rings.values())
         before, layer, after = _compiled()
@@ -168,7 +174,7 @@ class SplitModel:
                     module, hidden, *_mapped(arguments, keywords, partial(_swapped, lengths, cache))
                 )
                 done()
-            logits: torch.Tensor = after(self, own, lengths, hidden)
+            logits = Logits(*after(self, own, lengths, hidden))
             done()
         return logits
 
@@ -214,7 +220,15 @@ def _layer(module: nn.Module, hidden: torch.Tensor, arguments: Any, keywords: An
 
 
 def _after(model: SplitModel, own: KVCache, lengths: Cache, hidden: torch.Tensor) -> Any:
-    return model.run_outer(own, lengths, hidden)[1]
+    logits = model.run_outer(own, lengths, hidden)[1]
+    return logits, _argmax(logits)
+
+
+def _argmax(logits: torch.Tensor) -> torch.Tensor:
+    """Takes two steps, since torch gives a whole row to one SM, which needs 30 microseconds."""
+    runs = nn.functional.pad(logits, (0, -logits.shape[1] % _RUN), value=-inf).view(len(logits), -1, _RUN)
+    best = runs.amax(-1).argmax(-1)
+    return best * _RUN + runs.gather(1, best[:, None, None].expand(-1, 1, _RUN))[:, 0].argmax(-1)
 
 
 @cache

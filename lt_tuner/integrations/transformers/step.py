@@ -9,7 +9,7 @@ from transformers.utils.logging import tqdm
 
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.integrations.transformers.kv_cache import KVCache
-from lt_tuner.integrations.transformers.split_model import SplitModel, layer_shapes
+from lt_tuner.integrations.transformers.split_model import Logits, SplitModel, layer_shapes
 from lt_tuner.problems.problem import round_up
 
 _SLOT_MULTIPLE = 128
@@ -28,7 +28,7 @@ class Step:
         self.device: torch.device = model.device
         self.length = self._longest = 0
         self.cache, self._epoch = KVCache(layer_shapes(model), batch, self.device), -1
-        self._replay: Callable[[], torch.Tensor] | None = None
+        self._replay: Callable[[], Logits] | None = None
 
     def reserve(self, model: Any, prompt: int, longest: int) -> None:
         """Makes room for a new prompt, and captures the step again if that moves the cache."""
@@ -44,11 +44,10 @@ class Step:
         self.length = length
         self.cache.start(length, mask, positions)
 
-    def advance(self, model: Any, tokens: torch.Tensor) -> torch.Tensor:
-        """Queues a step, and returns the logits, which the next step overwrites."""
+    def advance(self, model: Any) -> Logits:
+        """Queues a step on the tokens in `cache.ids`, and returns the logits, which the next overwrites."""
         if self.length == self.cache.slots:
             self._resize(model, self._slots_for(self.length))
-        self.cache.ids.copy_(tokens[:, None])
         self.length += 1
         assert self._replay
         return self._replay()
@@ -72,7 +71,7 @@ class Step:
         self._epoch = DISPATCHER.epoch
 
 
-def captured(model: Any, cache: KVCache, done: Callable[[], object]) -> Callable[[], torch.Tensor]:
+def captured(model: Any, cache: KVCache, done: Callable[[], object]) -> Callable[[], Logits]:
     """Returns a function that replays the step, and counts its token."""
     split, graph, stream = SplitModel(model), torch.cuda.CUDAGraph(), _capture_stream(model.device)
     with torch.cuda.device(stream.device):
@@ -83,7 +82,7 @@ def captured(model: Any, cache: KVCache, done: Callable[[], object]) -> Callable
             logits = split(cache, lambda: None)
             cache.length.add_(1)
 
-    def replay() -> torch.Tensor:
+    def replay() -> Logits:
         graph.replay()
         return logits
 

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from lt_tuner.integrations.transformers.step import Step
 LOCK = threading.RLock()
 
 _PLAIN = frozenset((bool, int, float, str, type(None), torch.dtype))
+_TABLES = frozenset((dict, OrderedDict, list, tuple, set))
+_OWNERS = (torch.nn.Module, PreTrainedConfig)
 
 
 class _Kept(NamedTuple):
@@ -81,21 +84,22 @@ def _keep(model: Any, state: list[Any], step: Step | None) -> None:
 def _state_of(model: torch.nn.Module) -> list[Any]:
     """Lists what a captured graph takes for granted: the modules, their settings and their tensors."""
     state: list[Any] = []
-    pending, seen = [model], {id(model)}
-    for owner in pending:
-        values = [*vars(owner).values()]
+    owners: list[Any] = [model]
+    seen = {id(model)}
+    for owner in owners:
+        # This runs before every first token, so it passes quickly over a module's many empty tables.
+        values = [each for each in vars(owner).values() if type(each) not in _TABLES or each]
         for value in values:
             if (kind := type(value)) in _PLAIN:
                 state.append(value)
-            elif isinstance(value, dict | list | tuple | set):
-                if value:
-                    state.append(len(value))
-                    values += value.values() if isinstance(value, dict) else value
-            elif isinstance(value, torch.Tensor):
+            elif kind in _TABLES:
+                state.append(len(value))
+                values += value.values() if issubclass(kind, dict) else value
+            elif issubclass(kind, torch.Tensor):
                 state.append((kind, value.data_ptr(), value.shape, value.stride(), value.dtype))
             else:
                 state.append((kind, id(value)))
-                if isinstance(value, torch.nn.Module | PreTrainedConfig) and id(value) not in seen:
+                if issubclass(kind, _OWNERS) and id(value) not in seen:
                     seen.add(id(value))
-                    pending.append(value)  # type: ignore[arg-type]
+                    owners.append(value)
     return state

@@ -32,7 +32,8 @@ struct Arguments {
     const TABLE *cos, *sin;
     const HALF *q_norm, *k_norm, *sinks;
     Strides of_keys, of_values, of_q, of_k, of_v, of_mask, of_cos, of_sin;
-    i64 of_position, sequences, kv_heads, length, window, split_bits, parts, prefetched_tiles;
+    i64 of_position, sequences, kv_heads, length, window, split_bits, parts, prefetched_tiles, tiles_ahead,
+        late;
     double scale, soft_cap;
     HeadNorm q_numbers, k_numbers;
 };
@@ -46,10 +47,19 @@ constexpr float LOWEST = SAME<HALF, bf16> ? -0x1.fep127f : -65504.f;
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
 
+// Works an address out here, before `pdl_wait`. The compiler would put that off until its use.
+template <class T> __device__ const T* early(const T* address) {
+    u64 global = __cvta_generic_to_global(address);
+    asm volatile("" : "+l"(global));
+    return static_cast<const T*>(__cvta_global_to_generic(global));
+}
+
 // exp(score - max), which is 0 where nothing has been visible yet.
 __device__ inline float weight_of(float score, float max) {
     float weight;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"((score - fmaxf(max, -0x1.fffffep127f)) * 1.442695041f));
+    asm("ex2.approx.ftz.f32 %0, %1;"
+        : "=f"(weight)
+        : "f"((score - fmaxf(max, -0x1.fffffep127f)) * 1.442695041f));
     return weight;
 }
 
@@ -75,13 +85,16 @@ template <int MOST, class Get> __device__ Partial joined(u32 count, Get get) {
 struct Rows {
     const Arguments& given;
     const u32 index, first = index % ROW_BLOCKS * BLOCK_ROWS;
-    const u32 sequence = index / ROW_BLOCKS / u32(given.kv_heads), kv_head = index / ROW_BLOCKS % u32(given.kv_heads);
+    const u32 sequence = index / ROW_BLOCKS / u32(given.kv_heads),
+              kv_head = index / ROW_BLOCKS % u32(given.kv_heads);
 
     // Rows past the last repeat it, and are never stored.
     __device__ u32 real(u32 row) const { return min(first + min(row, BLOCK_ROWS - 1), ROWS - 1); }
     __device__ u32 token(u32 row) const { return real(row) / GROUP; }
     __device__ u32 head(u32 row) const { return kv_head * GROUP + real(row) % GROUP; }
-    __device__ const MASK* mask(u32 row) const { return given.mask + given.of_mask(sequence, head(row), token(row)); }
+    __device__ const MASK* mask(u32 row) const {
+        return given.mask + given.of_mask(sequence, head(row), token(row));
+    }
 
     // The first new token's slot. The load is volatile, since one before `pdl_wait` must leave nothing in L1.
     __device__ i64 position() const {
@@ -119,7 +132,8 @@ struct Rows {
             if (total.sum == 0) total = of_hidden_keys(row, dim);
         const float* acc = total.acc.at;
         const float sum = total.sum == 0 ? 1 : total.sum;
-        HALF* to = given.out + ((i64(sequence) * TOKENS + token(row)) * given.kv_heads * GROUP + head(row)) * SIZE;
+        HALF* to =
+            given.out + ((i64(sequence) * TOKENS + token(row)) * given.kv_heads * GROUP + head(row)) * SIZE;
         *reinterpret_cast<Pack<u32, 2>*>(to + dim) = {pair_of<HALF>(acc[0] / sum, acc[1] / sum),
                                                       pair_of<HALF>(acc[2] / sum, acc[3] / sum)};
     }

@@ -1,10 +1,12 @@
-// Joins the parts of a context that is spread over more SMs than a cluster has. LANES lanes share four outputs.
+// Joins the parts of a context that is spread over more SMs than a cluster has. LANES lanes share four
+// outputs.
 #include "attention.cuh"
 
 constexpr int LANE_PARTS = 4;
 
 extern "C" __global__ void attention_join(const __grid_constant__ Arguments given) {
-    pdl_wait(), pdl_launch_dependents();
+    // decode_attention has waited for all earlier kernels, so the next may start beside both of these.
+    pdl_launch_dependents(), pdl_wait();
     const i64 last = given.sequences * given.kv_heads * ROW_BLOCKS * BLOCK_PARTIALS - 1;
     const i64 wanted = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES, output = min(wanted, last);
     const u32 index = output / BLOCK_PARTIALS, at = output % BLOCK_PARTIALS, lane = threadIdx.x % LANES;

@@ -10,7 +10,7 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.kernels.skinny.schedule import has_clusters, splits
-from lt_tuner.ops.attention.operands import Numbers, operand_specs
+from lt_tuner.ops.attention.operands import CACHE, Numbers, operand_specs
 from lt_tuner.problems import Problem
 from lt_tuner.problems.attention import attention_of
 from lt_tuner.problems.problem import ceil_div, round_up
@@ -22,7 +22,7 @@ _PARTIAL_BYTES = 32  # for four outputs
 _STATIC_SHARED_BYTES = 20 * 2**10
 _JOIN_THREADS, _LANE_PARTS = 128, 4
 _MOST_PARTS = 128
-_WARPS_AN_SM = 8  # that keep memory busy
+_WARPS = (1, 2, 3, 4, 6, 8, 12, 16)
 _STRIDED = ("keys", "values", "q", "k", "v", "mask", "cos", "sin")
 
 
@@ -35,26 +35,31 @@ class AttentionSolver(KernelSolver):
         return [
             {
                 "kernel": ("decode_attention",),
-                "warps": (1, 2, 4, 8, 12),
+                "warps": _WARPS,
                 "split": (1, 2, 4, 8) if hopper else (1,),
                 "parts": tuple(1 << bits for bits in range(_MOST_PARTS.bit_length())),
                 "prefetch": (0, 1, 2, 4, 8) if hopper and not attention_of(problem).read_only else (0,),
+                "ahead": (0, 1, 2, 4) if hopper else (0,),
+                "late": (0, 1),
             }
         ]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        heads, tiles = _row_blocks(problem), ceil_div(problem.n, _TILE)
-        workers = power_of_two_below(min(2 * tiles - 1, 1.5 * _WARPS_AN_SM * gpu.sm_count / heads), 2**10)
-        warps = min(workers, 4)
-        blocks = workers // warps
+        # Fastest is one block for each SM, with a tile for each warp or else as many warps as fit.
+        heads, tiles, hopper = _row_blocks(problem), ceil_div(problem.n, _TILE), has_clusters(gpu)
+        blocks = power_of_two_below(min(gpu.sm_count / heads, tiles / 4), _MOST_PARTS)
+        room = max(2, _resident_warps(problem) / ceil_div(heads * blocks, gpu.sm_count))
         split = splits(gpu, blocks) if blocks <= 8 else 1
-        return {
+        settings = {
             "kernel": "decode_attention",
-            "warps": warps,
             "split": split,
-            "parts": min(blocks // split, _MOST_PARTS),
-            "prefetch": 2 * (has_clusters(gpu) and not attention_of(problem).read_only),
+            "parts": blocks // split,
+            "prefetch": int(hopper and not attention_of(problem).read_only),
+            "ahead": 0,
+            "late": 1,
         }
+        counts = (each for each in reversed(_WARPS) if each <= min(room, 4 * ceil_div(tiles, 4 * blocks)))
+        return next(each for count in counts if self.fits(problem, gpu, each := {**settings, "warps": count}))
 
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return self.kernels(problem, gpu, settings)[0]
@@ -84,6 +89,12 @@ def _block_rows(problem: Problem) -> int:
     return min(problem.m * attention_of(problem).group, 32 if problem.k <= 128 else 8)
 
 
+def _resident_warps(problem: Problem) -> int:
+    """Counts the warps that an SM has registers for."""
+    sums = round_up(_block_rows(problem), 8) * round_up(problem.k, 64)
+    return 16 if sums <= 512 else 12 if sums <= 1024 else 8
+
+
 def _row_blocks(problem: Problem) -> int:
     own = attention_of(problem)
     return problem.batch * own.kv_heads * ceil_div(problem.m * own.group, _block_rows(problem))
@@ -98,7 +109,7 @@ def _kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings
     warps, split, parts = settings["warps"], settings["split"], settings["parts"]
     if warps * split * parts >= 2 * ceil_div(problem.n, _TILE):
         raise UnsupportedError("the cache is too short for so many warps")
-    if warps > 8 and round_up(rows, 8) * problem.k > 1024:
+    if warps > _resident_warps(problem):
         raise UnsupportedError("so many warps would have too few registers")
     inbox_bytes = round_up(partials, split) * _PARTIAL_BYTES * (split > 1)
     shared_bytes = warps * round_up(16 * partials + 8 * rows, 16) + inbox_bytes
@@ -117,6 +128,8 @@ def _kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings
         "split_bits": split.bit_length() - 1,
         "parts": parts,
         "prefetched_tiles": settings["prefetch"],
+        "tiles_ahead": settings["ahead"],
+        "late": settings["late"],
         "scale": numbers.scale,
         "soft_cap": numbers.soft_cap,
         "q_numbers": {"eps": numbers.q_eps, "offset": numbers.q_offset},
@@ -140,6 +153,8 @@ def _kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings
     variant = Variant.of(
         "decode_attention",
         WARPS=warps,
+        BLOCKS_AN_SM=_resident_warps(problem) // warps,
+        DENSE_SLOTS=all(specs[name].strides[2] == problem.k for name in CACHE),
         NORM=own.norm,
         ROPE=own.rope,
         INTERLEAVED=own.interleaved,
