@@ -101,7 +101,7 @@ def build(
 
 
 def attention_for(config: Any) -> dict[str, str]:
-    """Returns the options that keep a soft cap on attention's logits, which transformers 5.17's SDPA drops."""
+    """Returns the options that keep a soft cap on attention, which transformers 5.17's SDPA drops."""
     is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return {"attn_implementation": "eager"} if is_capped else {}
 

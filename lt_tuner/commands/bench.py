@@ -48,7 +48,7 @@ def bench(
 ) -> None:
     """Time a model's generation, with and without lt-tuner.
 
-    It generates greedily from random tokens. Stock is model.generate, with quantised layers decoded to 16 bits.
+    It generates greedily from random tokens. Stock is model.generate, with any quantised layers decoded.
     """
     sizes = [each for given in batch or ["1"] for each in given.split(",")]
     batches = list(dict.fromkeys(_count("--batch", each, 1, _MOST_SEQUENCES) for each in sizes))
@@ -104,7 +104,8 @@ def _rows(found: "Comparison") -> list[list[str]]:
     rows = [[str(found.batch), "stock", *_cells(stock, "")], ["", "lt-tuner", *_cells(ours, gain)]]
     if found.logits_error is not None:
         rows[1].append(
-            f"logits within {found.logits_error:.2%} of stock's; the same top token {found.same_top_token:.0%} of the time"
+            f"logits within {found.logits_error:.2%} of stock's; "
+            f"the same top token {found.same_top_token:.0%} of the time"
         )
     return rows
 

@@ -19,7 +19,7 @@ from tests.unit.records import run
 
 SAMPLE = ROOT / "tests/data/format-1.json"
 WRONG, GEMV, FP8 = KEYS = list(json.loads(SAMPLE.read_text())["records"])
-COMMANDS = ["run", "search", "shapes", "show", "report", "export", "check", "audit", "doctor"]
+COMMANDS = ["bench", "run", "search", "shapes", "show", "report", "export", "check", "audit", "doctor"]
 
 
 @pytest.fixture(autouse=True)

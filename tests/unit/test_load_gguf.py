@@ -167,7 +167,7 @@ def test_bad_arguments_are_named(path, tmp_path):
         ((path, "gpu"), InputError, "'gpu' is no device"),
         ((path, "cuda:99"), NoGpuError, "device='cpu'"),
         ((path, "cpu", torch.int8), InputError, "dtype must be"),
-        ((plain, "cpu"), InputError, r"lt_tuner\.quantize"),
+        ((plain, "cpu"), InputError, r"no GGUF file"),
         ((tmp_path / "no" / "such", "cpu"), InputError, "no file, folder or Hub repository"),
     ]:
         with pytest.raises(error, match=message):

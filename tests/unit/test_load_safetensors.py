@@ -14,6 +14,7 @@ from lt_tuner.nn.module import QuantizedModule
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.workloads import Workload
 from tests.checkpoint_data import IDS, MAKERS, assert_near, write_safetensors
+from tests.models import tiny_model, wide_model
 
 Q = "model.layers.1.self_attn.q_proj"
 FP8_X = {"type": "float", "num_bits": 8, "dynamic": True}
@@ -261,3 +262,29 @@ def test_a_soft_cap_on_the_attention_survives_saving(tmp_path):
     ids = torch.arange(3, 11)[None]
     with torch.no_grad():
         torch.testing.assert_close(load(tmp_path, device="cpu")(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "t5", "bert"])
+@pytest.mark.parametrize("shard", ["50KB", "1GB"])
+def test_an_unquantised_folder_opens_as_transformers_opens_it(tmp_path, family, shard):
+    (model := tiny_model(family)).save_pretrained(tmp_path, max_shard_size=shard)
+    found = load(tmp_path, "cpu")
+    assert type(found) is type(model)
+    torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=0)
+    found.half().save_pretrained(tmp_path / "again")
+    assert "quantization_config" not in (tmp_path / "again" / "config.json").read_text()
+
+
+def test_quantised_tensors_without_their_settings_are_refused(tmp_path):
+    quantize(wide_model("llama"), "fp8", layers="*_proj").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"has quantised tensors.* but no quantization_config"):
+        load(tmp_path, "cpu")
+
+
+def test_a_folder_without_weights_is_refused(tmp_path):
+    tiny_model("llama").config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"no config\.json with weights in safetensors"):
+        load(tmp_path, "cpu")

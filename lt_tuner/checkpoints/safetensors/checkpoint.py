@@ -55,8 +55,8 @@ class SafetensorsCheckpoint:
             keys := [key for key, each in self._tensors.items() if is_quantized(each)]
         ):
             raise InputError(
-                f"{self._title} has quantised tensors, such as {quoted(keys[0])}, but no quantization_config in "
-                f"its config.json and no {MODELOPT_SETTINGS} to say what they mean"
+                f"{self._title} has quantised tensors, such as {quoted(keys[0])}, but no "
+                f"quantization_config in its config.json and no {MODELOPT_SETTINGS} to say what they mean"
             )
         if field(settings, "scale_fmt", str, settings_title) == "ue8m0":
             for key, each in self._tensors.items():
