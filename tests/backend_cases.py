@@ -239,7 +239,7 @@ def shown(capsys):
     found = Counter()
     for line in capsys.readouterr().err.splitlines():
         count, _, name = line.strip().partition("  ")
-        if count.isdigit():
+        if count.isdigit() and not name.startswith("decode_attention"):
             words = (word for word in name.split() if word in ("norm", *GATES, "residual") or "+" in word)
             found[" ".join(words)] += int(count)
     return found

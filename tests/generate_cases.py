@@ -43,8 +43,11 @@ def assert_follows_the_model(model, given, result):
     expected = model(sequences, attention_mask=mask, position_ids=positions).logits[:, first - 1 : -1].float()
     found = torch.stack(result.logits, 1)
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+    tolerance = 0.1 if model.dtype == torch.bfloat16 else 0.02
     # Rounding may send a token of a mixture to another expert.
-    assert (errors.quantile(0.8) if hasattr(model.config, "num_experts_per_tok") else errors.max()) < 0.02
+    assert (
+        errors.quantile(0.8) if hasattr(model.config, "num_experts_per_tok") else errors.max()
+    ) < tolerance
     assert torch.equal(found.argmax(-1), sequences[:, first:])
 
 
@@ -92,7 +95,8 @@ class Checks:
 
     @pytest.mark.parametrize("family", DECODERS)
     def test_each_family_gives_stock_logits(self, device, family):
-        model = decoder(family, torch.float16, device)
+        # In fp16, transformers' own experts read their routing on the host.
+        model = decoder(family, torch.bfloat16 if family == "gpt_oss" else torch.float16, device)
         given = prompt(model)
         result = follows(model, given)
         assert torch.equal(lt_tuner.generate(model, **given, max_new_tokens=12), result.sequences)

@@ -9,7 +9,7 @@ import torch
 import lt_tuner
 from tests.attention_cases import decoder
 from tests.backend_cases import quantised_llama
-from tests.generate_cases import Checks, follows, prompt
+from tests.generate_cases import Checks, follows, prompt, same_as_stock
 from tests.gpu.pinning import GPU
 from tests.helpers import python
 
@@ -51,3 +51,23 @@ def test_bench_compares_a_folder_with_stock(tmp_path):
     (found,) = json.loads(done.stdout)["results"]
     assert found["ours"]["tokens_a_second"] > found["stock"]["tokens_a_second"] > 0
     assert 0 < found["logits_error"] < 0.05
+
+
+@torch.library.custom_op("lt_tuner_tests::by_the_host", mutates_args=[])
+def by_the_host(x: torch.Tensor) -> torch.Tensor:
+    return x / (1 + x.abs().max().item())
+
+
+by_the_host.register_fake(lambda x: torch.empty_like(x))
+
+
+class ByTheHost(torch.nn.Module):
+    def forward(self, x):
+        return by_the_host(x)
+
+
+def test_a_step_that_waits_for_the_gpu_is_left_to_transformers():
+    model = decoder("llama", torch.float32, GPU)
+    model.model.layers[0].mlp.act_fn = ByTheHost().eval()
+    with pytest.warns(lt_tuner.LtTunerWarning, match="reads results on the host"):
+        same_as_stock(model, **prompt(model), max_new_tokens=5, do_sample=True)

@@ -1,13 +1,16 @@
 """One model's decode step for one batch size, as a CUDA graph over a cache of its own."""
 
+import threading
+import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from transformers.utils.logging import tqdm
 
 from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.errors import UnsupportedError
 from lt_tuner.integrations.transformers.kv_cache import KVCache
 from lt_tuner.integrations.transformers.split_model import Logits, SplitModel, layer_shapes
 from lt_tuner.problems.problem import round_up
@@ -78,6 +81,8 @@ def captured(model: Any, cache: KVCache, done: Callable[[], object]) -> Callable
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             split(cache, done)  # which compiles. It writes only what the next step writes again
+            if _waits_for_the_gpu(partial(split, cache, lambda: None)):
+                raise UnsupportedError("its step reads results on the host")
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             logits = split(cache, lambda: None)
             cache.length.add_(1)
@@ -87,3 +92,23 @@ def captured(model: Any, cache: KVCache, done: Callable[[], object]) -> Callable
         return logits
 
     return replay
+
+
+def _waits_for_the_gpu(run: Callable[[], object]) -> bool:
+    """Finds out before a capture does, since a failed one can leave torch's random generator unusable."""
+    waiting, before = set(), torch.cuda.get_sync_debug_mode()
+
+    def note(message: object, *_: object, **__: object) -> None:
+        if "called a synchronizing" in str(message):
+            waiting.add(threading.get_ident())
+
+    # The mode holds for all threads, so it only warns.
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return threading.get_ident() in waiting

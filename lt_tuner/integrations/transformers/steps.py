@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedConfig
 
+from lt_tuner.adapters.pytorch import is_wrapper
 from lt_tuner.dispatcher.plans import warn_once
 from lt_tuner.errors import first_line
 from lt_tuner.integrations.transformers.split_model import longest_with_fixed_rope
@@ -20,7 +21,7 @@ LOCK = threading.RLock()
 
 _PLAIN = frozenset((bool, int, float, str, type(None), torch.dtype))
 _TABLES = frozenset((dict, OrderedDict, list, tuple, set))
-_OWNERS = (torch.nn.Module, PreTrainedConfig)
+_OWNERS = (torch.nn.Module, PreTrainedConfig, torch.Tensor)
 
 
 class _Kept(NamedTuple):
@@ -95,7 +96,7 @@ def _state_of(model: torch.nn.Module) -> list[Any]:
             elif kind in _TABLES:
                 state.append(len(value))
                 values += value.values() if issubclass(kind, dict) else value
-            elif issubclass(kind, torch.Tensor):
+            elif issubclass(kind, torch.Tensor) and not is_wrapper(value) and value.layout is torch.strided:
                 state.append((kind, value.data_ptr(), value.shape, value.stride(), value.dtype))
             else:
                 state.append((kind, id(value)))

@@ -32,8 +32,7 @@ struct Arguments {
     const TABLE *cos, *sin;
     const HALF *q_norm, *k_norm, *sinks;
     Strides of_keys, of_values, of_q, of_k, of_v, of_mask, of_cos, of_sin;
-    i64 of_position, sequences, kv_heads, length, window, split_bits, parts, prefetched_tiles, tiles_ahead,
-        late;
+    i64 of_position, sequences, kv_heads, length, window, split_bits, parts, prefetched_tiles, late;
     double scale, soft_cap;
     HeadNorm q_numbers, k_numbers;
 };

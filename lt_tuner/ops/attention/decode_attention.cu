@@ -62,25 +62,12 @@ struct Tile {
     u32 first, visible, is_new;
 };
 
-__device__ inline void prefetch_tile(const Rows& rows, int first, int end) {
-    const Arguments& given = rows.given;
-    if constexpr (DENSE_SLOTS) {
-        const HALF* starts[] = {given.keys + given.of_keys(rows.sequence, rows.kv_head, 0),
-                                given.values + given.of_values(rows.sequence, rows.kv_head, 0)};
-#pragma unroll
-        for (const HALF* start : starts)
-            prefetch(reinterpret_cast<const char*>(start + i64(first) * SIZE),
-                     2 * SIZE * min(TILE, end - first));
-    }
-}
-
 // A warp's tiles. Its lanes look at 32 of them at a time.
 struct Tiles {
     const Rows& rows;
     const int position, length;
     const u32 stride;
     u32 ahead, pending = 0, of_lane = 0;
-    bool is_prefetched = false;
 
     __device__ u32 visible_from(int first) const {
         const int window = rows.given.window;
@@ -108,23 +95,13 @@ struct Tiles {
         while (!pending) {
             if (ahead >= length) return {};
             of_lane = visible_from(ahead + threadIdx.x % 32 * stride);
-            pending = __ballot_sync(WHOLE_WARP, of_lane), ahead += 32 * stride, is_prefetched = false;
+            pending = __ballot_sync(WHOLE_WARP, of_lane), ahead += 32 * stride;
         }
         const u32 lane = __ffs(pending) - 1;
         pending &= pending - 1;
         const u32 first = ahead - (32 - lane) * stride;
         return {first, __shfl_sync(WHOLE_WARP, of_lane, lane),
                 UPDATE ? slots_between(first, position, position + TOKENS) : 0};
-    }
-
-    // Asks L2 for the tiles after the one in flight, since registers hold too few to keep memory busy.
-    __device__ void run_ahead() {
-        const u32 lane = threadIdx.x % 32;
-        if (is_prefetched || !(pending >> lane & 1) ||
-            __popc(pending & (1u << lane) - 1) >= int(rows.given.tiles_ahead))
-            return;
-        prefetch_tile(rows, ahead - (32 - lane) * stride, length);
-        is_prefetched = true;
     }
 };
 
@@ -292,13 +269,19 @@ struct Softmax {
     }
 };
 
-// Asks for some of the warp's tiles while the kernel before is ending. A stale position only wastes that.
+// Asks for the warp's first tiles while the kernel before is ending. A stale position only wastes that.
+// Running ahead of the main loop in this way costs a tenth.
 __device__ inline void prefetch_tiles(const Rows& rows, int first, int stride) {
-    const int lane = threadIdx.x % 32, count = rows.given.prefetched_tiles;
-    if (!UPDATE || lane >= max(count, -count)) return;
-    const int filled = min(u64(rows.position()), u64(rows.given.length));
-    const int slot = first + (count < 0 ? lane : (filled - 1 - first) / stride - lane) * stride;
-    if (slot >= first && slot < filled) prefetch_tile(rows, slot, filled);
+    const Arguments& given = rows.given;
+    const int lane = threadIdx.x % 32, slot = first + lane * stride;
+    if (!UPDATE || !DENSE_SLOTS || lane >= given.prefetched_tiles) return;
+    const int filled = min(u64(rows.position()), u64(given.length));
+    if (slot >= filled) return;
+    const HALF* starts[] = {given.keys + given.of_keys(rows.sequence, rows.kv_head, slot),
+                            given.values + given.of_values(rows.sequence, rows.kv_head, slot)};
+#pragma unroll
+    for (const HALF* start : starts)
+        prefetch(reinterpret_cast<const char*>(start), 2 * SIZE * min(TILE, filled - slot));
 }
 
 // Hands each of the block's partials to `keep` in one block of the cluster, joined over all of them.
@@ -346,6 +329,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_AN_SM)
     prefetch_tiles(rows, first, stride);
 #endif
     pdl_wait();
+    // If `late`, the next kernel's prefetch fills the time in which this one only joins its results.
     if (!given.late) pdl_launch_dependents();
 
     const i64 position = rows.position();
@@ -353,7 +337,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_AN_SM)
     Tiles tiles{rows, int(position), int(given.length), stride, first};
     Tile tile = tiles.next();
     keys.load(tile), values.load(tile);
-    tiles.run_ahead();
     // As torch's own index_copy does.
     if (UPDATE && (position < 0 || position > given.length - TOKENS)) __trap();
     stage_new_tokens(staged, rows, share, position, block == 0 && rows.first == 0);
@@ -363,7 +346,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_AN_SM)
     while (tile.visible) {
         const Tile next = tiles.next();
         if (!next.visible) pdl_launch_dependents();
-        tiles.run_ahead();
         keys.take_new(tile, position, staged, FIRST_K);
         softmax.score(keys, staged);
         keys.load(next);

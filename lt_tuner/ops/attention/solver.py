@@ -22,6 +22,7 @@ _PARTIAL_BYTES = 32  # for four outputs
 _STATIC_SHARED_BYTES = 20 * 2**10
 _JOIN_THREADS, _LANE_PARTS = 128, 4
 _MOST_PARTS = 128
+_SHORT_TILES = 32  # for each block
 _WARPS = (1, 2, 3, 4, 6, 8, 12, 16)
 _STRIDED = ("keys", "values", "q", "k", "v", "mask", "cos", "sin")
 
@@ -38,28 +39,37 @@ class AttentionSolver(KernelSolver):
                 "warps": _WARPS,
                 "split": (1, 2, 4, 8) if hopper else (1,),
                 "parts": tuple(1 << bits for bits in range(_MOST_PARTS.bit_length())),
-                "prefetch": (0, 1, 2, 4, 8) if hopper and not attention_of(problem).read_only else (0,),
-                "ahead": (0, 1, 2, 4) if hopper else (0,),
+                "prefetch": (0, 1, 2) if hopper and not attention_of(problem).read_only else (0,),
                 "late": (0, 1),
             }
         ]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        # Fastest is one block for each SM, with a tile for each warp or else as many warps as fit.
-        heads, tiles, hopper = _row_blocks(problem), ceil_div(problem.n, _TILE), has_clusters(gpu)
+        # Fastest is one block of about eight warps for each SM, or else as many blocks as run at once.
+        heads, tiles, resident = _row_blocks(problem), ceil_div(problem.n, _TILE), _resident_warps(problem)
         blocks = power_of_two_below(min(gpu.sm_count / heads, tiles / 4), _MOST_PARTS)
-        room = max(2, _resident_warps(problem) / ceil_div(heads * blocks, gpu.sm_count))
-        split = splits(gpu, blocks) if blocks <= 8 else 1
-        settings = {
-            "kernel": "decode_attention",
-            "split": split,
-            "parts": blocks // split,
-            "prefetch": int(hopper and not attention_of(problem).read_only),
-            "ahead": 0,
-            "late": 1,
-        }
-        counts = (each for each in reversed(_WARPS) if each <= min(room, 4 * ceil_div(tiles, 4 * blocks)))
-        return next(each for count in counts if self.fits(problem, gpu, each := {**settings, "warps": count}))
+        # Large clusters leave some SMs unused, but save a launch, which matters more to a short context.
+        cluster = 8 if 16 * heads <= gpu.sm_count else 4
+        split = splits(gpu, blocks, cluster) if blocks <= 4 or tiles <= _SHORT_TILES * cluster else 1
+        parts = 1 if split > 1 else blocks
+        room = max(2, min(12 if resident > 12 else 8, resident // ceil_div(heads * blocks, gpu.sm_count)))
+        enough = round_up(ceil_div(tiles, split * parts), 4)
+        candidates = (
+            {
+                "kernel": "decode_attention",
+                "warps": warps,
+                "split": split,
+                "parts": parts,
+                # For many sequences, it would only slow the product before.
+                "prefetch": int(
+                    has_clusters(gpu) and heads <= gpu.sm_count and not attention_of(problem).read_only
+                ),
+                "late": int(tiles > warps * split * parts),
+            }
+            for warps in reversed(_WARPS)
+            if warps <= min(room, enough)
+        )
+        return next(each for each in candidates if self.fits(problem, gpu, each))
 
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return self.kernels(problem, gpu, settings)[0]
@@ -128,7 +138,6 @@ def _kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings
         "split_bits": split.bit_length() - 1,
         "parts": parts,
         "prefetched_tiles": settings["prefetch"],
-        "tiles_ahead": settings["ahead"],
         "late": settings["late"],
         "scale": numbers.scale,
         "soft_cap": numbers.soft_cap,
