@@ -8,10 +8,17 @@ import weakref
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from transformers import DynamicCache, LogitsProcessor, StoppingCriteria
+from transformers import (
+    DynamicCache,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+    LogitsProcessor,
+    StoppingCriteria,
+)
 
 import lt_tuner
 from lt_tuner.integrations.transformers import step, steps
+from tests import hub_kernels
 from tests.attention_cases import DECODERS, decoder
 
 LONG_ROPE = {
@@ -263,3 +270,24 @@ class Checks:
         del model
         gc.collect()
         assert not any(each() is not None for each in held)
+
+    def test_a_vision_model_is_captured_for_text(self, device):
+        text = decoder("gemma3_text", torch.float16, "cpu").config.to_dict()
+        vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+        model = Gemma3ForConditionalGeneration(
+            Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+        )
+        follows(model.to(device, torch.float16).eval(), prompt(model), eos_token_id=None)
+
+    @pytest.mark.parametrize("kind", ["hub kernels", "accelerated"])
+    def test_layers_with_other_forwards_share_a_graph_too(self, device, kind, tmp_path, monkeypatch):
+        if kind == "accelerated":
+            model = lt_tuner.accelerate(decoder("llama", torch.float16, device))
+        else:
+            model, _ = hub_kernels.llama_with_kernels(tmp_path, device, monkeypatch)
+        graphs = counters["stats"]["unique_graphs"]
+        follows(model, prompt(model, 5))
+        first = step_of(model)
+        follows(model, prompt(model, 5))
+        assert counters["stats"]["unique_graphs"] <= graphs + 3
+        assert step_of(model) is first

@@ -34,7 +34,7 @@ def decode(
     """Takes the place of transformers' `_sample`. With `has_cache`, the cache is the caller's."""
     config, name = generation_config, cache_argument(model)
     cache: Any = model_kwargs.get(name)
-    given = {key for key, value in model_kwargs.items() if value is not None and value is not False}
+    given = {key for key, value in model_kwargs.items() if not _is_unset(value)}
     if (
         config.get_generation_mode() not in ("greedy_search", "sample")
         or (config.output_attentions or config.output_hidden_states or not config.use_cache)
@@ -76,6 +76,11 @@ def decode(
         return sequences
     outputs |= {"sequences": sequences, name: cache}
     return GenerateDecoderOnlyOutput(**outputs)
+
+
+def _is_unset(value: object) -> bool:
+    """Whether a model's argument asks for nothing, as a vision model's empty table of images does."""
+    return value is None or value is False or (isinstance(value, dict) and not value)
 
 
 def _prefill(

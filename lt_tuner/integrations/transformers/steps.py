@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from lt_tuner.adapters.pytorch import is_wrapper
+from lt_tuner.dispatcher.fast_path import FastPath
 from lt_tuner.dispatcher.plans import warn_once
 from lt_tuner.errors import first_line
 from lt_tuner.integrations.transformers.split_model import longest_with_fixed_rope
@@ -98,7 +99,7 @@ def _state_of(model: torch.nn.Module) -> list[Any]:
                 values += value.values() if issubclass(kind, dict) else value
             elif issubclass(kind, torch.Tensor) and not is_wrapper(value) and value.layout is torch.strided:
                 state.append((kind, value.data_ptr(), value.shape, value.stride(), value.dtype))
-            else:
+            elif kind is not FastPath:  # an accelerated layer's, which follows the prompt's length
                 state.append((kind, id(value)))
                 if issubclass(kind, _OWNERS) and id(value) not in seen:
                     seen.add(id(value))
