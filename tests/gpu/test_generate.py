@@ -9,7 +9,7 @@ import torch
 import lt_tuner
 from tests.attention_cases import decoder
 from tests.backend_cases import quantised_llama
-from tests.generate_cases import Checks, follows, prompt, same_as_stock
+from tests.generate_cases import Checks, follows, prompt, same_as_stock, step_of
 from tests.gpu.pinning import GPU
 from tests.helpers import python
 
@@ -28,6 +28,14 @@ def test_a_quantised_model_gives_its_own_logits(tmp_path, kind):
     model = quantised_llama(kind, tmp_path, GPU)
     with torch.no_grad():
         follows(model, prompt(model, 1), 8, eos_token_id=None, do_sample=False)
+
+
+def test_a_prompt_on_the_host_is_answered_there():
+    model = decoder("llama", torch.float32, GPU)
+    options = {"max_new_tokens": 6, "suppress_tokens": [3]}
+    found = lt_tuner.generate(model, **{name: each.cpu() for name, each in prompt(model).items()}, **options)
+    assert step_of(model)
+    assert torch.equal(found, model.generate(**prompt(model), **options).cpu())
 
 
 def test_a_moved_model_leaves_no_memory_on_the_card():

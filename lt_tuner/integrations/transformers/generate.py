@@ -1,5 +1,6 @@
 """`lt_tuner.generate`, and the calls that it leaves to transformers."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -33,23 +34,34 @@ def generate(model: Any, input_ids: torch.Tensor | None = None, **kwargs: Any) -
     if input_ids is not None:
         kwargs["inputs"] = input_ids
     own: Any = model
-    stop_strings, device_type = setting("stop_strings"), own.device.type
+    stop_strings, device, ids = (
+        setting("stop_strings"),
+        own.device,
+        kwargs.get("inputs", kwargs.get("input_ids")),
+    )
+    home = ids.device if isinstance(ids, torch.Tensor) else device
     if (
-        device_type in DEVICE_TYPES
+        device.type in DEVICE_TYPES
         and not (
-            autocast_dtype(device_type) or own.config.is_encoder_decoder or any(map(setting, _OTHER_LOOPS))
+            autocast_dtype(device.type) or own.config.is_encoder_decoder or any(map(setting, _OTHER_LOOPS))
         )
         and setting("cache_implementation") in (None, "dynamic", *_STATIC_CACHES)
         and (stop_strings is None or kwargs.get("tokenizer"))
+        # The caller's own code may have tensors beside its inputs.
+        and (home == device or not (kwargs.get("logits_processor") or kwargs.get("stopping_criteria")))
     ):
-        changed = {name: each for name, each in kwargs.items() if name != "streamer"}
+        changed = {
+            name: each.to(device) if isinstance(each, torch.Tensor) else each
+            for name, each in kwargs.items()
+            if name != "streamer"
+        }
         changed |= {name: None for name in ("stop_strings", "cache_implementation") if setting(name)}
         if stop_strings is not None:  # transformers hides the tokenizer when a loop is not its own
             criterion = StopStringCriteria(kwargs["tokenizer"], stop_strings)
             changed["stopping_criteria"] = [*(kwargs.get("stopping_criteria") or ()), criterion]
         has_cache = any(kwargs.get(name) is not None for name in ("past_key_values", "cache"))
-        try:
-            return own.generate(**changed, custom_generate=partial(decode, kwargs.get("streamer"), has_cache))
-        except DeclinedError:
-            pass
+        with suppress(DeclinedError):
+            return own.generate(
+                **changed, custom_generate=partial(decode, kwargs.get("streamer"), has_cache, home)
+            )
     return own.generate(**kwargs)

@@ -24,6 +24,7 @@ class DeclinedError(Exception):
 def decode(
     streamer: Any,
     has_cache: bool,
+    home: torch.device,
     model: Any,
     input_ids: torch.Tensor,
     logits_processor: Any,
@@ -31,7 +32,10 @@ def decode(
     generation_config: Any,
     **model_kwargs: Any,
 ) -> Any:
-    """Takes the place of transformers' `_sample`. With `has_cache`, the cache is the caller's."""
+    """Takes the place of transformers' `_sample`, and returns the sequences on the `home` device.
+
+    With `has_cache`, the cache is the caller's.
+    """
     config, name = generation_config, cache_argument(model)
     cache: Any = model_kwargs.get(name)
     given = {key for key, value in model_kwargs.items() if not _is_unset(value)}
@@ -56,14 +60,7 @@ def decode(
             logits = _prefill(model, step, input_ids, config, model_kwargs, is_kept)
         first = step.length
         sequences, outputs = _extend(
-            model,
-            step,
-            input_ids.to(step.device),
-            logits,
-            logits_processor,
-            stopping_criteria,
-            config,
-            streamer,
+            model, step, input_ids, logits, logits_processor, stopping_criteria, config, streamer
         )
         if is_kept and (count := sequences.shape[1] - input_ids.shape[1] - 1):
             for index in range(len(cache.layers)):
@@ -71,7 +68,7 @@ def decode(
                 cache.update(keys, values, index)
     if streamer is not None:
         streamer.end()
-    sequences = sequences.to(input_ids.device)
+    sequences = sequences.to(home)
     if not config.return_dict_in_generate:
         return sequences
     outputs |= {"sequences": sequences, name: cache}
@@ -114,7 +111,7 @@ def _extend(
     streamer: Any,
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     """Returns the finished sequences, and the scores and logits that the config asks for."""
-    outputs = {
+    outputs: dict[str, Any] = {
         name: ()
         for name in ("scores", "logits")
         if config.return_dict_in_generate and getattr(config, f"output_{name}")
@@ -126,11 +123,11 @@ def _extend(
     tokens, greedy = step.cache.ids[:, 0], logits.argmax(-1)
     while True:
         if not is_plain:
-            logits = logits.to(ids.device, torch.float32, copy=True)
+            logits = logits.to(torch.float32, copy=True)
             scores = processors(ids, logits)
             outputs = {
                 name: (*each, scores if name == "scores" else logits) for name, each in outputs.items()
-            }  # type: ignore[misc]
+            }
         with steps.LOCK:
             if config.do_sample:
                 chosen = torch.multinomial(scores.softmax(-1), 1)[:, 0]

@@ -77,9 +77,12 @@ def _ready(model: Any, state: list[Any], batch: int, prompt: int, longest: int) 
 
 def _keep(model: Any, state: list[Any], step: Step | None) -> None:
     owner = weakref.ref(model)
-    watch = weakref.ref(
-        next(model.parameters()).untyped_storage(), lambda _: _kept.pop(owner() or _keep, None)
-    )
+
+    def on_move(_: object) -> None:
+        if (alive := owner()) is not None:
+            forget(alive)
+
+    watch = weakref.ref(next(model.parameters()).untyped_storage(), on_move)
     _kept[model] = _Kept(state, step, watch)
 
 
