@@ -19,7 +19,7 @@ from transformers import (
 import lt_tuner
 from lt_tuner.integrations.transformers import step, steps
 from tests import hub_kernels
-from tests.attention_cases import DECODERS, decoder
+from tests.attention_cases import decoder
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -94,13 +94,12 @@ class Calls(LogitsProcessor, StoppingCriteria):
 
 
 class Checks:
-    """A subclass gives the fixture `device`. In fp32, tokens can be compared exactly."""
+    """A subclass gives the fixtures `device` and `family`. In fp32, tokens can be compared exactly."""
 
     @pytest.fixture
     def model(self, device):
         return decoder("llama", torch.float32, device)
 
-    @pytest.mark.parametrize("family", DECODERS)
     def test_each_family_gives_stock_logits(self, device, family):
         # In fp16, transformers' own experts read their routing on the host.
         model = decoder(family, torch.bfloat16 if family == "gpt_oss" else torch.float16, device)

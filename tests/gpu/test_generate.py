@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lt_tuner
-from tests.attention_cases import decoder
+from tests.attention_cases import DECODERS, decoder
 from tests.backend_cases import quantised_llama
 from tests.generate_cases import Checks, follows, prompt, same_as_stock, step_of
 from tests.gpu.pinning import GPU
@@ -17,6 +17,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*the backend leaves:lt_tuner.Lt
 
 
 class TestOnAGpu(Checks):
+    @pytest.fixture(params=DECODERS)
+    def family(self, request):
+        return request.param
+
     @pytest.fixture
     def device(self):
         with torch.no_grad():

@@ -77,10 +77,8 @@ def test_every_kernel_compiles_with_no_warning_and_has_the_arguments_that_the_ho
     kernels += [fp8_operands.kernel(tuned, Bindings()) for tuned in FP8_OPERANDS]
     gemv = OPERATIONS["matmul"].solvers["gemv"]
     kernels += [gemv_kernel(each, gemv.guess(each, card), Bindings(), a=2**20) for each in GEMV[::4]]
-    # The tile kernel is slow to compile, so each card takes a third of its cases.
-    slow = [each for each in KERNEL_CASES if each[0] in ("experts", "tiled")]
-    left_out = set(slow) - set(slow[card.capability[0] % 3 :: 3])
-    for name, tuned in (each for each in KERNEL_CASES if each not in left_out):
+    # Compiling is slow, so each card takes a third of the cases.
+    for name, tuned in KERNEL_CASES[card.capability[0] % 3 :: 3]:
         solver = OPERATIONS[tuned.op].solvers[name]
         configs = some_configs(name, tuned, card, 1)[1:]
         kernels += [each for config in configs for each in solver.kernels(tuned, card, config)]

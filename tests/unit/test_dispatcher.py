@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import lt_tuner
 from lt_tuner.adapters.pytorch import tf32
 from lt_tuner.dispatcher import core as router
+from lt_tuner.dispatcher import counts
 from lt_tuner.dispatcher.fast_path import guard_for
 from lt_tuner.ops.call import Miss
 from lt_tuner.store import cache_file
@@ -287,7 +288,9 @@ def test_threads_each_get_their_own_result_and_are_all_counted(tuned):
     assert outcome(tuned) == {"hit": 400}
 
 
-def test_ever_new_shapes_take_bounded_memory(tuned):
+def test_ever_new_shapes_take_bounded_memory(tuned, monkeypatch):
+    monkeypatch.setattr(router, "_MOST_ROUTES", 2048)
+    monkeypatch.setattr(counts, "MAX_NAMED_MISSES", 2048)
     one = torch.ones(1, 1)
 
     def call(numbers):
@@ -297,15 +300,15 @@ def test_ever_new_shapes_take_bounded_memory(tuned):
                 one.expand(number // 2500 + 1, number // 50 % 50 + 1),
             )
 
-    call(range(85_000))
+    call(range(10_600))
     tracemalloc.start()
-    call(range(85_000, 100_000))
+    call(range(10_600, 12_500))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert held < 12 * 2**20
+    assert held < 1.5 * 2**20
     stats = tuned.stats()
-    assert stats["reasons"] == {Miss.NO_RECORD: 100_000}
-    assert len(stats["problems"]) <= 16_384
+    assert stats["reasons"] == {Miss.NO_RECORD: 12_500}
+    assert len(stats["problems"]) <= 2048
 
 
 def test_import_has_no_side_effects(cache):

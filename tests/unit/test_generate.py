@@ -30,6 +30,12 @@ def run_again(model, cache, done):
 
 
 class TestOnACpu(Checks):
+    @pytest.fixture(
+        params=["gemma2", "mistral", "qwen3_moe", "gpt2"]
+    )  # other tests have Llama, Qwen3 and Phi-3
+    def family(self, request):
+        return request.param
+
     @pytest.fixture
     def device(self, monkeypatch):
         as_it_is = partial(

@@ -21,9 +21,9 @@ from lt_tuner.nn.quantized_experts import QuantizedExperts
 from tests.checkpoint_data import IDS, MAKERS, same_bits, stored
 from tests.experts_data import E4M3, assert_logits_near, in_fp8, problems_run, tiny_mixture
 from tests.models import MIXTURES
-from tests.unit.test_backend import compiled, fresh_compiler, targets  # noqa: F401
 
 quietly = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def test_gradients_and_fp32_take_the_models_own_implementation(implementation):
         ("mixtral", {"hidden_act": "relu"}, "not plain SiLU"),
     ],
 )
-def test_another_formula_is_left_to_transformers_and_said(compiled, family, changes, cause):  # noqa: F811
+def test_another_formula_is_left_to_transformers_and_said(compiled, family, changes, cause):
     model = tiny_mixture(family, experts_implementation="grouped_mm", **changes)
     expected = model(IDS).logits
     with pytest.warns(LtTunerWarning, match=f"the backend leaves .*{cause}"):
@@ -93,7 +93,7 @@ def test_another_formula_is_left_to_transformers_and_said(compiled, family, chan
         ("qwen3_moe", partial(lt_tuner.quantize, format="fp8", layers="*.experts")),
     ],
 )
-def test_the_backend_takes_experts_and_routers(compiled, family, prepare):  # noqa: F811
+def test_the_backend_takes_experts_and_routers(compiled, family, prepare):
     prepare(model := tiny_mixture(family))
     result = compiled(model)(IDS).logits
     assert problems_run(dispatcher, "experts") == 2
@@ -249,7 +249,7 @@ def test_fp8_experts_with_a_cap_are_left_and_named(settings):
 
 
 @torch.no_grad()
-def test_routed_fp8_experts_are_compiled_whole(compiled):  # noqa: F811
+def test_routed_fp8_experts_are_compiled_whole(compiled):
     layer = lt_tuner.accelerate(fp8_experts())
     inputs = torch.randn(3, 64).bfloat16(), torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1)
     assert torch.equal(compiled(layer)(*inputs), layer(*inputs))
@@ -295,7 +295,7 @@ def test_experts_whose_own_forward_computes_more_are_left_and_named(change, caus
 @quietly
 @pytest.mark.parametrize("rows", [1, 40])
 @torch.no_grad()
-def test_the_backend_rounds_no_activation_of_a_model_that_keeps_16_bits(compiled, rows):  # noqa: F811
+def test_the_backend_rounds_no_activation_of_a_model_that_keeps_16_bits(compiled, rows):
     model = lt_tuner.quantize(tiny_mixture("mixtral"), "fp8", quantize_x=False)
     ids = torch.arange(rows)[None]
     assert_logits_near(compiled(model)(ids).logits, model(ids).logits)

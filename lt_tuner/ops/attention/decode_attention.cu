@@ -12,7 +12,7 @@
 #include "mbarrier.cuh"
 #include "new_tokens.cuh"
 
-constexpr int TILE = 16, KEY_VECTORS = (SIZE + 31) / 32, VALUE_VECTORS = (SIZE + 63) / 64, MOST_SPLITS = 8;
+constexpr int TILE = 16, KEY_VECTORS = (SIZE + 31) / 32, VALUE_VECTORS = (SIZE + 63) / 64;
 constexpr bool ROWS_SEE_ALIKE = !HAS_BIAS && !MASK_HEADS && (TOKENS == 1 || !(MASKED || UPDATE));
 
 // One m16n8k16, with `a` in the instruction's own order.
@@ -288,6 +288,7 @@ __device__ inline void prefetch_tiles(const Rows& rows, int first, int stride) {
 template <class Get, class Keep>
 __device__ void join_cluster(u32 split_bits, Partial* inbox, Get of_block, Keep keep) {
 #if __CUDA_ARCH__ >= 900
+    constexpr int MOST_SPLITS = 8;
     if (split_bits) {
         const u32 split = 1 << split_bits, rank = blockIdx.x & split - 1,
                   share = BLOCK_PARTIALS + split - 1 >> split_bits;
