@@ -93,6 +93,7 @@ def timed(model: Any, call: Callable[..., Any], ids: torch.Tensor, new_tokens: i
         return median(times)
 
     first_call = seconds(2)
+    seconds(new_tokens)  # cuDNN's attention plans each length of stock's cache on first sight
     gc.collect()
     torch.cuda.reset_peak_memory_stats(model.device)
     whole, first_token = typical(new_tokens), typical(1)
