@@ -1,7 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from lt_tuner import dispatcher as public_dispatcher
+from lt_tuner.integrations.inductor import BACKEND, SHOW_VARIABLE
 from lt_tuner.tuning.messages import SearchOptions
 from lt_tuner.tuning.session import Session
 
@@ -50,3 +54,12 @@ def dispatcher(shared_cache):
     public_dispatcher.configure(cache=shared_cache, strict=False)
     public_dispatcher.stats(reset=True)
     return public_dispatcher
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    torch.compiler.reset()
+    counters.clear()
+    monkeypatch.setenv(SHOW_VARIABLE, "1")
+    with torch.no_grad():
+        yield partial(torch.compile, backend=BACKEND, fullgraph=True)

@@ -8,7 +8,6 @@ import torch
 from torch._dynamo.utils import counters
 
 import lt_tuner
-from lt_tuner.integrations.inductor import BACKEND, SHOW_VARIABLE
 from tests.attention_cases import (
     DECODERS,
     STEPS,
@@ -102,15 +101,6 @@ def test_a_search_stores_a_winner_that_is_replayed(tune, dispatcher):
     dispatcher.reload()
     check(arguments(HALF, GPU), soft_cap=1.5)
     assert (record.solver, dispatcher.stats()["hits"]) == ("attention", 1)
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    torch.compiler.reset()
-    counters.clear()
-    monkeypatch.setenv(SHOW_VARIABLE, "1")
-    with torch.no_grad():
-        yield partial(torch.compile, backend=BACKEND, fullgraph=True)
 
 
 @pytest.mark.parametrize("name", STEPS)

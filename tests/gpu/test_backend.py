@@ -1,13 +1,11 @@
 """The compiler's backend, with Inductor's own code around our kernels."""
 
 from collections import Counter
-from functools import partial
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from lt_tuner.integrations.inductor import BACKEND, SHOW_VARIABLE
 from tests import hub_kernels
 from tests.backend_cases import (
     ESCAPES,
@@ -27,15 +25,6 @@ from tests.checkpoint_data import IDS
 from tests.gpu.pinning import GPU
 
 HALF = torch.float16
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    torch.compiler.reset()
-    counters.clear()
-    monkeypatch.setenv(SHOW_VARIABLE, "1")
-    with torch.no_grad():
-        yield partial(torch.compile, backend=BACKEND, fullgraph=True)
 
 
 @pytest.mark.parametrize("name", PATTERNS)
