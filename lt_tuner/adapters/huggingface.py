@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from inspect import unwrap
+from inspect import signature, unwrap
 from typing import Any
 
 _EXPERTS, _FP8 = "transformers.integrations.moe", "transformers.integrations.finegrained_fp8"
@@ -102,6 +102,11 @@ def cached_file(name: str, file: str, revision: str | None) -> str | None:
     from transformers.utils import hub
 
     return hub.cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def cache_argument(model: Any) -> str:
+    """Returns the name of `forward`'s cache, which transformers has changed."""
+    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
 
 def attention_implementation(model: Any) -> Any:

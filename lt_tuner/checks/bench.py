@@ -18,6 +18,7 @@ from lt_tuner.integrations.transformers.generate import generate
 from lt_tuner.nn.linear import QuantizedLinear
 from lt_tuner.nn.module import QuantizedModule
 from lt_tuner.nn.quantized_experts import QuantizedExperts
+from lt_tuner.problems.experts import share_in_use
 
 _RUNS, _ENOUGH_S = 3, 4.0  # the median of so many, unless they take longer than this
 _COMPARED_TOKENS = 16
@@ -123,7 +124,7 @@ def weight_bytes(model: Any, tokens: int = 1) -> int:
                     else len(next(layer.parameters()))
                 )
                 top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", count)
-                yield size * (1 - (1 - top_k / count) ** tokens)
+                yield size * share_in_use(count, top_k, tokens)
             elif isinstance(layer, (nn.Linear, conv1d() or nn.Linear)):
                 yield size
 
@@ -131,7 +132,7 @@ def weight_bytes(model: Any, tokens: int = 1) -> int:
 
 
 def _cache_bytes(model: Any, tokens: int) -> int:
-    from lt_tuner.integrations.transformers.split_model import cache_after_a_token
+    from lt_tuner.integrations.transformers.probe import cache_after_a_token
 
     layers = cache_after_a_token(model).layers
     return sum(

@@ -27,10 +27,13 @@ def slots(problem: Problem) -> int:
     return problem.m * (problem.top_k or 1)
 
 
+def share_in_use(experts: int, top_k: int, tokens: int) -> float:
+    """Returns the share of the experts that have a token on average, under even routing."""
+    return 1 - (1 - min(1, top_k / experts)) ** tokens
+
+
 def experts_in_use(problem: Problem) -> float:
-    """Returns how many experts have a token on average, under even routing."""
-    share = min(1, (problem.top_k or 1) / problem.experts)
-    return problem.experts * (1 - (1 - share) ** problem.m)
+    return problem.experts * share_in_use(problem.experts, problem.top_k or 1, problem.m)
 
 
 def expert_size(problem: Problem) -> int:

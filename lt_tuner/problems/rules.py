@@ -225,8 +225,7 @@ def _fused(single: str, sizes: Sequence[int], options: ProblemOptions) -> Proble
     if op is None:
         raise InputError(f"FP8 weights are fused by {FUSED['w8a16_linear']}, whose dtype is x's")
     problem = replace(whole, op=op, fusion=spelled)
-    if reason := fusion.objection(problem):
-        raise InputError(f"{problem} cannot be tuned: {reason}")
+    _check_tunable(problem, fusion.objection)
     return problem
 
 
@@ -257,15 +256,18 @@ def _decode_attention(sizes: Sequence[int], options: ProblemOptions) -> Problem:
     (m, n, k), dtype = sizes, _x_dtype("decode_attention", options)
     own = attention.parse_attention(str(options.fusion or ""), k)
     problem = attention.attention_problem((m, n, k), _batch(options), dtype, own)
-    if reason := attention.objection(problem):
-        raise InputError(f"{problem} cannot be tuned: {reason}")
+    _check_tunable(problem, attention.objection)
     return _with_nothing_ignored(problem, replace(options, fusion=None))
 
 
 def _stacked(problem: Problem, options: ProblemOptions) -> Problem:
-    if reason := experts.objection(problem):
-        raise InputError(f"{problem} cannot be tuned: {reason}")
+    _check_tunable(problem, experts.objection)
     return _with_nothing_ignored(problem, options)
+
+
+def _check_tunable(problem: Problem, objection: Callable[[Problem], str | None]) -> None:
+    if reason := objection(problem):
+        raise InputError(f"{problem} cannot be tuned: {reason}")
 
 
 def _required(op: str, name: str, value: object) -> int:

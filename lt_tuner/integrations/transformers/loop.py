@@ -11,7 +11,6 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from lt_tuner.adapters import huggingface
 from lt_tuner.integrations.transformers import steps
-from lt_tuner.integrations.transformers.split_model import cache_argument
 from lt_tuner.integrations.transformers.step import Step
 
 _PER_STEP = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
@@ -36,7 +35,7 @@ def decode(
 
     With `has_cache`, the cache is the caller's.
     """
-    config, name = generation_config, cache_argument(model)
+    config, name = generation_config, huggingface.cache_argument(model)
     cache: Any = model_kwargs.get(name)
     given = {key for key, value in model_kwargs.items() if not _is_unset(value)}
     if (
@@ -84,7 +83,7 @@ def _prefill(
     model: Any, step: Step, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], is_kept: bool
 ) -> torch.Tensor:
     """Runs the prompt as transformers does, gives the step its keys and values, and returns its logits."""
-    cache = model_kwargs[cache_argument(model)]
+    cache = model_kwargs[huggingface.cache_argument(model)]
 
     def only_in_the_step(keys: torch.Tensor, values: torch.Tensor, index: int, *_: Any, **__: Any) -> Any:
         step.cache.write(index, keys, values, keys.shape[2])

@@ -6,21 +6,20 @@ scales are whatever its code computes, and compiling takes no longer for more la
 
 from collections.abc import Callable
 from functools import cache, partial
-from inspect import signature
 from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import Cache, DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers import Cache
+from transformers.cache_utils import StaticLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lt_tuner.adapters import huggingface
-from lt_tuner.adapters.pytorch import dynamo, forward_hooks, shallow_copy
+from lt_tuner.adapters.pytorch import dynamo, shallow_copy
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.integrations.inductor import BACKEND
-from lt_tuner.integrations.transformers.kv_cache import KVCache, LayerShape
+from lt_tuner.integrations.transformers.kv_cache import KVCache
 
 _MOST_GRAPHS = 512  # of each part, for all models and batch sizes together
 _RUN = 1024  # logits
@@ -29,61 +28,6 @@ _RUN = 1024  # logits
 class Logits(NamedTuple):
     values: torch.Tensor
     argmax: torch.Tensor
-
-
-def cache_argument(model: Any) -> str:
-    """Returns the name of `forward`'s cache, which transformers has changed."""
-    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-
-
-@torch.no_grad()
-def cache_after_a_token(model: Any) -> Any:
-    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-    ids = torch.zeros((1, 1), dtype=torch.int64, device=model.device)
-    model(input_ids=ids, use_cache=True, **{cache_argument(model): cache})
-    return cache
-
-
-def layer_shapes(model: Any) -> list[LayerShape]:
-    """Runs one token to see what each layer keeps. Raises UnsupportedError if a graph could not replay it."""
-    if (kind := huggingface.attention_implementation(model)) not in ("sdpa", "eager"):
-        raise UnsupportedError(f"its attention is {kind}, and not sdpa or eager")
-    hooks = (hook for module in model.modules() for hook in forward_hooks(module))
-    if model.training or not all(
-        getattr(each, "__module__", "").startswith("transformers.") for each in hooks
-    ):
-        raise UnsupportedError("it is in training mode or has hooks, which a replay would not call")
-    if {each.device for each in model.parameters()} != {model.device}:
-        raise UnsupportedError("it is not on one device")
-    if not huggingface.has_usual_steps(model):
-        raise UnsupportedError("it has a decode step of its own")
-    layers: list[Any] = cache_after_a_token(model).layers
-    if not all(
-        type(each) in (DynamicLayer, DynamicSlidingWindowLayer) and each.get_seq_length() == 1
-        for each in layers
-    ):
-        raise UnsupportedError("some layers keep other state than keys and values")
-    return [
-        LayerShape(
-            each.keys.shape[1],
-            each.keys.shape[3],
-            each.values.shape[3],
-            each.keys.dtype,
-            getattr(each, "sliding_window", None),
-        )
-        for each in layers
-    ]
-
-
-def longest_with_fixed_rope(model: Any) -> float:
-    """Returns the length beyond which the model changes RoPE's frequencies, as LongRoPE does."""
-    config = model.config.get_text_config(decoder=True)
-    rope = getattr(config, "rope_parameters", None) or {}
-    lengths = {
-        "longrope": rope.get("original_max_position_embeddings"),
-        "dynamic": getattr(config, "max_position_embeddings", None),
-    }
-    return lengths.get(rope.get("rope_type", "")) or inf
 
 
 class _Lengths(StaticLayer):
@@ -151,7 +95,7 @@ class SplitModel:
                 fixed = shallow_copy(module)
                 fixed.rope_type, fixed.inv_freq = "default", module.original_inv_freq
                 self.outer = _replaced(self.outer, paths[module], fixed)
-        self.cache_name = cache_argument(model)
+        self.cache_name = huggingface.cache_argument(model)
 
     def __call__(self, own: KVCache, done: Callable[[], object]) -> Logits:
         lengths = Cache(layers=[_Lengths(own)] * len(own.layers))
@@ -236,7 +180,7 @@ def _compiled() -> list[Callable[..., Any]]:
     return [
         torch.compile(each, backend=BACKEND, fullgraph=True, dynamic=False)
         for each in (_before, _layer, _after)
-    ]  # type: ignore[call-overload]
+    ]
 
 
 def _tokens_in(ring: torch.Tensor, length: torch.Tensor) -> torch.Tensor:

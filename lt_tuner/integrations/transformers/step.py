@@ -12,7 +12,8 @@ from transformers.utils.logging import tqdm
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.integrations.transformers.kv_cache import KVCache
-from lt_tuner.integrations.transformers.split_model import Logits, SplitModel, layer_shapes
+from lt_tuner.integrations.transformers.probe import layer_shapes
+from lt_tuner.integrations.transformers.split_model import Logits, SplitModel
 from lt_tuner.problems.problem import round_up
 
 _SLOT_MULTIPLE = 128

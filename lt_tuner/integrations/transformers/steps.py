@@ -14,7 +14,7 @@ from lt_tuner.adapters.pytorch import is_wrapper
 from lt_tuner.dispatcher.fast_path import FastPath
 from lt_tuner.dispatcher.plans import warn_once
 from lt_tuner.errors import first_line
-from lt_tuner.integrations.transformers.split_model import longest_with_fixed_rope
+from lt_tuner.integrations.transformers.probe import longest_with_fixed_rope
 from lt_tuner.integrations.transformers.step import Step
 
 # Compiling and capturing change torch's global state, and the random generator's, under other threads.
@@ -65,9 +65,7 @@ def _ready(model: Any, state: list[Any], batch: int, prompt: int, longest: int) 
     try:
         step = step or Step(model, batch)
         step.reserve(model, prompt, longest)
-    except (
-        Exception
-    ) as error:  # whatever the model's code or the compiler raises, transformers' loop is right
+    except Exception as error:  # whatever the model or the compiler raises, transformers' loop is right
         warn_once(f"generate leaves {type(model).__name__} to transformers' slower loop: {first_line(error)}")
         if not isinstance(error, torch.OutOfMemoryError):
             _keep(model, state, None)

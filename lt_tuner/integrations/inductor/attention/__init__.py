@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from lt_tuner.errors import InputError
 from lt_tuner.integrations.inductor.attention import sdpa
 from lt_tuner.integrations.inductor.attention.cache import Update, unrepeated, update_at
 from lt_tuner.integrations.inductor.attention.core import Core, core_at, right_operand
-from lt_tuner.integrations.inductor.attention.rope import Rotation, rotations
+from lt_tuner.integrations.inductor.attention.rope import Rotation, rotation_at
 from lt_tuner.integrations.inductor.formulas import Norm, norm_at
 from lt_tuner.integrations.inductor.nodes import aten, same_as, source_of, stand_in, value_of
 from lt_tuner.ops.attention.call import RoPE, request
@@ -96,9 +95,9 @@ def _launches(core: Core) -> Iterator[_Launch]:
         and of_keys.cache is not of_values.cache
     ):
         plain = _Launch(core, q, (of_keys, of_values), k := _Heads(of_keys.new).back_to(of_keys.new))
-        for of_q, of_k in product(rotations(q.node, q.by_token), rotations(k.node, k.by_token)):
-            if of_q[1:] == of_k[1:]:
-                yield from _with_norms(plain._replace(q=q.back_to(of_q.x), k=k.back_to(of_k.x), rope=of_q))
+        of_q, of_k = rotation_at(*q), rotation_at(*k)
+        if of_q and of_k and of_q[1:] == of_k[1:]:
+            yield from _with_norms(plain._replace(q=q.back_to(of_q.x), k=k.back_to(of_k.x), rope=of_q))
         yield from _with_norms(plain)
     # A cache that grows would need a new plan for every token.
     if keys is not same_as(core.keys) and isinstance(value_of(keys).shape[2], int):

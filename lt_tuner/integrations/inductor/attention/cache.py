@@ -1,5 +1,6 @@
 """Recognises a KV cache's update, and its repeat for each query head."""
 
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import torch
@@ -60,13 +61,9 @@ def update_at(node: Node) -> Update | None:
 def _first_of(slots: Node) -> Node | None:
     """Returns the first slot, if the others are known to follow it."""
     if slots.target == aten.add.Tensor and not slots.kwargs and all(map(is_tensor, slots.args)):
-        for steps, first in (
-            (slots.all_input_nodes, slots.all_input_nodes[::-1]) if len(slots.all_input_nodes) == 2 else ()
-        ):
-            counts = steps.target == torch.ops.prims.iota.default and (
-                steps.kwargs["start"],
-                steps.kwargs["step"],
-            ) == (0, 1)
+        for steps, first in permutations(slots.all_input_nodes, 2):
+            is_iota = steps.target == torch.ops.prims.iota.default
+            counts = is_iota and (steps.kwargs["start"], steps.kwargs["step"]) == (0, 1)
             if counts and equal(value_of(first).numel(), 1) and value_of(first).dtype == torch.int64:
                 return first
     return slots if equal(value_of(slots).numel(), 1) else None

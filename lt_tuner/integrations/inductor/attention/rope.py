@@ -3,7 +3,7 @@
 They may only add, multiply and move values, so they compute a polynomial, which one random point identifies.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import permutations, product
 from operator import getitem
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from lt_tuner.integrations.inductor.nodes import (
     RESHAPES,
     SPLITS,
     aten,
+    is_tensor,
     is_widening_or_rounding,
     same_as,
     source_of,
@@ -52,35 +53,29 @@ class Rotation(NamedTuple):
         return cos.reshape(-1, tokens, cos.shape[-1]), sin.reshape(-1, tokens, sin.shape[-1])
 
 
-def rotations(root: Node, by_token: bool) -> Iterator[Rotation]:
-    """Yields the rotation that the node computes, if any. `by_token` puts its tokens before its heads."""
+def rotation_at(root: Node, by_token: bool) -> Rotation | None:
+    """Returns the rotation that the node computes, if any. `by_token` puts its tokens before its heads."""
     nearest = [root]
     for node in nearest:
         if _is_polynomial(node) and len(nearest) < _MOST_NODES:
             nearest += (each for each in _tensors_of(node) if each not in nearest)
-    wanted = value_of(root)
-    for x in nearest[1:]:
-        value = value_of(x)
-        if (
-            isinstance(value, torch.Tensor)
-            and value.dtype == wanted.dtype
-            and equal(value.shape, wanted.shape)
-        ):
-            inside = {x}
-            for node in sorted(filter(_is_polynomial, nearest)):
-                if inside.intersection(node.all_input_nodes):
-                    inside.add(node)
-            tables = list(
-                dict.fromkeys(
-                    _table_of(each)
-                    for node in sorted(inside - {x})
-                    for each in _tensors_of(node)
-                    if each not in inside
-                )
-            )
+    wanted, steps = value_of(root), sorted(filter(_is_polynomial, nearest))
+    for x in filter(is_tensor, nearest[1:]):
+        if value_of(x).dtype == wanted.dtype and equal(value_of(x).shape, wanted.shape):
+            tables = _tables_meeting(x, steps)
             if len(tables) == 2 and (found := _probed(root, x, tables, by_token)):
-                yield found
-                return
+                return found
+    return None
+
+
+def _tables_meeting(x: Node, steps: Sequence[Node]) -> list[Node]:
+    """Lists the other inputs of those steps that depend on x. The steps are in the graph's order."""
+    inside = {x}
+    for node in steps:
+        if inside.intersection(node.all_input_nodes):
+            inside.add(node)
+    others = (each for node in sorted(inside - {x}) for each in _tensors_of(node) if each not in inside)
+    return list(dict.fromkeys(map(_table_of, others)))
 
 
 def _is_polynomial(node: Node) -> bool:
