@@ -113,6 +113,13 @@ class Dispatcher:
             self._plans.clear()
             self._forget(list(self._known))
 
+    def compile_ahead(self, problems: Iterable[Problem], device: torch.device) -> None:
+        """Compiles the problems' kernels side by side, where their first calls would do it in turn."""
+        with self._lock:
+            if plans := self._plans_for(device):
+                for problem in problems:
+                    plans.compile_ahead(problem)
+
     def close_fast_paths(self) -> None:
         """Closes every fast path. The routes stay, and make new ones."""
         with self._lock:

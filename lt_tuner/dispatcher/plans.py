@@ -3,6 +3,7 @@
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from lt_tuner.ops.call import Miss
 from lt_tuner.ops.verify import exact_gate
 from lt_tuner.problems import Problem
 from lt_tuner.solvers.base import Plan, Solver
+from lt_tuner.solvers.kernel import KernelSolver
 from lt_tuner.store.catalog import Catalog, StoredRecord
 from lt_tuner.store.locations import shipped_cache, user_cache
 from lt_tuner.store.record import TORCH, Config, Record, Target, version_text
@@ -117,6 +119,20 @@ class Plans:
                 warn_once(f"the {name} kernel cannot run, and will be tried again: {error}")
                 raise NotLoadedError(reason) from None
         return None
+
+    def compile_ahead(self, problem: Problem) -> None:
+        """Starts compiling the kernels that a call will most likely need."""
+        operation = self._operations[problem.op]
+        records = [each.record for each in self.catalog.serving(problem)]
+        problem = problem if records else operation.untuned_form(problem)
+        stored = [(operation.solver_of(each), each.config) for each in records]
+        for solver, config in stored or [(each, {}) for each in operation.solvers_for(problem).values()]:
+            with suppress(LtTunerError):  # which the call itself reports
+                if isinstance(solver, KernelSolver) and (
+                    chosen := config or solver.default(problem, self._device)
+                ):
+                    solver.compile_ahead(problem, chosen, self._device)
+                    return
 
     def _first_that_holds(self, problem: Problem) -> LoadedPlan | Miss:
         outdated: list[StoredRecord] = []

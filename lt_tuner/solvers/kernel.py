@@ -75,6 +75,10 @@ class KernelSolver(Solver):
         self.choices(problem, gpu)
         return self.guess(problem, gpu) if self.beats_torch(problem) else None
 
+    def compile_ahead(self, problem: Problem, config: Config, device: torch.device) -> None:
+        gpu = _card_of(device)
+        _compile_ahead(self.kernels(problem, gpu, self.checked(problem, gpu, config)), gpu)
+
     def space(self, problem: Problem, device: torch.device) -> Space:
         return KernelSpace(self, problem, _card_of(device))
 
@@ -111,6 +115,11 @@ def _card_of(device: torch.device) -> Card:
     gpu = card(device.index)
     nvrtc.check_capability(gpu.capability)
     return gpu
+
+
+def _compile_ahead(kernels: Iterable[Kernel], gpu: Card) -> None:
+    for kernel in kernels:
+        nvrtc.compile_ahead(kernel.variant, nvrtc.architecture(gpu.capability))
 
 
 class KernelSpace(Space):
@@ -155,7 +164,5 @@ class KernelSpace(Space):
             yield settings
 
     def _compile_ahead(self, upcoming: Iterable[Settings]) -> None:
-        arch = nvrtc.architecture(self._gpu.capability)
         for settings in upcoming:
-            for kernel in self._solver.kernels(self._problem, self._gpu, settings):
-                nvrtc.compile_ahead(kernel.variant, arch)
+            _compile_ahead(self._solver.kernels(self._problem, self._gpu, settings), self._gpu)

@@ -32,6 +32,18 @@ def test_a_quantised_model_gives_its_own_logits(tmp_path, kind):
     model = quantised_llama(kind, tmp_path, GPU)
     with torch.no_grad():
         follows(model, prompt(model, 1), 8, eos_token_id=None, do_sample=False)
+    assert list(map(bool, step_of(model).prompts._captured.values())) == [True]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_short_prompts_of_any_length_share_a_few_graphs(attention):
+    model = decoder("llama", torch.float16, GPU)
+    model.set_attn_implementation(attention)
+    with torch.no_grad():
+        for length in (100, 11, 64, 4, 65, 11):
+            follows(model, prompt(model, length=length))
+    graphs = step_of(model).prompts._captured
+    assert {length: bool(each) for length, each in graphs.items()} == {64: True, 128: True}
 
 
 def test_a_prompt_on_the_host_is_answered_there():

@@ -3,6 +3,7 @@
 import weakref
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,23 +11,29 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 
 import lt_tuner
 from lt_tuner.integrations import inductor as backend
-from lt_tuner.integrations.transformers import generate, loop, step
+from lt_tuner.integrations.transformers import generate, loop, short_prompts, step
 from tests.attention_cases import decoder
 from tests.generate_cases import Checks, prompt, same_as_stock, step_of
 
 
-def run_again(model, cache, done):
+def run_again(model, cache, graphs, done):
     """Like a graph, it holds the tensors that the model has now, and does not keep it alive."""
     owner = weakref.ref(model)
     step.SplitModel(model)(cache, done)
 
     def replay():
         with torch.inference_mode(False), torch.no_grad():
-            logits = step.SplitModel(owner())(cache, lambda: None)
+            logits = step.SplitModel(owner())(cache)
         cache.length.add_(1)
         return logits
 
     return replay
+
+
+def through_new_graphs(prompts, *arguments, logits=short_prompts.ShortPrompts.logits):
+    """Keeps no stand-in for a graph, which would hold the model."""
+    graphs = SimpleNamespace(capture=lambda run, *_: run)
+    return logits(short_prompts.ShortPrompts(prompts._cache, graphs, prompts._longest), *arguments)
 
 
 class TestOnACpu(Checks):
@@ -44,6 +51,7 @@ class TestOnACpu(Checks):
         monkeypatch.setattr(backend, "compile_fx", as_it_is)
         monkeypatch.setattr(generate, "DEVICE_TYPES", ("cpu",))
         monkeypatch.setattr(step, "captured", run_again)
+        monkeypatch.setattr(short_prompts.ShortPrompts, "logits", through_new_graphs)
         monkeypatch.setattr(step.Step, "finish", lambda self: None)
         monkeypatch.setattr(loop, "_after_this", lambda device: nullcontext())
         with torch._functorch.config.patch(enable_autograd_cache=False), torch.no_grad():

@@ -15,11 +15,13 @@ from lt_tuner.adapters.pytorch import cuda_graph_trees, inductor
 from lt_tuner.adapters.pytorch.dynamo import traced_value
 from lt_tuner.adapters.pytorch.inductor import compile_fx, config, select_decomp_table
 from lt_tuner.dispatcher import operators  # noqa: F401 (the pass calls the operators)
+from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.plans import warn_once
 from lt_tuner.integrations.inductor import hub_kernels
 from lt_tuner.integrations.inductor.attention import fuse_attention, sdpa
 from lt_tuner.integrations.inductor.guard import guard_products
 from lt_tuner.integrations.inductor.launches import find_launches
+from lt_tuner.integrations.inductor.nodes import value_of
 from lt_tuner.integrations.inductor.rewrite import rewrite
 from lt_tuner.nn import experts_interface
 from lt_tuner.problems.spelling import parse_switch
@@ -83,6 +85,9 @@ def _fix_epsilons(graph: Graph) -> None:
 def _fuse(shows: bool, graph: Graph) -> None:
     attentions = fuse_attention(graph)
     launches = find_launches(graph)
+    if len(devices := {value_of(each.results[0]).device for each in launches}) == 1:
+        problems = {*attentions, *filter(None, (each.problem for each in launches))}
+        DISPATCHER.compile_ahead(problems, *devices)
     if shows and (launches or attentions):
         counts = Counter(
             map(str, [*(each.problem or "a product of unknown size" for each in launches), *attentions])

@@ -1,7 +1,7 @@
 """The tensors at fixed addresses that a captured step reads and writes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,9 +62,10 @@ class KVCache:
             else:
                 own[:, :, self._places(own, end - min(new.shape[2], slots), end)] = new[:, :, -slots:]
 
-    def read(self, index: int, start: int, end: int) -> list[torch.Tensor]:
-        """Returns some tokens' keys and values. Those that have left a ring are others'."""
-        return [own[:, :, self._places(own, start, end)] for own in self.layers[index]]
+    def append_to(self, cache: Any, start: int, end: int) -> None:
+        """Adds some tokens to a cache of transformers'. Those that have left a ring are others'."""
+        for index, layer in enumerate(self.layers):
+            cache.update(*(own[:, :, self._places(own, start, end)] for own in layer), index)
 
     def _places(self, own: torch.Tensor, start: int, end: int) -> torch.Tensor:
         return torch.arange(start, end, device=own.device) % own.shape[2]

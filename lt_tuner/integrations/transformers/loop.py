@@ -54,7 +54,7 @@ def decode(
             raise DeclinedError
         if streamer is not None:
             streamer.put(input_ids.cpu())
-        is_kept = has_cache or config.return_dict_in_generate or config.prefill_chunk_size is not None
+        is_kept = has_cache or config.return_dict_in_generate
         with steps.LOCK:
             logits = _prefill(model, step, input_ids, config, model_kwargs, is_kept)
         first = step.length
@@ -62,9 +62,7 @@ def decode(
             model, step, input_ids, logits, logits_processor, stopping_criteria, config, streamer
         )
         if is_kept and (count := sequences.shape[1] - input_ids.shape[1] - 1):
-            for index in range(len(cache.layers)):
-                keys, values = step.cache.read(index, first, first + count)
-                cache.update(keys, values, index)
+            step.cache.append_to(cache, first, first + count)
     if streamer is not None:
         streamer.end()
     sequences = sequences.to(home)
@@ -83,19 +81,35 @@ def _prefill(
     model: Any, step: Step, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], is_kept: bool
 ) -> torch.Tensor:
     """Runs the prompt as transformers does, gives the step its keys and values, and returns its logits."""
-    cache = model_kwargs[huggingface.cache_argument(model)]
+    cache, length = model_kwargs[huggingface.cache_argument(model)], input_ids.shape[1]
+    mask, positions = model_kwargs.get("attention_mask"), model_kwargs["position_ids"]
 
     def only_in_the_step(keys: torch.Tensor, values: torch.Tensor, index: int, *_: Any, **__: Any) -> Any:
         step.cache.write(index, keys, values, keys.shape[2])
         return keys, values
 
-    if not is_kept:
+    def forward(input_ids: torch.Tensor, **changed: Any) -> Any:
+        return huggingface.prefill(model, input_ids, config, model_kwargs | changed).logits[:, -1]
+
+    logits = None
+    if not cache.get_seq_length() and config.prefill_chunk_size is None:
         cache.update = only_in_the_step
-    logits: torch.Tensor = huggingface.prefill(model, input_ids, config, model_kwargs).logits[:, -1]
-    length = cache.get_seq_length() if is_kept else input_ids.shape[1]
-    step.start(model, length, model_kwargs.get("attention_mask"), model_kwargs["position_ids"][:, -1:] + 1)
-    for index, layer in enumerate(cache.layers if is_kept else ()):
-        step.cache.write(index, layer.keys, layer.values, length)
+        try:
+            if "logits_to_keep" in model_kwargs:
+                logits = step.prompts.logits(forward, input_ids, positions, mask)
+            if logits is None and not is_kept:
+                logits = forward(input_ids)
+        finally:
+            del cache.update
+    if logits is None:
+        logits, length = forward(input_ids), cache.get_seq_length()
+        step.start(model, length, mask, positions[:, -1:] + 1)
+        for index, layer in enumerate(cache.layers):
+            step.cache.write(index, layer.keys, layer.values, length)
+    else:
+        step.start(model, length, mask, positions[:, -1:] + 1)
+        if is_kept:
+            step.cache.append_to(cache, 0, length)
     return logits
 
 

@@ -97,7 +97,7 @@ class SplitModel:
                 self.outer = _replaced(self.outer, paths[module], fixed)
         self.cache_name = huggingface.cache_argument(model)
 
-    def __call__(self, own: KVCache, done: Callable[[], object]) -> Logits:
+    def __call__(self, own: KVCache, done: Callable[[], object] = lambda: None) -> Logits:
         lengths = Cache(layers=[_Lengths(own)] * len(own.layers))
         _mark_slots(own.mask, *own.rings.values())
         before, layer, after = _compiled()

@@ -1,18 +1,17 @@
 """One model's decode step for one batch size, as a CUDA graph over a cache of its own."""
 
-import threading
-import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from transformers.utils.logging import tqdm
 
 from lt_tuner.dispatcher.core import DISPATCHER
-from lt_tuner.errors import UnsupportedError
+from lt_tuner.integrations.transformers.graphs import Graphs
 from lt_tuner.integrations.transformers.kv_cache import KVCache
-from lt_tuner.integrations.transformers.probe import layer_shapes
+from lt_tuner.integrations.transformers.probe import layer_shapes, longest_with_fixed_rope
+from lt_tuner.integrations.transformers.short_prompts import ShortPrompts
 from lt_tuner.integrations.transformers.split_model import Logits, SplitModel
 from lt_tuner.problems.problem import round_up
 
@@ -20,13 +19,10 @@ _SLOT_MULTIPLE = 128
 _MOST_AHEAD = 1024  # slots beyond those in use, since most answers end long before their limit
 
 
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # only one, since cuBLAS keeps a workspace for each
-
-
 class Step:
     """It holds no reference to the model, which would keep that alive."""
+
+    prompts: ShortPrompts
 
     def __init__(self, model: Any, batch: int) -> None:
         self.device: torch.device = model.device
@@ -65,51 +61,25 @@ class Step:
         return round_up(length + max(ahead, 1), _SLOT_MULTIPLE)
 
     def _resize(self, model: Any, slots: int) -> None:
-        is_first, self._replay = self._replay is None, None
+        is_first, self._replay, graphs = self._replay is None, None, Graphs(self.device)
+        self.prompts = ShortPrompts(self.cache, graphs, longest_with_fixed_rope(model))
         with torch.inference_mode(False), torch.no_grad():
             self.finish()
             self.cache.resize(slots, self.length)
             parts = len(self.cache.layers) + 2
             with tqdm(total=parts, desc="Compiling a decode step", leave=False, disable=not is_first) as bar:
-                self._replay = captured(model, self.cache, bar.update)
+                self._replay = captured(model, self.cache, graphs, bar.update)
         self._epoch = DISPATCHER.epoch
 
 
-def captured(model: Any, cache: KVCache, done: Callable[[], object]) -> Callable[[], Logits]:
+def captured(model: Any, cache: KVCache, graphs: Graphs, done: Callable[[], object]) -> Callable[[], Logits]:
     """Returns a function that replays the step, and counts its token."""
-    split, graph, stream = SplitModel(model), torch.cuda.CUDAGraph(), _capture_stream(model.device)
-    with torch.cuda.device(stream.device):
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            split(cache, done)  # which compiles. It writes only what the next step writes again
-            if _waits_for_the_gpu(partial(split, cache, lambda: None)):
-                raise UnsupportedError("its step reads results on the host")
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            logits = split(cache, lambda: None)
-            cache.length.add_(1)
+    split = partial(SplitModel(model), cache)
 
-    def replay() -> Logits:
-        graph.replay()
+    def run() -> Logits:
+        logits = split()
+        cache.length.add_(1)
         return logits
 
-    return replay
-
-
-def _waits_for_the_gpu(run: Callable[[], object]) -> bool:
-    """Finds out before a capture does, since a failed one can leave torch's random generator unusable."""
-    waiting, before = set(), torch.cuda.get_sync_debug_mode()
-
-    def note(message: object, *_: object, **__: object) -> None:
-        if "called a synchronizing" in str(message):
-            waiting.add(threading.get_ident())
-
-    # The mode holds for all threads, so it only warns.
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        warnings.showwarning = note
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            run()
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    return threading.get_ident() in waiting
+    # The first call compiles. It writes only what the next step writes again.
+    return graphs.capture(run, partial(split, done), split)
