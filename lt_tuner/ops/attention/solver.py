@@ -32,13 +32,13 @@ class AttentionSolver(KernelSolver):
     files = ("decode_attention", "attention_join")
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
-        hopper = has_clusters(gpu)
+        hopper, filling = has_clusters(gpu), min(max(1, gpu.sm_count // _row_blocks(problem)), _MOST_PARTS)
         return [
             {
                 "kernel": ("decode_attention",),
                 "warps": _WARPS,
                 "split": (1, 2, 4, 8) if hopper else (1,),
-                "parts": tuple(1 << bits for bits in range(_MOST_PARTS.bit_length())),
+                "parts": tuple(sorted({filling, *(1 << bits for bits in range(_MOST_PARTS.bit_length()))})),
                 "prefetch": (0, 1, 2) if hopper and not attention_of(problem).read_only else (0,),
                 "late": (0, 1),
             }
@@ -177,7 +177,7 @@ def _kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings
     attend = Kernel(variant, _row_blocks(problem) * parts * split, 32 * warps, constants, shared_bytes, split)
     if parts == 1:
         return [attend]
-    lanes = ceil_div(parts, _LANE_PARTS)
+    lanes = 1 << (ceil_div(parts, _LANE_PARTS) - 1).bit_length()
     blocks = ceil_div(_row_blocks(problem) * partials * lanes, _JOIN_THREADS)
     return [
         attend,
