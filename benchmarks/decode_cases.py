@@ -26,7 +26,7 @@ from lt_tuner.nn.linear import QuantizedLinear
 from lt_tuner.nn.survey import layers_of, routers_in
 
 CACHED_TOKENS, NEW_TOKENS, CACHE_LENGTH = 128, 256, 512
-GGUF = "Q4_K_M"
+GGUF, DESC_ACT = "Q4_K_M", "desc_act"
 
 _LLAMA = {
     "num_attention_heads": 32,
@@ -53,7 +53,7 @@ class Case(NamedTuple):
     model: str
     batch: int
     tokens: int  # that each sequence adds. One is a decode step
-    weights: str = ""  # a format of `quantize`, or GGUF; or empty for bf16
+    weights: str = ""  # a format of `quantize`, GGUF or DESC_ACT; or empty for bf16
 
     @property
     def dense(self) -> "Case":
@@ -95,7 +95,20 @@ def build(name: str, weights: str, share: float) -> PreTrainedModel:
     # Rounding can swap a token's last expert for the next. Sharper routers give those two little weight.
     for router in routers_in(layers_of(model)).values():
         router.get_parameter("weight").mul_(4)
+    if weights == DESC_ACT:
+        return _with_scattered_groups(lt_tuner.quantize(model, "int4"))
     return lt_tuner.quantize(model, weights) if weights else model
+
+
+def _with_scattered_groups(model: PreTrainedModel) -> PreTrainedModel:
+    """Gives each int4 layer a `g_idx` of its own, as GPTQ's `desc_act` may."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, QuantizedLinear):
+            g_idx = torch.randperm(layer.in_features, device=model.device) // 128
+            model.set_submodule(
+                name, layer.from_state_dict("int4", layer.state_dict() | {"weight_g_idx": g_idx})
+            )
+    return model
 
 
 def write_q4_k_m(config: PreTrainedConfig, directory: Path) -> Path:

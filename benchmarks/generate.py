@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 import lt_tuner
 from benchmarks import harness
-from benchmarks.decode_cases import CACHED_TOKENS, CONFIGS, GGUF, NEW_TOKENS, build
+from benchmarks.decode_cases import CACHED_TOKENS, CONFIGS, DESC_ACT, GGUF, NEW_TOKENS, build
 from lt_tuner import dispatcher
 from lt_tuner.checks.bench import random_prompt, timed
 
@@ -24,7 +24,10 @@ RUNS = {
         (32, CACHED_TOKENS, {}),
     ],
     "Llama-3.2-1B": [(batch, CACHED_TOKENS, {}) for batch in (1, 8, 32)],
-    f"Llama-3-8B:{GGUF}": [(1, CACHED_TOKENS, {})],
+    **{
+        f"Llama-3-8B:{each}": [(batch, CACHED_TOKENS, {}) for batch in (1, 8)]
+        for each in (GGUF, "int4", DESC_ACT)
+    },
 }
 HEADINGS = [
     "model",

@@ -19,6 +19,14 @@ _FACTORS = {
     Kind.Q6_K: (208, (1.5e-5,)),
     Kind.Q5_0: (0, (2e-3,)),
     Kind.Q8_0: (0, (3e-4,)),
+    Kind.Q4_0: (0, (4e-3,)),
+    Kind.Q4_1: (0, (4e-3, -0.03)),
+    Kind.Q5_1: (0, (2e-3, -0.031)),
+    Kind.IQ4_NL: (0, (3e-4,)),
+    Kind.IQ4_XS: (0, (1.5e-5,)),
+    Kind.Q3_K: (108, (5e-4,)),
+    Kind.Q2_K: (80, (1.5e-3, 2.2e-3)),
+    Kind.IQ3_S: (0, (1.5e-4,)),
 }
 _MERGES_A_TOKEN = 2.2  # as in Llama 3
 # A config's name for each of the architecture's keys.

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lt_tuner import dispatcher, nvfp4
     from lt_tuner.api import search
     from lt_tuner.checkpoints.gguf.weights import Q4KWeight, Q6KWeight
-    from lt_tuner.checkpoints.load import load
+    from lt_tuner.checkpoints.load import load, load_tokenizer
     from lt_tuner.formats.weight import QuantizedWeight
     from lt_tuner.integrations.torch.record import record
     from lt_tuner.integrations.torch.route_torch import route_torch
@@ -60,6 +60,7 @@ __all__ = [
     "dispatcher",
     "generate",
     "load",
+    "load_tokenizer",
     "nvfp4",
     "quantize",
     "record",
@@ -73,7 +74,7 @@ __all__ = [
 _LAZY = {
     "api": ("search",),
     "checkpoints.gguf.weights": ("Q4KWeight", "Q6KWeight"),
-    "checkpoints.load": ("load",),
+    "checkpoints.load": ("load", "load_tokenizer"),
     "formats.weight": ("QuantizedWeight",),
     "integrations.torch.record": ("record",),
     "integrations.torch.route_torch": ("route_torch",),

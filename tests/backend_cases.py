@@ -25,7 +25,14 @@ class Pattern(NamedTuple):
 def parameters(dtype, device):
     torch.manual_seed(0)
     shapes = {"gain": (K,), "shift": (K,), "bias": (N,), "merged": (2 * N, K), "down": (8, K), "lift": (N, 8)}
-    shapes |= {"gate": (N, K), "up": (N, K), "q": (576, K), "k": (136, K), "square": (K, K)}
+    shapes |= {
+        "gate": (N, K),
+        "up": (N, K),
+        "q": (576, K),
+        "k": (136, K),
+        "square": (K, K),
+        "merged_lift": (2 * N, 8),
+    }
     tensors = {
         name: torch.randn(shape) / shape[-1] ** (len(shape) / 2 - 0.5) for name, shape in shapes.items()
     }
@@ -81,9 +88,26 @@ def returned_product(x, r, p):
     return (product := F.linear(x, p.up)), product + r
 
 
+def lora(x, p):
+    return F.linear(F.linear(x, p.down), p.lift)
+
+
 def lora_on_q(x, r, p):
     h = norm(x, p)
-    return F.linear(h, p.gate) + 2 * F.linear(F.linear(h, p.down), p.lift), F.linear(h, p.k)
+    return F.linear(h, p.gate) + 2 * lora(h, p), F.linear(h, p.k)
+
+
+def lora_on_merged(x, r, p):
+    gate, up = (F.linear(x, p.merged) + F.linear(F.linear(x, p.down), p.merged_lift) * 0.5).chunk(2, -1)
+    return F.silu(gate) * up + r
+
+
+def two_adapters(x, r, p):
+    return F.linear(x, p.gate, p.bias) + lora(x, p) + lora(x, p) * -3, F.linear(x, p.up, p.bias)
+
+
+def returned_adapter(x, r, p):
+    return F.linear(x, p.up) + (update := lora(x, p)), update
 
 
 def overwritten_input(x, r, p):
@@ -153,7 +177,13 @@ PATTERNS = {
     "returned norm": Pattern(returned_norm, ["silu"]),
     "returned gate": Pattern(returned_gate, [f"{N}+{N}"]),
     "returned product": Pattern(returned_product, [""]),
-    "LoRA on q": Pattern(lora_on_q, [f"norm {N}+8+136", ""]),
+    "LoRA on q": Pattern(lora_on_q, [f"norm {N}+136 addend"]),
+    "LoRA on a merged gate": Pattern(lora_on_merged, ["addend silu residual"]),
+    "two adapters beside a bias": Pattern(two_adapters, [f"{N}+{N} addend"]),
+    "an adapter's result is returned": Pattern(returned_adapter, [f"{N}+8 addend", ""]),
+    "an adapter of another input": Pattern(
+        lambda x, r, p: F.linear(x, p.up) + lora(2 * x, p), ["residual", "", ""]
+    ),
     "tied weights": Pattern(lambda x, r, p: F.silu(F.linear(x, p.up)) * F.linear(x, p.up, p.bias), ["silu"]),
     "overwritten input": Pattern(overwritten_input, ["", ""]),
     "late weight": Pattern(late_weight, ["", ""]),
@@ -223,8 +253,8 @@ MODEL_FUSIONS = {
 _QUANTISED = {"norm 256+128+128": 2, "norm silu": 2, "residual": 4, "norm": 1}
 # The same for a wide Llama. In the GGUF file, q has another type than k and v.
 QUANTISED_FUSIONS = {
-    **dict.fromkeys(["q4k", "nvfp4", "fp8"], _QUANTISED),
-    "gguf": {"norm 128+128": 2, "norm silu": 2, "residual": 4, "norm": 3},
+    **dict.fromkeys(["q4k", "nvfp4", "fp8", "int4"], _QUANTISED),
+    "gguf": {"norm 256+128+128 q4_k+q6_k+q6_k": 2, "norm silu": 2, "residual": 4, "norm": 1},
 }
 
 
@@ -234,13 +264,31 @@ def quantised_llama(kind, folder, device):
     return lt_tuner.quantize(wide_model("llama").to(device, torch.float16), kind, layers="*_proj")
 
 
+LORA_FUSIONS = {"norm 256+128+128 addend": 2, "norm addend silu": 2, "addend residual": 4, "norm": 1}
+
+
+def with_lora(kind, device):
+    """A wide Qwen2, whose q, k and v have biases, with PEFT's fp32 adapters on all its layers but k."""
+    from peft import LoraConfig, get_peft_model
+
+    model = wide_model("qwen2").to(device, torch.float16)
+    for name, each in model.named_parameters():
+        each.add_(torch.rand_like(each) * name.endswith("bias"))
+    model = lt_tuner.quantize(model, kind, layers="*_proj") if kind != "plain" else model
+    targets = [f"{name}_proj" for name in ("q", "v", "o", "gate", "up", "down")]
+    config = LoraConfig(r=4, lora_alpha=2, lora_dropout=0.1, target_modules=targets, init_lora_weights=False)
+    return get_peft_model(model, config).eval().requires_grad_(False)
+
+
 def shown(capsys):
     """The calls that LT_TUNER_SHOW_FUSIONS has printed, by fusion."""
     found = Counter()
     for line in capsys.readouterr().err.splitlines():
         count, _, name = line.strip().partition("  ")
         if count.isdigit() and not name.startswith("decode_attention"):
-            words = (word for word in name.split() if word in ("norm", *GATES, "residual") or "+" in word)
+            words = (
+                word for word in name.split() if word in ("norm", *GATES, "residual", "addend") or "+" in word
+            )
             found[" ".join(words)] += int(count)
     return found
 

@@ -11,14 +11,14 @@ from transformers import AutoModelForCausalLM
 import lt_tuner
 from benchmarks import gguf_files
 from lt_tuner.formats.table import FORMATS
-from tests.format_data import decoded_by_owner, random_stored
+from tests.format_data import LAYOUTS, by_name, decoded_by_owner, random_stored
 from tests.four_bit_data import nvfp4_matrix
 from tests.fp8_data import dequantised
 from tests.models import wide_model
 
 Kind = gguf.GGMLQuantizationType
 FP8_MODES = FORMATS["fp8"].spec.scale_modes
-LAYERS = [*(name for name in FORMATS if name != "fp8"), *FP8_MODES]
+LAYERS = [*LAYOUTS, "nvfp4", *FP8_MODES]
 QUANTIZERS = [name for name, each in FORMATS.items() if each.has_quantizer]
 IDS = torch.tensor([[5, 100, 0, 17, 42, 8]])
 
@@ -38,7 +38,7 @@ def stored(kind, n, k):
     tensors = (
         (*nvfp4_matrix(n, k), (1 + torch.rand(())) / 300) if kind == "nvfp4" else random_stored(kind, n, k)
     )
-    return kind, dict(zip(FORMATS[kind].stored, tensors, strict=True)), decoded_by_owner(kind, tensors)
+    return kind, by_name(kind, tensors), decoded_by_owner(kind, tensors)
 
 
 def layer_of(kind, n=200, k=512, bias=True):

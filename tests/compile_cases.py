@@ -7,7 +7,7 @@ import torch
 
 from lt_tuner import dispatcher
 from tests.experts_data import layer_inputs
-from tests.format_data import GGML, exact_weight
+from tests.format_data import LAYOUTS, exact_weight
 from tests.four_bit_data import nvfp4_matrix
 from tests.helpers import integers
 
@@ -78,7 +78,7 @@ CASES = {
             getattr(dispatcher, f"{name}_linear", dispatcher.linear),
             lambda m, name=name: (integers(m, K), exact_weight(name, N, K)[0], integers(N)),
         )
-        for name in GGML
+        for name in LAYOUTS
     },
     "nvfp4_linear": Case(
         lambda x, weight, scale, alpha: dispatcher.nvfp4_linear(x, weight, scale, alpha=alpha),

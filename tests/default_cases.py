@@ -23,13 +23,29 @@ OPTIONS = {
     "scale_layout": ("tiled",),
     "layout": ("nn", "nt", "tn", "tt"),
     "epilogue": tuple(EPILOGUES),
-    "fusion": ("norm", "residual", "norm silu", "gelu residual", "siblings", *ATTENTIONS),
+    "fusion": (
+        "norm",
+        "residual",
+        "norm silu",
+        "gelu residual",
+        "addend",
+        "siblings",
+        "norm g128_desc_act+q8_0 silu",
+        *ATTENTIONS,
+    ),
     "batch": (3,),
     "experts": (1, 2, 9),
     "top_k": (1, 2),
 }
 # For the operations that have no problem without options.
-STARTS = ({}, {"fusion": "residual"}, {"experts": 5}, {"experts": 5, "top_k": 3}, {"fusion": "4/2"})
+STARTS = (
+    {},
+    {"fusion": "residual"},
+    {"experts": 5},
+    {"experts": 5, "top_k": 3},
+    {"fusion": "4/2"},
+    {"fusion": "q5_0+g32 silu"},
+)
 LADDERS = ((1, 4, 12, 24, 48, 160, 640), (8, 64, 512, 4096), (16, 256, 1024, 4096))
 
 

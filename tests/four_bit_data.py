@@ -10,11 +10,11 @@ from lt_tuner import nvfp4
 from lt_tuner.dispatcher import QuantizedWeight
 from lt_tuner.formats.spec import TORCH_DTYPES
 from lt_tuner.formats.table import FORMATS, format_of
-from tests.format_data import GGML, exact_weight
+from tests.format_data import LAYOUTS, exact_weight
 from tests.helpers import integers
 from tests.nvfp4_data import decode
 
-LINEARS = [*(FORMATS[name].spec.op for name in GGML), "nvfp4_linear"]
+LINEARS = [*(FORMATS[name].spec.op for name in LAYOUTS), "nvfp4_linear"]
 OPS = [*LINEARS, "nvfp4_matmul", "nvfp4_dual_gemm"]
 
 

@@ -7,14 +7,20 @@ import torch
 import torch.nn.functional as F
 
 from lt_tuner import dispatcher, nvfp4
-from tests.format_data import GGML, exact_weight
+from tests.format_data import LAYOUTS, exact_weight
 from tests.four_bit_data import nvfp4_matrix
 from tests.fp8_data import MODES, dequantised, linear_case
 from tests.helpers import integers
 from tests.nvfp4_data import decode
 
-FORMATS = ["dense", *MODES, *GGML, "plain", "tiled"]  # FP8's scale modes, and NVFP4's scale layouts
+FORMATS = ["dense", *MODES, *LAYOUTS, "g64_desc_act", "plain", "tiled"]  # the last two are NVFP4's
 FUSIONS = ["norm 576 136 125", "norm silu 72 72", "gelu 40 40 residual", "gelu_tanh 40 40", "67 residual"]
+# Siblings of several formats, which share a launch.
+MIXTURES = [
+    (["q4k", "q4k", "q6k"], "norm 576 136 125"),
+    (["g64_desc_act", "q8_0", "g128_desc_act"], "norm 72 40 24"),
+    (["iq4_xs", "int4"], "norm silu 72 72 residual"),
+]
 GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
@@ -26,7 +32,9 @@ def weight_of(kind, n, k, dtype, device="cpu", size=1.0):
     if kind in MODES:
         _, weight, scale = linear_case(1, n, k, kind, device).tensors
         return dispatcher.FP8Weight(weight, scale * size / 4), dequantised(weight, scale * size / 4)
-    if kind in GGML:
+    if kind.endswith("desc_act"):
+        return exact_weight("int4", n, k, size / 16, device, scale_mode=kind)
+    if kind not in ("plain", "tiled"):
         return exact_weight(kind, n, k, size / 16, device)
     codes, scales = nvfp4_matrix(n, k, device=device)
     laid_out = nvfp4.tile_scales(scales) if kind == "tiled" else scales

@@ -97,6 +97,23 @@ FUSED = {
         problem("5x131x4104", op="fused_linear", fusion="norm 64+67", epilogue="bias"),
         problem("32x200x2056", op="fused_linear", dtype="bf16", fusion="norm 136+64", epilogue="bias"),
         problem("19x154x1001", op="fused_linear", fusion="norm silu residual"),
+        problem("3x131x1032", op="fused_linear", dtype="bf16", fusion="norm 64+67 addend"),
+    ],
+    "queued": [
+        problem("32x200x2056", op="fused_linear", dtype="bf16", fusion="norm 136+64", epilogue="bias"),
+        problem("19x154x1000", op="fused_linear", fusion="norm addend silu residual"),
+        problem("7x67x8200", op="fused_linear", dtype="bf16", fusion="residual"),
+    ],
+    "decoding": [
+        problem("3x406x1056", op="fused_int4_linear", scale_mode="g64_desc_act", fusion="norm addend silu"),
+        problem("9x203x2080", op="fused_int4_linear", dtype="bf16", scale_mode="q4_0", fusion="residual"),
+    ],
+    "mixed": [
+        problem("5x301x1280", op="fused_mixed_linear", dtype="bf16", fusion="norm 136+72+93 q4k+q4k+q6k"),
+        problem(
+            "1x266x1056", op="fused_mixed_linear", fusion="norm g128_desc_act+q8_0 gelu", epilogue="bias"
+        ),
+        problem("16x200x768", op="fused_mixed_linear", fusion="48+40+72+40 iq4_xs+q5k+q2k+g32 addend"),
     ],
     "fp8": [
         problem("3x840x1040", op="fused_fp8_linear", scale_mode="128x128", fusion="norm 576+136+128"),
@@ -142,6 +159,13 @@ def cases_of(spec):
 
 
 EVERY_FORMAT = [each for format in FORMATS.values() for each in cases_of(format.spec)]
+EVERY_FORMAT += [
+    problem("2x131x4160", op="int4_linear", dtype="bf16", scale_mode="g64", epilogue="bias"),
+    problem("70x203x1120", op="int4_linear", scale_mode="g32"),
+    problem("45x136x1056", op="int4_linear", dtype="bf16", scale_mode="q4_0"),
+    problem("7x203x4128", op="int4_linear", dtype="bf16", scale_mode="g128_desc_act", epilogue="bias"),
+    problem("150x131x2080", op="int4_linear", dtype="fp32", scale_mode="g32_desc_act"),
+]
 EXPERTS = [
     experts("1x1536x2056", 40, 8, dtype="bf16"),
     experts("5x154x1001", 7, 3, fusion="gelu"),

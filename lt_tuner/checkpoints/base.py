@@ -1,6 +1,9 @@
 """What `load` needs from each kind of checkpoint."""
 
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -8,8 +11,9 @@ import torch
 from torch import nn
 
 from lt_tuner.adapters.huggingface import conv1d
-from lt_tuner.errors import InputError
+from lt_tuner.errors import InputError, LtTunerWarning
 from lt_tuner.formats.weight import QuantizedWeight
+from lt_tuner.nn.embedding import is_embedding
 from lt_tuner.nn.module import QuantizedModule
 
 
@@ -18,7 +22,7 @@ class StoredWeight(NamedTuple):
 
     format: str
     keys: tuple[str, ...]  # the file's names for those tensors
-    read: Callable[[torch.device], Sequence[torch.Tensor]]
+    read: Callable[[torch.device], Sequence[Any]]
     quantize_x: bool = False
     parts: tuple["StoredWeight", ...] = ()  # the matrices from which `read` gathers a stack
 
@@ -39,6 +43,16 @@ class StoredWeight(NamedTuple):
         return weight
 
 
+@dataclass(frozen=True)
+class Computed:
+    """A plain tensor that is made when transformers reads it."""
+
+    read: Callable[[], torch.Tensor]
+
+    def __getitem__(self, everything: object) -> torch.Tensor:
+        return self.read()
+
+
 class Contents(NamedTuple):
     """A checkpoint's tensors under the model's names, before any has been read."""
 
@@ -57,4 +71,15 @@ class Checkpoint(Protocol):
 
 def is_replaceable(module: nn.Module | None) -> bool:
     """Whether a quantised layer can stand in for the module. A subclass may compute something else."""
-    return type(module) in (nn.Linear, nn.Embedding, conv1d())
+    return type(module) in (nn.Linear, conv1d()) or is_embedding(module)
+
+
+def warn_of_widening(kinds: Counter[str], title: str, dtype: torch.dtype, before: int, count: int) -> None:
+    """Says what it costs to decode tensors of those kinds, which have `count` weights in `before` bytes."""
+    counts = " and ".join(f"{number} {kind}" for kind, number in sorted(kinds.items()))
+    warnings.warn(
+        f"{counts} tensors of {title} are widened to {dtype}, so that each step reads "
+        f"{count * dtype.itemsize / 1e6:,.1f} MB of them where the file has {before / 1e6:,.1f} MB",
+        LtTunerWarning,
+        stacklevel=6,
+    )

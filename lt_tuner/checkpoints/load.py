@@ -3,7 +3,6 @@
 import gc
 import os
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ import torch
 from lt_tuner.errors import InputError, NoGpuError, UnsupportedError, first_line
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_METADATA = (".json", ".safetensors")
 
 
 def load(
@@ -29,20 +27,16 @@ def load(
     default the checkpoint's, or if it names none, bf16 on a GPU and fp32 on a CPU.
     `quantize_x` says whether FP8 layers may round them to FP8: by default, as the checkpoint's scheme does.
     """
-    if not isinstance(path_or_hub_name, str | os.PathLike) or not os.fspath(path_or_hub_name):
-        raise InputError(f"load takes a path or a name on the Hub, not {path_or_hub_name!r}")
+    title = _name("load", path_or_hub_name)
     if not isinstance(quantize_x, bool | None):
         raise InputError(f"quantize_x must be True, False or None, not {quantize_x!r}")
     place, chosen = _device(device), _dtype(dtype)
     require_transformers("load")
-    from lt_tuner.checkpoints.model import build, open_checkpoint
+    from lt_tuner.checkpoints.model import build, find_origin, open_checkpoint
+    from lt_tuner.checkpoints.tokenizer import ORIGIN
 
-    name = title = os.path.expanduser(path_or_hub_name)
-    if os.path.isfile(name):
-        name, gguf_file = str(Path(name).parent), None if name.endswith(_METADATA) else Path(name).name
-    elif name.lower().endswith(".gguf") and not os.path.isdir(name) and Path(name).parent.is_dir():
-        raise InputError(f"there is no file {name}")
-    checkpoint = open_checkpoint(name, gguf_file, revision)
+    origin = find_origin(title, gguf_file, revision)
+    checkpoint = open_checkpoint(origin)
     own = checkpoint.config.dtype if checkpoint.config.dtype in _DTYPES else None
     chosen = chosen or own or (torch.float32 if place.type == "cpu" else torch.bfloat16)
     try:
@@ -56,7 +50,27 @@ def load(
             f"{place} has too little free memory for {title}, whose files have {size / 1e9:.3g} GB"
         )
     model.name_or_path = model.config.name_or_path = title
+    name = os.path.abspath(origin.name) if os.path.isdir(origin.name) else origin.name
+    setattr(model, ORIGIN, (name, *origin[1:]))
     return model
+
+
+def load_tokenizer(
+    path_or_hub_name: str | os.PathLike[str], *, gguf_file: str | None = None, revision: str | None = None
+) -> Any:
+    """Opens the tokeniser of what `load` takes, with its chat template. A GGUF file holds its own."""
+    name = _name("load_tokenizer", path_or_hub_name)
+    require_transformers("load_tokenizer")
+    from lt_tuner.checkpoints.model import find_origin
+    from lt_tuner.checkpoints.tokenizer import read_tokenizer
+
+    return read_tokenizer(find_origin(name, gguf_file, revision))
+
+
+def _name(user: str, given: object) -> str:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise InputError(f"{user} takes a path or a name on the Hub, not {given!r}")
+    return str(os.path.expanduser(given))
 
 
 def require_transformers(user: str) -> None:

@@ -1,8 +1,10 @@
 """Builds a checkpoint's model: transformers loads the plain tensors, and then the quantised layers follow."""
 
 import copy
+import os
 import re
 from math import inf, isnan
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from lt_tuner.checkpoints.no_fetching import no_hub_kernels
 from lt_tuner.checkpoints.quantizer import QuantizationConfig
 from lt_tuner.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint, quantization_of
 from lt_tuner.checkpoints.safetensors.files import has_safetensors
-from lt_tuner.checkpoints.source import Source
+from lt_tuner.checkpoints.source import Origin, Source
 from lt_tuner.errors import InputError
 from lt_tuner.formats.damage import value_range
 from lt_tuner.formats.table import FORMATS
@@ -29,18 +31,23 @@ from lt_tuner.nn.quantize import untie_quantized
 from lt_tuner.nn.quantized_experts import QuantizedExperts
 from lt_tuner.nn.survey import listed, matrix_of, weight_names
 
-# A file holds fewer than two weights in a byte. The rest is room for the buffers that a model computes.
-_MOST_VALUES_A_BYTE, _MOST_OTHER_VALUES = 4, 2**28
+# A file holds fewer than six weights in a byte. The rest is room for the buffers that a model computes.
+_MOST_VALUES_A_BYTE, _MOST_OTHER_VALUES = 8, 2**28
 # These may rightly be minus infinity: a bias masks a logit, and A_log is a logarithm.
 _LOGARITHMS = ("bias", "A_log")
+_METADATA = (".json", ".safetensors")
 
 
-def open_checkpoint(name: str, gguf_file: str | None, revision: str | None) -> Checkpoint:
+def find_origin(path_or_hub_name: str, gguf_file: str | None, revision: str | None) -> Origin:
+    """Finds the folder or the repository, and which of its GGUF files is meant if it has no other model."""
+    name = path_or_hub_name
+    if os.path.isfile(name):
+        name, gguf_file = str(Path(name).parent), None if name.endswith(_METADATA) else Path(name).name
+    elif name.lower().endswith(".gguf") and not os.path.isdir(name) and Path(name).parent.is_dir():
+        raise InputError(f"there is no file {name}")
     source = Source(name, revision)
-    if gguf_file:
-        return GgufCheckpoint(source, gguf_file)
-    if settings := quantization_of(source):
-        return SafetensorsCheckpoint(source, *settings)
+    if gguf_file or quantization_of(source):
+        return Origin(name, gguf_file, revision)
     try:
         files = source.gguf_files()
     except InputError:  # a repository cannot be listed offline, though its files may be cached
@@ -50,11 +57,18 @@ def open_checkpoint(name: str, gguf_file: str | None, revision: str | None) -> C
     models = {PART.sub("", each): each for each in reversed(files)}
     if len(models) > 1:
         raise InputError(f"{name} has several GGUF files: choose gguf_file= from {sorted(models.values())}")
-    if not models and source.find("config.json") and has_safetensors(source):
-        return SafetensorsCheckpoint(source, {}, "")
-    if not models:
-        raise InputError(f"{name} has no GGUF file, and no config.json with weights in safetensors")
-    return GgufCheckpoint(source, *models.values())
+    return Origin(name, next(iter(models.values()), None), revision)
+
+
+def open_checkpoint(origin: Origin) -> Checkpoint:
+    source = Source(origin.name, origin.revision)
+    if origin.gguf_file:
+        return GgufCheckpoint(source, origin.gguf_file)
+    if not (settings := quantization_of(source)) and not (
+        source.find("config.json") and has_safetensors(source)
+    ):
+        raise InputError(f"{origin.name} has no GGUF file, and no config.json with weights in safetensors")
+    return SafetensorsCheckpoint(source, *settings or ({}, ""))
 
 
 def build(
@@ -155,8 +169,10 @@ def _add_layers(model: nn.Module, contents: Contents, title: str, device: torch.
         if is_experts(module) or getattr(module, "bias", None) is not None:
             layer.take_place_of(module)
         else:  # a tied head and its embedding share one layer
-            layer.dtype, is_table = module.weight.dtype, isinstance(module, nn.Embedding)
-            model.set_submodule(name, QuantizedEmbedding(layer, module.padding_idx) if is_table else layer)
+            layer.dtype = module.weight.dtype
+            if isinstance(module, nn.Embedding):
+                layer = QuantizedEmbedding(layer, module.padding_idx, module._buffers.get("embed_scale"))
+            model.set_submodule(name, layer)
 
 
 def _layer_for(module: nn.Module, stored: tuple[StoredWeight, ...], device: torch.device) -> Any:

@@ -5,12 +5,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import list_repo_files
 from huggingface_hub.errors import HFValidationError
 
 from lt_tuner.adapters.huggingface import cached_file
 from lt_tuner.errors import InputError, first_line
+
+
+class Origin(NamedTuple):
+    """Where a model's files are."""
+
+    name: str  # of a folder or a repository
+    gguf_file: str | None
+    revision: str | None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from lt_tuner.adapters.huggingface import conv1d, is_experts
 from lt_tuner.cuda.device import peak_bytes_a_second
 from lt_tuner.errors import InputError
 from lt_tuner.integrations.transformers.generate import generate
+from lt_tuner.integrations.transformers.text import Prompt, encoded
 from lt_tuner.nn.linear import QuantizedLinear
 from lt_tuner.nn.module import QuantizedModule
 from lt_tuner.nn.quantized_experts import QuantizedExperts
@@ -46,18 +47,31 @@ class Comparison:
 
 
 def compare(
-    model: Any, batches: Sequence[int], prompt: int, new_tokens: int, note: Callable[[str], None]
+    model: Any,
+    batches: Sequence[int],
+    prompt: int | torch.Tensor,
+    new_tokens: int,
+    note: Callable[[str], None],
 ) -> list[Comparison]:
-    """Stock runs last, since it has 16-bit weights in place of any quantised ones, as transformers would."""
+    """Takes a count of random tokens, or one row of ids.
+
+    Stock runs last, since it has 16-bit weights in place of any quantised ones, as transformers would.
+    """
+    length = prompt if isinstance(prompt, int) else prompt.shape[1]
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise InputError(f"{type(model).__name__} is no decoder-only language model")
-    if prompt + new_tokens > (
+    if length + new_tokens > (
         most := getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
     ):
         raise InputError(
-            f"the model has {most:,} positions, too few for {prompt:,} and {new_tokens:,} new tokens"
+            f"the model has {most:,} positions, too few for {length:,} and {new_tokens:,} new tokens"
         )
-    prompts = {batch: random_prompt(model, batch, prompt) for batch in batches}
+    prompts = {
+        batch: random_prompt(model, batch, prompt)
+        if isinstance(prompt, int)
+        else prompt.repeat(batch, 1).to(model.device)
+        for batch in batches
+    }
     ours, chosen, found = {}, {}, []
     for batch, ids in prompts.items():
         note(f"lt-tuner, batch {batch}")
@@ -72,6 +86,17 @@ def compare(
         agreement = fits and (own := chosen[batch]) and _if_it_fits(_agreement, model, *own)
         found.append(Comparison(batch, stock, ours[batch], *(agreement or (None, None))))
     return found
+
+
+def answer(model: Any, text: str, new_tokens: int) -> tuple[torch.Tensor, str]:
+    """Returns the ids of the text, as a chat's first message if the model has a template, and its answer."""
+    from lt_tuner.checkpoints.tokenizer import tokenizer_of
+
+    tokenizer = tokenizer_of(model)
+    prompt: Prompt = [{"role": "user", "content": text}] if tokenizer.chat_template else text
+    return encoded(tokenizer, prompt)["input_ids"], generate(
+        model, prompt, max_new_tokens=new_tokens, do_sample=False
+    )
 
 
 def random_prompt(model: Any, batch: int, tokens: int) -> torch.Tensor:

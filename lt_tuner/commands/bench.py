@@ -33,12 +33,13 @@ def bench(
     batch: Annotated[
         list[str] | None, option("SIZES", "Sequences at once, such as 1,8,32. Default: 1.")
     ] = None,
-    prompt: Annotated[str, option("COUNT", "Tokens in each prompt.")] = "128",
+    prompt: Annotated[str | None, option("COUNT", "Random tokens in each prompt. Default: 128.")] = None,
+    text: Annotated[str | None, option("WORDS", "A prompt to use instead, whose answer is shown.")] = None,
     new_tokens: Annotated[str, option("COUNT", "Tokens to generate.")] = "256",
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Read only the model's config.")
     ] = False,
-    quantize: Annotated[str | None, option("FORMAT", "Quantise it first, to fp8, nvfp4 or q4k.")] = None,
+    quantize: Annotated[str | None, option("FORMAT", "Quantise it first, as to fp8 or int4.")] = None,
     dtype: Annotated[
         str | None, option("TYPE", "bf16 or fp16. Default: the model's if it is one, or bf16.")
     ] = None,
@@ -48,11 +49,16 @@ def bench(
 ) -> None:
     """Time a model's generation, with and without lt-tuner.
 
-    It generates greedily from random tokens. Stock is model.generate, with any quantised layers decoded.
+    It generates greedily. Stock is model.generate, with any quantised layers decoded.
     """
     sizes = [each for given in batch or ["1"] for each in given.split(",")]
     batches = list(dict.fromkeys(_count("--batch", each, 1, _MOST_SEQUENCES) for each in sizes))
-    lengths = _count("--prompt", prompt, 1, _MOST_TOKENS), _count("--new-tokens", new_tokens, 2, _MOST_TOKENS)
+    length, count = (
+        _count("--prompt", prompt or "128", 1, _MOST_TOKENS),
+        _count("--new-tokens", new_tokens, 2, _MOST_TOKENS),
+    )
+    if text is not None and (prompt or random_weights):
+        raise InputError("--text goes with neither --prompt nor --random-weights")
     if dtype and (dtype := spelling.parse_dtype(dtype)) not in ("bf16", "fp16"):
         raise InputError(f"--dtype must be bf16 or fp16, not {dtype}")
     if random_weights and gguf_file:
@@ -68,7 +74,7 @@ def bench(
     format, gpu = quantize and parse_format(quantize), require_gpu(device_index(device))
     require_transformers("bench")
     from lt_tuner.checkpoints.random_weights import random_model
-    from lt_tuner.checks.bench import compare
+    from lt_tuner.checks.bench import answer, compare
 
     chosen = TORCH_DTYPES[dtype] if dtype else None
     if random_weights:
@@ -78,11 +84,19 @@ def bench(
         loaded = lt_tuner.load(model, gpu, "bfloat16", gguf_file=gguf_file)
     if format:
         lt_tuner.quantize(loaded, format)
-    found = compare(loaded, batches, *lengths, say)
+    ids, reply = (None, None) if text is None else answer(loaded, text, count)
+    lengths = length if ids is None else ids.shape[1], count
+    found = compare(loaded, batches, length if ids is None else ids, count, say)
     facts = {"model": model, "dtype": DTYPE_NAMES[loaded.dtype], "card": card(gpu.index).name}
     if as_json:
         print_json(
-            {**facts, "prompt": lengths[0], "new_tokens": lengths[1], "results": list(map(asdict, found))}
+            {
+                **facts,
+                "prompt": lengths[0],
+                "new_tokens": count,
+                "answer": reply,
+                "results": list(map(asdict, found)),
+            }
         )
         return
     print(
@@ -90,6 +104,8 @@ def bench(
         + "{1:,} tokens after {0:,}\n".format(*lengths)
     )
     print_table(_HEADINGS, [row for each in found for row in _rows(each)], _HEADINGS[2:])
+    if reply is not None:
+        print("", *map(printable, reply.splitlines()), sep="\n")
 
 
 def _count(name: str, given: str, least: int, most: int) -> int:

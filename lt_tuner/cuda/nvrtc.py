@@ -153,7 +153,8 @@ def compile_source(variant: Variant, arch: str) -> tuple[bytes, str]:
         f'-D{macro}="{value}"' if value in source_files() else f"-D{macro}={value}"
         for macro, value in variant.defines
     )
-    flags = [flag.encode() for flag in ("-std=c++17", f"-arch={arch}", *macros)]
+    # Without -default-device, a generic lambda counts as host code.
+    flags = [flag.encode() for flag in ("-std=c++17", "-default-device", f"-arch={arch}", *macros)]
     program = _call("nvrtcCreateProgram", source, name, len(headers), list(headers.values()), list(headers))
     try:
         (status,) = _api().nvrtcCompileProgram(program, len(flags), flags)

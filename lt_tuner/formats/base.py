@@ -37,6 +37,7 @@ class WeightFormat(ABC):
     solver = "decoding"  # its kernels' name in records
 
     stored: tuple[str, ...] = ("weight",)  # the names of its standard tensors, as a `state_dict` has them
+    optional: tuple[str, ...] = ()  # those that may follow, or be None
     has_alpha = False
     has_quantizer = False
     largest_weight = torch.finfo(torch.float32).max  # that the quantiser always takes
@@ -50,17 +51,21 @@ class WeightFormat(ABC):
     def __repr__(self) -> str:
         return self.spec.title
 
+    def in_mode(self, scale_mode: str) -> "WeightFormat":
+        """Returns the format with that scale mode's decoder and layout, where those differ by mode."""
+        return self
+
     @abstractmethod
-    def pack(self, *stored: torch.Tensor) -> Packed:
+    def pack(self, *stored: Any) -> Packed:
         """Checks the standard tensors, and converts them to the device layout on their own device."""
 
     @abstractmethod
-    def unpack(self, packed: Packed) -> Tensors:
+    def unpack(self, packed: Packed) -> tuple[Any, ...]:
         """Returns the standard tensors that `pack` was given."""
 
-    def row_bytes(self, k: int) -> int:
-        """Returns the size of a row of the first standard tensor."""
-        return k * self.bits // 8
+    def row_shape(self, k: int) -> tuple[int, ...]:
+        """Returns the shape of a row of the first standard tensor."""
+        return (k * self.bits // 8,)
 
     def check_values(self, packed: Packed, keys: Sequence[str]) -> None:  # noqa: B027
         """Raises InputError for damage that `pack` lets through. `keys` name the standard tensors."""
@@ -84,6 +89,10 @@ class WeightFormat(ABC):
     @abstractmethod
     def specs(self, problem: Problem, rows: int) -> tuple[Spec, Spec]:
         """Returns how plans expect the codes and the scales of a matrix with so many rows."""
+
+    def order_at(self, n: int, k: int) -> int:
+        """Returns the byte of the scales at which the columns' order starts, or 0 if they are in place."""
+        return 0
 
     def bound_scales(self, problem: Problem, scales: torch.Tensor) -> Spec | None:
         """Returns the layout of scales that differ from their spec, if plans can read them in place."""

@@ -1,6 +1,7 @@
 """What GGML's block formats share. Their standard tensor is the blocks, as N rows of bytes."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import torch
 
@@ -26,7 +27,7 @@ class GgmlFormat(WeightFormat):
 
     @abstractmethod
     def repack(self, blocks: torch.Tensor) -> Tensors:
-        """Converts bytes (rows, blocks, block_bytes) to codes, scales and bounds on the weights' sizes."""
+        """Converts bytes (rows, blocks, block_bytes) to a `chunk` and bounds on the weights' sizes."""
 
     @abstractmethod
     def blocks_of(self, packed: Packed, rows: slice) -> torch.Tensor:
@@ -49,8 +50,12 @@ class GgmlFormat(WeightFormat):
         steps = slice(ks.start // STEP, ceil_div(ks.stop, STEP))
         return codes[steps, rows], scales[steps, rows]
 
-    def row_bytes(self, k: int) -> int:
-        return k // self.spec.block * self.block_bytes
+    def write_chunk(self, packed: Packed, rows: slice, ks: slice, chunk: Sequence[torch.Tensor]) -> None:
+        for target, own in zip(self.chunk(packed.codes, packed.scales, rows, ks), chunk, strict=True):
+            target.copy_(own)
+
+    def row_shape(self, k: int) -> tuple[int, ...]:
+        return (k // self.spec.block * self.block_bytes,)
 
     def pack(self, *stored: torch.Tensor) -> Packed:
         (given,), size, block = stored, self.block_bytes, self.spec.block
@@ -63,11 +68,11 @@ class GgmlFormat(WeightFormat):
                 f"not {tuple(given.shape)}"
             )
         n, k = len(rows), rows.shape[1] // size * block
-        codes, scales = (rows.new_empty(each.shape, dtype=each.dtype) for each in self.packed_specs(n, k))
+        codes, scales = (each.zeros(rows.device) for each in self.packed_specs(n, k))
         for part in row_ranges(n, k):
             *own, bounds = self.repack(rows[part].unflatten(1, (-1, size)))
             self._check_range(bounds)
-            codes[..., part, :], scales[..., part, :] = own
+            self.write_chunk(Packed(codes, scales), part, slice(0, k), own)
         return Packed(codes, scales)
 
     def unpack(self, packed: Packed) -> Tensors:
@@ -75,7 +80,7 @@ class GgmlFormat(WeightFormat):
         blocks = packed.codes.new_empty((n, k // self.spec.block, self.block_bytes), dtype=torch.uint8)
         for rows in row_ranges(n, k):
             blocks[rows] = self.blocks_of(packed, rows)
-        return (blocks.flatten(1),)
+        return (blocks.view(n, *self.row_shape(k)),)
 
     def quantize(self, weights: torch.Tensor) -> Tensors:
         n, k = weights.shape
@@ -106,9 +111,7 @@ class GgmlFormat(WeightFormat):
     def write_test_data(
         self, packed: Packed, at: Ranges, values: torch.Tensor, exact: bool, generator: torch.Generator
     ) -> None:
-        targets = self.chunk(packed.codes, packed.scales, at[1], at[2])
-        for target, drawn in zip(targets, self.test_chunk(values[0], exact, generator), strict=True):
-            target.copy_(drawn)
+        self.write_chunk(packed, at[1], at[2], self.test_chunk(values[0], exact, generator))
 
     def draw_test_scales(self, scales: torch.Tensor, exact: bool, generator: torch.Generator) -> None:
         pass
@@ -116,6 +119,35 @@ class GgmlFormat(WeightFormat):
     def _check_range(self, values: torch.Tensor) -> None:
         if not (values.abs() <= _LARGEST).all():
             raise InputError(f"{self} weights must be finite and within fp16's range, and some are not")
+
+
+def nibbles_in(fields: torch.Tensor) -> torch.Tensor:
+    """Unpacks bytes whose low nibbles are the first half of their codes, and whose high ones the second."""
+    return torch.cat([fields & 15, fields >> 4], -1)
+
+
+def nibble_bytes(codes: torch.Tensor) -> torch.Tensor:
+    """Undoes `nibbles_in`, for the low four bits of codes."""
+    low, high = codes.chunk(2, -1)
+    return low & 15 | high << 4
+
+
+def six_bit_factors(fields: torch.Tensor) -> Tensors:
+    """Unpacks the eight scales and the eight mins in 12 bytes of a K type's block."""
+    first, second, third = fields.split(4, -1)
+    scales = torch.cat([first & 63, third & 15 | first >> 6 << 4], -1)
+    return scales, torch.cat([second & 63, third >> 4 | second >> 6 << 4], -1)
+
+
+def six_bit_bytes(scales: torch.Tensor, mins: torch.Tensor) -> torch.Tensor:
+    """Undoes `six_bit_factors`."""
+    (low_scales, high_scales), (low_mins, high_mins) = scales.split(4, -1), mins.split(4, -1)
+    fields = (
+        low_scales | high_scales >> 4 << 6,
+        low_mins | high_mins >> 4 << 6,
+        high_scales & 15 | high_mins << 4,
+    )
+    return torch.cat(fields, -1)
 
 
 def halves_in(fields: torch.Tensor) -> torch.Tensor:

@@ -25,7 +25,7 @@ template <class Step, u32 COUNT> struct KQuant {
         return matrix.scales + (u64(at / STEP) * matrix.rows + row) * 16 + 4 * member;
     }
 
-    __device__ static u64 codes_after(const Matrix&, u32 vectors) { return 16 * vectors; }
+    __device__ static u64 codes_after(const Matrix&, u32 vectors, u32) { return 16 * vectors; }
     __device__ static u64 scales_below(const Matrix&, u32, u32 count) { return 16 * count; }
 
     __device__ Packed load(u32 at) const {

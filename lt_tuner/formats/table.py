@@ -6,6 +6,7 @@ from lt_tuner.errors import InputError, quoted
 from lt_tuner.formats.base import WeightFormat
 from lt_tuner.problems import Problem
 from lt_tuner.problems.formats import FORMAT_SPECS, SPEC_OF_SCALE_MODE
+from lt_tuner.problems.fusion import scale_modes_of
 from lt_tuner.problems.spelling import squeeze
 
 FORMATS: dict[str, WeightFormat] = {
@@ -26,4 +27,13 @@ def is_quantized(problem: Problem) -> bool:
 
 
 def format_of(problem: Problem) -> WeightFormat:
-    return FORMATS[SPEC_OF_SCALE_MODE[problem.scale_mode].name]
+    return _format_in(problem.scale_mode)
+
+
+def formats_of(problem: Problem) -> list[WeightFormat]:
+    """Returns the format of each of a product's weight matrices, or nothing if they are not quantised."""
+    return [_format_in(mode) for mode in scale_modes_of(problem) if mode in SPEC_OF_SCALE_MODE]
+
+
+def _format_in(scale_mode: str) -> WeightFormat:
+    return FORMATS[SPEC_OF_SCALE_MODE[scale_mode].name].in_mode(scale_mode)

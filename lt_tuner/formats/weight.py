@@ -40,12 +40,18 @@ class QuantizedWeight:
     def from_stored(cls: type[Weight], format: str, *stored: Any) -> Weight:
         """Repacks a format's standard tensors on their device. A GGML format has one: its blocks."""
         kind = format_named(format)
-        if len(stored) != len(kind.stored):
-            raise InputError(f"{kind} weights are made from {', '.join(kind.stored)}")
+        if not len(kind.stored) <= len(stored) <= len(names := kind.stored + kind.optional):
+            others = f", and any {' and '.join(kind.optional)}" if kind.optional else ""
+            raise InputError(f"{kind} weights are made from {', '.join(kind.stored)}{others}")
         # gguf's arrays are read-only.
         tensors = [torch.tensor(each) if isinstance(each, numpy.ndarray) else each for each in stored]
-        check_tensors(" ".join(kind.stored), tensors)
-        check_together(f"a weight in {kind}", tensors)
+        given = {
+            name: each
+            for name, each in zip(names, tensors, strict=False)
+            if each is not None or name in kind.stored
+        }
+        check_tensors(" ".join(given), list(given.values()))
+        check_together(f"a weight in {kind}", list(given.values()))
         weight = cls.__new__(cls)
         QuantizedWeight.__init__(weight, kind.spec.name, *kind.pack(*tensors))
         return weight
@@ -94,8 +100,8 @@ class QuantizedWeight:
         )
         return moved
 
-    def stored(self) -> tuple[torch.Tensor, ...]:
-        """Returns the standard tensors, from which `from_stored` makes the same weight."""
+    def stored(self) -> tuple[Any, ...]:
+        """Returns the standard tensors that `from_stored` takes, with None for an absent one."""
         if self.scale_layout != "plain":
             raise InputError("only a weight with plain scales can be stored")
         return self.kind.unpack(self.packed)

@@ -4,16 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import gcd
 
-from lt_tuner.formats.base import WeightFormat
+from lt_tuner.formats.base import STEP, WeightFormat
 from lt_tuner.formats.fp8.scale_grid import SCALE_DTYPES, grid_specs
 from lt_tuner.formats.operands import operand_specs, weights_of
-from lt_tuner.formats.table import format_of
+from lt_tuner.formats.table import formats_of
+from lt_tuner.problems.formats import MIXED
+from lt_tuner.problems.fusion import MOST_MATRICES, fusion_of
 from lt_tuner.problems.problem import ACTIVATIONS, Problem, bias_dtype
 from lt_tuner.problems.scale_modes import BLOCKS, BLOCKWISE
 from lt_tuner.solvers.base import Bindings
 
 ScaleGrid = Mapping[str, int]  # the fields of the struct in scale_grid.cuh
 Fields = Mapping[str, str | None]  # for each operand, the kernel's argument that takes its address
+UNQUANTISED = "unquantised.cuh"
 
 
 def decoder_header(weights: WeightFormat) -> str:
@@ -35,17 +38,40 @@ class Arguments:
     @property
     def decoder(self) -> dict[str, int | str]:
         """The macros of decoders.cuh, and the type of x."""
-        problem, weights = self.problem, format_of(self.problem)
-        types = {weights.spec.dtype: weights.decoder}  # any other type has the same name in C++
-        return {
-            "DECODER": decoder_header(weights),
-            "FORMAT": types.get(problem.dtype_b, problem.dtype_b),
-            "IN": types.get(problem.dtype, problem.dtype),
+        problem, formats = self.problem, formats_of(self.problem)
+        macros: dict[str, int | str] = {
+            "IN": problem.dtype,
             "HALF": "bf16" if problem.dtype == "bf16" else "fp16",
+        }
+        if not formats:
+            return macros | {"DECODER": UNQUANTISED, "FORMAT": "Unquantised"}
+        weights = formats[0]
+        macros |= {
+            "DECODER": decoder_header(weights),
+            "FORMAT": problem.dtype_b if weights.scales_sums else weights.decoder,  # FP8 has two types
+            "IN": weights.decoder if problem.dtype == weights.spec.dtype else problem.dtype,
             "TILED": problem.scale_layout == "tiled",
             "ACCESS": gcd(problem.k * weights.bits // 8, 16),
             "BLOCKWISE": problem.scale_mode in BLOCKWISE,
+            "RAGGED": problem.k % STEP > 0,
         }
+        if problem.scale_mode == MIXED:
+            for index, each in enumerate((formats * 2)[1:MOST_MATRICES], 1):
+                macros |= {f"DECODER{index}": decoder_header(each), f"FORMAT{index}": each.decoder}
+        return macros
+
+    @property
+    def scales_sums(self) -> bool:
+        return any(each.scales_sums for each in formats_of(self.problem))
+
+    @property
+    def orders(self) -> list[int]:
+        """The byte of each matrix's scales at which the order of its columns starts, or 0 if it has none."""
+        widths = fusion_of(self.problem).widths
+        return [
+            each.order_at(n, self.problem.k)
+            for each, n in zip(formats_of(self.problem), widths, strict=False)
+        ]
 
     @property
     def epilogue(self) -> dict[str, int | str]:
@@ -59,7 +85,7 @@ class Arguments:
     def grid(self, name: str) -> ScaleGrid | None:
         """Returns the layout of `scale_a` or `scale_b`, if those are scales of the fp32 sums."""
         problem = self.problem
-        grids = {**grid_specs(problem), **self.bindings.specs} if format_of(problem).scales_sums else {}
+        grids = {**grid_specs(problem), **self.bindings.specs} if self.scales_sums else {}
         if (spec := grids.get(name)) is None:
             return None
         rows, _ = BLOCKS[problem.scale_mode][name == "scale_b"]
@@ -82,7 +108,7 @@ class Arguments:
     def strides(self, *names: str) -> list[int]:
         """Returns the bytes from one batch to the next in each of these operands."""
         specs, given = operand_specs(self.problem), self.bindings.batch_strides
-        if format_of(self.problem).scales_sums:  # all batches share a grid
+        if self.scales_sums:  # all batches share a grid
             given = {**given, "scale_a": 0, "scale_b": 0}
         return [
             given.get(name, specs[name].strides[0]) * specs[name].dtype.itemsize if name in specs else 0

@@ -1,23 +1,26 @@
 // What all decoders of quantised weights share. A decoder turns codes into pairs of HALF (fp16 or bf16).
 // FORMAT is the one in use, and DECODER names its header, formats/<name>/decoder.cuh, included below.
+// Siblings of different formats have FORMAT1 to FORMAT3 and their headers too.
 //
 // In a step of 128 along K, lane 4g + t (`member` t) holds vector t of each 64 bytes of a row: 32 values, as
 // four words of eight. Any order along K is free if both operands share it, so each word stays in its lane,
 // and x is arranged to suit.
 //
 // A decoder is one lane's view of one row, made by Decoder(matrix, row, member). All main loops use:
-//   Packed, a lane's share of one step: `codes` (an array of vectors), u32 `scales`, and word(index)
-//   prepared(Packed::scales) -> Factors, and decode(word, index of the word, Factors) -> four pairs
+//   Packed, a lane's share of one step: `codes` (an array of vectors), `scales`, and word(index)
+//   prepared(Packed::scales) -> factors, and decode(word, index of the word, factors) -> four pairs
 //   arranged(eight neighbouring values of x) -> the four pairs that go with them
 // The tiled kernel loads weights straight into registers:
 //   load(at) -> Packed, for the step at K = at; zero weights past the end of K
 // The skinny kernel copies them into a stage of shared memory first:
 //   ROW_VECTORS of codes in a row's step, which start at codes_at(matrix, row, at)
-//   codes_after(matrix, vectors), in bytes, to so many vectors further down a step's rows
-//   Scales, of which a row's step has four. Two at a time are copied from scales_at(matrix, row, at, 0 or 2),
-//     and scales_below(matrix, row, count) is the bytes to those of `count` rows further down
+//   codes_after(matrix, vectors, at), in bytes, to so many vectors further down a step's rows
+//   either SIDE_WORDS beside the codes of a row's step, which lie together for all rows from
+//     side_at(matrix, row, at) on, and are padded to four rows
+//   or Scales, of which a row's step has four. Two at a time are copied from scales_at(matrix, row, at, 0 or
+//     2), and scales_below(matrix, row, count) is the bytes to those of `count` rows further down
 //   from_stage(codes, scales, member) -> Packed, where codes(i) is vector i of the row's step, and scales()
-//     refers to number `member` of its four Scales
+//     refers to the first of its side words, or to number `member` of its four Scales
 //   prefetch(matrix, first row, rows, at, length), shared out among the block's threads
 // A decoder may specialise GAIN and SCALES_SUMS. If x can have its format too, it has:
 //   pairs_at(x, token, at) -> the four pairs of the eight values at K = at
@@ -38,6 +41,8 @@ template <int VECTORS> struct PackedStep {
     __device__ auto word(int index) const {
         if constexpr (VECTORS == 1)
             return codes[0].at[index];
+        else if constexpr (VECTORS == 4)
+            return codes[index];
         else
             return Pack<u32, 2>{codes[index / 2].at[index % 2 * 2], codes[index / 2].at[index % 2 * 2 + 1]};
     }
@@ -105,14 +110,52 @@ template <class T> constexpr float GAIN = 1;
 // Whether the scales are a ScaleGrid, which the main loops apply to the fp32 sums.
 template <class T> constexpr bool SCALES_SUMS = false;
 
+// Negative for a decoder that has Scales.
+template <class T, class = void> constexpr int SIDE_WORDS = -1;
+template <class T> constexpr int SIDE_WORDS<T, decltype(void(T::SIDE_WORDS))> = T::SIDE_WORDS;
+
 #include DECODER
 
 using Decoder = FORMAT;
-using Packed = Decoder::Packed;
-constexpr int VECTORS = sizeof(Packed::codes) / sizeof(Vector);
+template <class Format> constexpr int VECTORS_OF = sizeof(Format::Packed::codes) / sizeof(Vector);
+
+// `WITH_DECODER_OF(sibling) { ... };` runs its block with a `decoder` of that sibling's format.
+#ifdef FORMAT1
+#include DECODER1
+#include DECODER2
+#include DECODER3
+#define WITH_DECODER_OF(sibling) Formats{sibling} << [&](auto decoder)
+
+struct Formats {
+    u32 sibling;
+
+    template <class T> __device__ bool is() const {
+        return (SAME<T, FORMAT> | SAME<T, FORMAT1> << 1 | SAME<T, FORMAT2> << 2 | SAME<T, FORMAT3> << 3) >>
+                   sibling &
+               1;
+    }
+
+    // Each format's code is there once.
+    template <class Work> __device__ void operator<<(Work work) const {
+        if constexpr (!SAME<FORMAT1, FORMAT>)
+            if (is<FORMAT1>()) return work(FORMAT1());
+        if constexpr (!SAME<FORMAT2, FORMAT> && !SAME<FORMAT2, FORMAT1>)
+            if (is<FORMAT2>()) return work(FORMAT2());
+        if constexpr (!SAME<FORMAT3, FORMAT> && !SAME<FORMAT3, FORMAT1> && !SAME<FORMAT3, FORMAT2>)
+            if (is<FORMAT3>()) return work(FORMAT3());
+        work(FORMAT());
+    }
+};
+#else
+#define FORMAT1 FORMAT
+#define FORMAT2 FORMAT
+#define FORMAT3 FORMAT
+// Even an inlined lambda would change the machine code, on which records that promise bits rely.
+#define WITH_DECODER_OF(sibling) if ([[maybe_unused]] Decoder decoder; true)
+#endif
 
 // Which eight values of a step a lane's word holds.
-__device__ inline u32 eighth_of(u32 member, u32 word) {
-    constexpr u32 WORDS = 4 / VECTORS;  // in a vector
+template <class Format> __device__ u32 eighth_of(u32 member, u32 word) {
+    constexpr u32 WORDS = 4 / VECTORS_OF<Format>;  // in a vector
     return (word / WORDS * 4 + member) * WORDS + word % WORDS;
 }

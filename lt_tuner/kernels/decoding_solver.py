@@ -8,11 +8,13 @@ from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.table import FORMATS, format_of, is_quantized
-from lt_tuner.kernels.arguments import Arguments, decoder_header
+from lt_tuner.kernels import gather
+from lt_tuner.kernels.arguments import UNQUANTISED, Arguments, decoder_header
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.schedule import LONGEST_K
 from lt_tuner.kernels.tiled import launch as tiled
 from lt_tuner.problems import Problem
+from lt_tuner.problems.formats import DESC_ACT, MIXED
 from lt_tuner.problems.limits import MAX_SIZE
 from lt_tuner.problems.problem import canonical_layout
 from lt_tuner.solvers.base import Bindings, Plan, Solver, Space
@@ -29,7 +31,12 @@ class DecodingSolver(KernelSolver):
 
     def __init__(self, name: str, rival: Solver | None = None) -> None:
         self.name, self._rival = name, rival
-        self.headers = tuple(decoder_header(each) for each in FORMATS.values() if each.solver == name)
+        own = [
+            each for each in FORMATS.values() if each.solver == name or (name == MIXED and each.spec.mixes)
+        ]
+        self.headers = tuple(map(decoder_header, own)) or (UNQUANTISED,)
+        if any(mode.endswith(DESC_ACT) for each in own for mode in each.spec.scale_modes):
+            self.files = (*self.files, gather.FILE)
 
     def takes(self, problem: Problem) -> bool:
         layouts = ("nt", canonical_layout("nt", problem.m, problem.n, problem.k))
@@ -59,6 +66,13 @@ class DecodingSolver(KernelSolver):
         make = skinny.kernel if settings["kernel"] == skinny.name(problem) else tiled.kernel
         return make(self.arguments(problem, Bindings()), gpu, settings)
 
+    def kernels(self, problem: Problem, gpu: Card, settings: Settings) -> list[Kernel]:
+        arguments = self.arguments(problem, Bindings())
+        gathers = [gather.kernel(arguments, gpu)] if any(arguments.orders) else []
+        return [self.kernel(problem, gpu, settings), *gathers]
+
     def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         make = skinny.plan if settings["kernel"] == skinny.name(problem) else tiled.plan
-        return make(self.arguments(problem, bindings), card(device.index), settings, device)
+        arguments, gpu = self.arguments(problem, bindings), card(device.index)
+        product = make(arguments, gpu, settings, device)
+        return gather.before(product, arguments, gpu, device) if any(arguments.orders) else product

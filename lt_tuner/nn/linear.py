@@ -57,11 +57,15 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
     ) -> "QuantizedLinear":
         """Makes a layer from the `state_dict` of one in that format."""
         kind = format_named(format)
-        if state_dict.keys() - {"bias"} != set(kind.stored):
+        if state_dict.keys() - {"bias", *kind.optional, *QuantizedLinear.misfits(kind.spec.name)} != set(
+            kind.stored
+        ):
             raise InputError(
                 f"a {kind} layer has {', '.join(kind.stored)} and any bias, not {list(state_dict)}"
             )
-        weight = QuantizedLinear.weight_from(kind.spec.name, [state_dict[name] for name in kind.stored])
+        weight = QuantizedLinear.weight_from(
+            kind.spec.name, list(map(state_dict.get, kind.stored + kind.optional))
+        )
         return linear_layer(weight, state_dict.get("bias"), dtype)
 
     @property

@@ -20,7 +20,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 def _looks_plain(kind: WeightFormat) -> bool:
     """Whether the stored codes have the weights' shape, so that a plain layer would take them for weights."""
-    return kind.row_bytes(kind.spec.block) == kind.spec.block
+    return kind.row_shape(kind.spec.block) == (kind.spec.block,)
 
 
 class QuantizedModule(nn.Module):
@@ -59,14 +59,27 @@ class QuantizedModule(nn.Module):
 
     @classmethod
     def stored_names(cls, format: str) -> list[list[str]]:
-        """Returns the keys of each weight's standard tensors in a `state_dict`."""
-        return [[name.replace("weight", own) for name in FORMATS[format].stored] for own in cls.prefixes]
+        """Returns the keys of each weight's standard tensors in a `state_dict`, the optional ones last."""
+        names = FORMATS[format].stored + FORMATS[format].optional
+        return [[name.replace("weight", own) for name in names] for own in cls.prefixes]
+
+    @classmethod
+    def misfits(cls, format: str) -> list[str]:
+        """Names what is saved as an empty tensor, so that a plain model refuses the `state_dict`."""
+        return [name for name in cls.replaced[-1:] if name not in cls.stored_names(format)[-1]]
 
     @classmethod
     def weight_from(cls, format: str, stored: Sequence[Any]) -> QuantizedWeight:
         """Makes one weight from its tensors in a `state_dict` or a checkpoint."""
-        first, *others = stored
-        if _looks_plain(FORMATS[format]) and torch.is_tensor(first) and first.dim() > cls.dimensions:
+        (first, *others), kind = stored, FORMATS[format]
+        if (
+            len(row := kind.row_shape(kind.spec.block)) > 1
+            and tuple(getattr(first, "shape", ()))[2:] != row[1:]
+        ):
+            raise InputError(
+                f"{kind} blocks must be (N, blocks, {row[1]}), since other types have rows as long"
+            )
+        if _looks_plain(kind) and torch.is_tensor(first) and first.dim() > cls.dimensions:
             first = first.squeeze(0)
         return QuantizedWeight.from_stored(format, first, *others)
 
@@ -130,14 +143,20 @@ class QuantizedModule(nn.Module):
         for names, weight in zip(self.stored_names(self.format), self.quantized_weights, strict=True):
             first, *others = weight.stored()
             tensors = first[None] if _looks_plain(weight.kind) else first, *others
-            destination.update(zip((prefix + name for name in names), tensors, strict=True))
+            destination.update(
+                {prefix + name: each for name, each in zip(names, tensors, strict=True) if each is not None}
+            )
+        destination.update({prefix + name: self.scales.new_empty(0) for name in self.misfits(self.format)})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         local_metadata, _strict, missing_keys, _unexpected_keys, error_msgs = others
         keys = [[prefix + name for name in names] for names in self.stored_names(self.format)]
         given = {key: state_dict.pop(key) for own in keys for key in own if key in state_dict}
-        absent = [key for own in keys for key in own if key not in given]
+        absent = [key for own in keys for key in own[: len(FORMATS[self.format].stored)] if key not in given]
+        for key in (prefix + name for name in self.misfits(self.format)):
+            if key in state_dict and not state_dict[key].numel():
+                del state_dict[key]
         # Plain weights, or an adapter that PEFT could not attach, as to experts. They are errors even if not
         # `strict`, since the model would quietly lack them.
         for key in state_dict:
@@ -151,7 +170,7 @@ class QuantizedModule(nn.Module):
         elif given:
             given = {key: each if assign else each.to(self.codes.device) for key, each in given.items()}
             try:
-                weights = [self.weight_from(self.format, [given[key] for key in own]) for own in keys]
+                weights = [self.weight_from(self.format, list(map(given.get, own))) for own in keys]
                 self._copy(weights, assign)
             except InputError as error:
                 error_msgs.append(f"{keys[0][0]}: {error}")
@@ -162,6 +181,8 @@ class QuantizedModule(nn.Module):
             for what, one, other in (("weights", own, new), ("scales", own.scales, new.scales)):
                 if (shape := tuple(one.shape)) != (given := tuple(other.shape)):
                     raise InputError(f"size mismatch: the layer's {what} are {shape}, and these are {given}")
+            if own.scales.dtype != new.scales.dtype:
+                raise InputError("its scales and zero points are of another kind than the layer's")
         source = type(self).__new__(type(self))
         QuantizedModule.__init__(source, weights, self.dtype)
         self._extras = source._extras

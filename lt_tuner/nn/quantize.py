@@ -34,7 +34,7 @@ def parse_format(value: object) -> str:
 
 
 def quantize(model: Model, format: str, *, layers: Choice | None = None, quantize_x: bool = True) -> Model:
-    """Converts the model's linear layers to a format such as "q4k", "nvfp4" or "fp8", in place.
+    """Converts the model's linear layers to a format such as "int4", "q4k", "nvfp4" or "fp8", in place.
 
     "fp8" also converts transformers' layers of experts.
     `layers` chooses them: by patterns of their names, such as "*.mlp.*", or by a function of (name, layer).

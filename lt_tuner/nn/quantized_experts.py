@@ -1,7 +1,6 @@
 """A layer of experts whose weights stay quantised."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -22,8 +21,6 @@ class QuantizedExperts(QuantizedModule):
     # Not transformers' names, which it would split by expert when it saves them.
     prefixes = {"gate_up": "", "down": "down_"}  # noqa: RUF012
     replaced, dimensions = ("gate_up_proj", "down_proj"), 3
-    # Saved as an empty tensor, which a plain model refuses. It would pass over the names that it lacks.
-    misfit = "down_proj"
 
     def __init__(
         self,
@@ -64,15 +61,6 @@ class QuantizedExperts(QuantizedModule):
     def take_place_of(self, layer: nn.Module) -> None:
         self.activation = str(glu_of(layer))
         super().take_place_of(layer)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + self.misfit] = self.scales.new_empty(0)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        if (key := prefix + self.misfit) in state_dict and not state_dict[key].numel():
-            del state_dict[key]
-        super()._load_from_state_dict(state_dict, prefix, *others)
 
 
 def _has_scales_of(mode: str, stack: QuantizedWeight) -> bool:

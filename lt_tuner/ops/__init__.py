@@ -14,10 +14,16 @@ from lt_tuner.ops.matmul.op import Matmul
 from lt_tuner.ops.nvfp4_gemv.op import Nvfp4Gemv
 from lt_tuner.ops.quantized.op import quantized_operations
 from lt_tuner.ops.scaled_matmul.op import ScaledMatmul
+from lt_tuner.problems.formats import FORMAT_SPECS
+from lt_tuner.problems.fusion import FUSED_MIXED
 from lt_tuner.problems.rules import FUSED
 
 _PRODUCTS = (Matmul(), ScaledMatmul(), Nvfp4Gemv(), *quantized_operations(), GroupedMatmul())
-_FUSED = (FusedProduct(each) for each in _PRODUCTS if each.name in FUSED)
+_MIXING = [each.op for each in FORMAT_SPECS.values() if each.mixes]
+_FUSED = (
+    *(FusedProduct(FUSED[each.name], [each]) for each in _PRODUCTS if each.name in FUSED),
+    FusedProduct(FUSED_MIXED, [each for each in _PRODUCTS if each.name in _MIXING]),
+)
 OPERATIONS: dict[str, Operation] = {
     each.name: each for each in (*_PRODUCTS, *_FUSED, Experts(), DecodeAttention(), Cumsum())
 }

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 _HALVES = ("fp16", "bf16")
 _FLOATS = (*_HALVES, "fp32")
+DESC_ACT = "_desc_act"  # ends the scale mode of weights whose columns are sorted by their groups
+MIXED = "mixed"  # the scale mode and the `dtype_b` of fused siblings whose formats differ
+_INT4_MODES = ("g128", "g64", "g32")
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,39 @@ class FormatSpec:
     def fused_op(self) -> str:
         return f"fused_{self.op}"
 
+    @property
+    def mixes(self) -> bool:
+        """Whether it shares a launch with siblings of other formats."""
+        return not (self.has_tiles or self.plain_op)
+
+
+def _ggml(name: str, title: str, bits: int, block: int) -> FormatSpec:
+    return FormatSpec(name, title, f"int{bits}", (title.lower(),), block, block, _FLOATS)
+
 
 FORMAT_SPECS = {
     each.name: each
     for each in (
-        FormatSpec("q4k", "Q4_K", "int4", ("q4_k",), block=256, x_dtypes=_FLOATS),
-        FormatSpec("q6k", "Q6_K", "int6", ("q6_k",), block=256, x_dtypes=_FLOATS),
-        FormatSpec("q8_0", "Q8_0", "int8", ("q8_0",), block=32, skinny_k=32, x_dtypes=_FLOATS),
+        FormatSpec(
+            "int4",
+            "int4",
+            "int4",
+            (*_INT4_MODES, *(each + DESC_ACT for each in _INT4_MODES), "q4_0"),
+            block=32,
+            skinny_k=32,
+            x_dtypes=_FLOATS,
+        ),
+        _ggml("q2k", "Q2_K", 2, 256),
+        _ggml("q3k", "Q3_K", 3, 256),
+        _ggml("q4k", "Q4_K", 4, 256),
+        _ggml("q5k", "Q5_K", 5, 256),
+        _ggml("q6k", "Q6_K", 6, 256),
+        _ggml("q4_1", "Q4_1", 4, 32),
+        _ggml("q5_0", "Q5_0", 5, 32),
+        _ggml("q5_1", "Q5_1", 5, 32),
+        _ggml("q8_0", "Q8_0", 8, 32),
+        _ggml("iq4_nl", "IQ4_NL", 4, 32),
+        _ggml("iq4_xs", "IQ4_XS", 4, 256),
         FormatSpec("nvfp4", "NVFP4", "fp4_e2m1", ("nvfp4",), block=16, has_tiles=True),
         FormatSpec(
             "fp8", "FP8", "fp8_e4m3", ("tensor", "row", "128x128"), 1, skinny_k=16, plain_op="w8a16_linear"

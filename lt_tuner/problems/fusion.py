@@ -5,17 +5,26 @@ from typing import NamedTuple
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
-from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
+from lt_tuner.problems.formats import MIXED, SPEC_OF_SCALE_MODE
 from lt_tuner.problems.problem import Problem
 
 GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
+FUSED_MIXED = "fused_mixed_linear"
 MOST_MATRICES = 4
 MOST_TOKENS = 16  # that the skinny kernels fuse with weights of any format, and that cuBLASLt leaves to them
 MOST_DENSE_TOKENS = 32  # with 16-bit weights
 MOST_SIBLING_ROWS = 256  # beyond it each product fills the card, so joining them gains nothing
 WIDTH_MULTIPLE = 8  # of a result that another follows, so that all start on 16 bytes
 
-_WORDS = {"norm": "rmsnorm", "residual": "", "silu": "swiglu", "gelu": "geluerf", "gelu_tanh": ""}
+_WORDS = {
+    "norm": "rmsnorm",
+    "residual": "",
+    "silu": "swiglu",
+    "gelu": "geluerf",
+    "gelu_tanh": "",
+    "addend": "",
+}
+MIXING_MODES = {mode: "" for mode, each in SPEC_OF_SCALE_MODE.items() if each.mixes}
 
 
 class Fusion(NamedTuple):
@@ -25,6 +34,8 @@ class Fusion(NamedTuple):
     norm: bool = False
     glu: str | None = None
     residual: bool = False
+    addend: bool = False  # whether a matrix is added to each product, before any GLU
+    modes: tuple[str, ...] = ()  # each weight matrix's scale mode, where they differ
 
     @property
     def results(self) -> tuple[int, ...]:
@@ -38,7 +49,8 @@ class Fusion(NamedTuple):
 
     def __str__(self) -> str:
         siblings = "+".join(map(str, self.results)) if len(self.results) > 1 else ""
-        return " ".join(filter(None, ["norm" * self.norm, siblings, self.glu, "residual" * self.residual]))
+        before = ["norm" * self.norm, siblings, "+".join(self.modes), "addend" * self.addend]
+        return " ".join(filter(None, [*before, self.glu, "residual" * self.residual]))
 
 
 def fusion_of(problem: Problem) -> Fusion:
@@ -47,16 +59,28 @@ def fusion_of(problem: Problem) -> Fusion:
     return fusion._replace(widths=fusion.widths or (problem.n // fusion.sides,) * fusion.sides)
 
 
+def scale_modes_of(problem: Problem) -> tuple[str, ...]:
+    """Returns the scale mode of each weight matrix."""
+    fusion = fusion_of(problem)
+    return fusion.modes or (problem.scale_mode,) * len(fusion.widths)
+
+
 def parse_fusion(value: object) -> Fusion:
     """Parses a fusion such as `norm,4096+1024+1024`, with widths only where they are written."""
     parts = re.findall(r"[^\s,]+", re.sub(r"\s*\+\s*", "+", " ".join(str(value).split())))
     sums = [part for part in parts if part[0].isdigit()]
-    words = [spelling.choose("fusion", part, _WORDS) for part in parts if not part[0].isdigit()]
+    named = [part for part in parts if "+" in part and part not in sums and not part.startswith("norm")]
+    modes = tuple(
+        spelling.choose("scale mode", each, MIXING_MODES) for part in named for each in part.split("+")
+    )
+    words = [spelling.choose("fusion", part, _WORDS) for part in parts if part not in (*sums, *named)]
     glus = [word for word in words if word in GLUS]
     if len(sums) + len(glus) > 1:
         raise InputError("a fusion has one activation or one list of widths, such as 4096+1024+1024, at most")
     widths = tuple(spelling.parse_size("each width", each) for part in sums for each in part.split("+"))
-    return Fusion(widths, "norm" in words, next(iter(glus), None), "residual" in words)
+    return Fusion(
+        widths, "norm" in words, next(iter(glus), None), "residual" in words, "addend" in words, modes
+    )
 
 
 def most_fused_tokens(is_dense: bool) -> int:
@@ -71,7 +95,7 @@ def is_skinny(problem: Problem) -> bool:
 def suits_cublaslt(problem: Problem) -> bool:
     fusion = fusion_of(problem)
     is_aligned = not any(size % WIDTH_MULTIPLE for size in (*fusion.widths, problem.k))
-    is_plain = not (fusion.norm or fusion.glu) and problem.dtype_b == problem.dtype
+    is_plain = not (fusion.norm or fusion.glu or fusion.addend) and problem.dtype_b == problem.dtype
     return problem.m > MOST_TOKENS and is_aligned and is_plain
 
 
@@ -88,18 +112,27 @@ def objection(problem: Problem) -> str | None:
         return f"each width but the last must be a multiple of {WIDTH_MULTIPLE}"
     if fusion.residual and len(fusion.results) > 1:
         return "a residual needs a single result"
+    if problem.scale_mode != MIXED and fusion.modes:
+        return f"weights of several formats are fused by {FUSED_MIXED}"
+    if problem.scale_mode == MIXED and (
+        len(set(fusion.modes)) < 2 or len(fusion.modes) != len(fusion.widths)
+    ):
+        return "its fusion must list each weight's scale mode, as in q4_k+q4_k+q5_k, and they must differ"
+    if fusion.addend and problem.has_bias:
+        return "an addend takes the place of a bias"
     if problem.batch > 1:
         return "it takes no batch"
     if not (is_skinny(problem) or suits_cublaslt(problem)):
         if problem.dtype_b != problem.dtype:
             return f"quantised weights are fused for up to {MOST_TOKENS} rows"
-        if fusion.norm or fusion.glu:
-            return f"a norm or a GLU is fused for up to {MOST_DENSE_TOKENS} rows"
+        if fusion.norm or fusion.glu or fusion.addend:
+            return f"a norm, an addend or a GLU is fused for up to {MOST_DENSE_TOKENS} rows"
         return f"above {MOST_DENSE_TOKENS} rows, K and every width must be multiples of {WIDTH_MULTIPLE}"
     if problem.dtype not in ("fp16", "bf16") or problem.out_dtype != problem.dtype:
         return "it takes and gives fp16 or bf16"
     if problem.layout != "nt" or problem.activation:
         return "it takes layout nt, and no epilogue but a bias"
-    if (format := SPEC_OF_SCALE_MODE.get(problem.scale_mode)) and problem.k % format.skinny_k:
-        return f"K must be a multiple of {format.skinny_k}"
+    for format in filter(None, map(SPEC_OF_SCALE_MODE.get, scale_modes_of(problem))):
+        if problem.k % format.skinny_k:
+            return f"K must be a multiple of {format.skinny_k}"
     return None

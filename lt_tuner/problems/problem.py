@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
+from lt_tuner.problems.formats import MIXED, SPEC_OF_SCALE_MODE
 
 BITS = {
     "fp16": 16,
@@ -20,7 +20,7 @@ BITS = {
 }
 FP4 = "fp4_e2m1"
 FP8 = ("fp8_e4m3", "fp8_e5m2")
-SCALE_MODES = ("none", "mxfp8", *SPEC_OF_SCALE_MODE)
+SCALE_MODES = ("none", "mxfp8", MIXED, *SPEC_OF_SCALE_MODE)
 
 
 class Epilogue(NamedTuple):

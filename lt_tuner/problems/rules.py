@@ -7,7 +7,7 @@ from math import prod
 
 from lt_tuner.errors import InputError, quoted
 from lt_tuner.problems import attention, experts, fusion, spelling
-from lt_tuner.problems.formats import FORMAT_SPECS, SPEC_OF_SCALE_MODE, FormatSpec
+from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE, FormatSpec
 from lt_tuner.problems.limits import MAX_RANGE_M, MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import (
     BITS,
@@ -229,6 +229,14 @@ def _fused(single: str, sizes: Sequence[int], options: ProblemOptions) -> Proble
     return problem
 
 
+def _mixed(sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    whole = RULES[RULES[fusion.FUSED_MIXED].fuses].parse(sizes, replace(options, fusion=None))
+    spelled = _spelled_fusion(options.fusion or "")
+    problem = replace(whole, op=fusion.FUSED_MIXED, dtype_b=MIXED, scale_mode=MIXED, fusion=spelled)
+    _check_tunable(problem, fusion.objection)
+    return problem
+
+
 def _experts(sizes: Sequence[int], options: ProblemOptions) -> Problem:
     mode = _given(options.scale_mode, spelling.parse_scale_mode, "none")
     if mode not in ("none", *FP8_LINEAR_MODES):
@@ -404,15 +412,17 @@ def _fast_accum(options: ProblemOptions) -> bool:
 
 
 def _linear_rule(format: FormatSpec, op: str) -> Rule:
-    # No option spells a block format's type or scale mode.
-    implied = {"dtype_b": format.dtype, "scale_mode": format.scale_modes[0]}
+    # No option spells a block format's type, or its only scale mode.
+    implied = {"dtype_b": format.dtype} | (
+        {} if format.scale_modes[1:] else {"scale_mode": format.scale_modes[0]}
+    )
     # "fp8" and "nvfp4" alone would not say which of the format's operations is meant.
     alias = "" if op == format.op and (format.plain_op or format.has_tiles) else op.removesuffix("_linear")
     return Rule(
         partial(_quantized, format, op),
         spelling.squeeze(alias),
         x_dtypes=format.x_dtypes,
-        implied=implied if len(format.scale_modes) == 1 else {},
+        implied=implied,
     )
 
 
@@ -451,6 +461,12 @@ RULES |= {
     )
     for single, fused in FUSED.items()
 }
+RULES[fusion.FUSED_MIXED] = Rule(
+    _mixed,
+    x_dtypes=("fp16", "bf16"),
+    implied={"dtype_b": MIXED, "scale_mode": MIXED},
+    fuses="q8_0_linear",  # whose sizes and options it takes
+)
 _ALIASES = {op: rule.aliases for op, rule in RULES.items()}
 
 # For the options that are also fields of a problem.

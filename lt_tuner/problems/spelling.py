@@ -9,6 +9,7 @@ from operator import index
 from typing import Any
 
 from lt_tuner.errors import InputError, quoted
+from lt_tuner.problems.formats import FORMAT_SPECS
 from lt_tuner.problems.problem import EPILOGUE_NAMES, EPILOGUES
 
 Shape = str | int | Sequence[int | range]
@@ -33,6 +34,7 @@ _SCALE_MODES = {
     "128x128": "",
     "mxfp8": "",
     "nvfp4": "",
+    **dict.fromkeys(FORMAT_SPECS["int4"].scale_modes, ""),
 }
 _LAYOUTS = dict.fromkeys(("nn", "nt", "tn", "tt"), "")
 _SCALE_LAYOUTS = {"plain": "", "tiled": "swizzled blocked"}

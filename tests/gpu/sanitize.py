@@ -10,6 +10,7 @@ import torch
 
 from lt_tuner.cuda.device import card
 from lt_tuner.cuda.nvrtc import source_files
+from lt_tuner.formats.table import format_of
 from lt_tuner.kernels.fp8_cublaslt.fp8_operands import plan_around
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.matmul.rewrites.solver import RewriteSolver
@@ -17,6 +18,7 @@ from lt_tuner.solvers.base import Bindings, ListedSpace, Plan, Solver
 from tests.gpu.pinning import GPU
 from tests.kernel_cases import (
     ATTENTION,
+    EVERY_FORMAT,
     EXPERTS,
     FOUR_BIT,
     FP8,
@@ -32,6 +34,7 @@ from tests.kernel_cases import (
 
 OURS = f"regex=^({'|'.join(path.stem for path in source_files().values() if path.suffix == '.cu')})$"
 TOOLS = ("memcheck", "racecheck")
+_DECODING = [each for each in EVERY_FORMAT if format_of(each).solver == "decoding"]
 # Each runs in a process of its own, since a fault ends it.
 GROUPS = [
     ("gemv", GEMV),
@@ -41,6 +44,7 @@ GROUPS = [
     *(("fp8", FP8[at::3]) for at in range(3)),
     ("fp8_operands", FP8_OPERANDS),
     *FUSED.items(),
+    *(("decoding", _DECODING[at::4]) for at in range(4)),
     *(("experts", EXPERTS[at::2]) for at in range(2)),
     ("tiled", GROUPED),
     ("rewrite", REWRITES),

@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from tests import hub_kernels
 from tests.backend_cases import (
     ESCAPES,
+    LORA_FUSIONS,
     MODEL_FUSIONS,
     PATTERNS,
     QUANTISED_FUSIONS,
@@ -20,6 +21,7 @@ from tests.backend_cases import (
     parameters,
     quantised_llama,
     shown,
+    with_lora,
 )
 from tests.checkpoint_data import IDS
 from tests.gpu.pinning import GPU
@@ -86,3 +88,10 @@ def test_a_quantised_model_is_fused(compiled, capsys, tmp_path, kind):
     model, ids = quantised_llama(kind, tmp_path, GPU), IDS.to(GPU)
     assert_near(compiled(model)(ids, use_cache=False).logits, model(ids).logits)
     assert shown(capsys) == QUANTISED_FUSIONS[kind]
+
+
+@pytest.mark.parametrize("kind", ["plain", "int4"])
+def test_unmerged_lora_keeps_the_base_layers_fusions(compiled, capsys, kind):
+    model, ids = with_lora(kind, GPU), IDS.to(GPU)
+    assert_near(compiled(model)(ids, use_cache=False).logits, model(ids).logits)
+    assert shown(capsys) == LORA_FUSIONS

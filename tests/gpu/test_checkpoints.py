@@ -24,6 +24,7 @@ from tests.checkpoint_data import (
     write_safetensors,
 )
 from tests.gpu.pinning import GPU, needs_hopper
+from tests.integer_data import write_integers
 from tests.models import wide_model
 
 
@@ -76,6 +77,24 @@ def test_safetensors_give_the_logits_of_their_decoded_weights(dispatcher, tmp_pa
     expected = write_safetensors(tmp_path, maker)(IDS).logits
     assert_near(lt_tuner.load(tmp_path, dtype=torch.float16)(IDS.to(GPU)).logits, expected, 2**-8)
     assert dispatcher.stats()["defaults"] == 14
+
+
+@pytest.mark.parametrize(
+    ("packing", "scheme"),
+    [
+        ("awq", {"sym": False}),
+        ("gptq", {"sym": False, "desc_act": True}),
+        ("gptqmodel", {"sym": False, "group_size": 32}),
+        ("compressed-tensors", {"bits": 8, "group_size": -1}),
+    ],
+    ids=str,
+)
+def test_integers_are_repacked_on_the_card(dispatcher, tmp_path, packing, scheme):
+    expected = write_integers(tmp_path, packing, scheme, intermediate_size=352)(IDS).logits
+    model = lt_tuner.load(tmp_path)
+    assert_near(model(IDS.to(GPU)).logits, expected, 2**-8)
+    assert dispatcher.stats()["defaults"] == 7
+    assert same_bits(model.state_dict(), lt_tuner.load(tmp_path, "cpu").state_dict())
 
 
 @needs_hopper

@@ -10,10 +10,21 @@ from lt_tuner.adapters.pytorch import tf32
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.verify import Verifier
 from tests.default_cases import VIEWS, around_switches, as_called, default_of, least_sizes
+from tests.format_data import GGML, LAYOUTS
 from tests.gpu.pinning import GPU
 
 CASES = {"least_sizes": least_sizes, "around_switches": lambda op: around_switches(op, GPU)}
 PARTS = 2  # so that workers share an operation's compiling
+
+
+def problems_of(op, cases):
+    """A format that shares its layout with one of `LAYOUTS` gets a sample."""
+    problems, name = CASES[cases](op), op.removeprefix("fused_").removesuffix("_linear")
+    return (
+        random.Random(op).sample(problems, len(problems) // 6 + 1)
+        if name in set(GGML) - set(LAYOUTS)
+        else problems
+    )
 
 
 def fill_free_memory_with_nan():
@@ -42,7 +53,7 @@ def failures(tuned):
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_untuned_defaults_pass_the_gates(op, cases, part, cache):
     dispatcher.configure(cache=cache, strict=False)
-    problems, found = CASES[cases](op), []
+    problems, found = problems_of(op, cases), []
     assert problems
     torch.cuda.synchronize()
     torch.cuda.empty_cache()

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.format_data import GGML
-from tests.fused_data import FORMATS, FUSIONS, fused_case
+from tests.format_data import LAYOUTS
+from tests.fused_data import FORMATS, FUSIONS, MIXTURES, fused_case
 from tests.gpu.pinning import GPU, configs, needs_hopper, pin
 from tests.gpu.test_kernels import rejections
 from tests.helpers import integers, offset, padded, problem
@@ -36,6 +36,13 @@ def test_each_format_is_one_call_untuned(dispatcher, kind, fusion):
 def test_16_bit_weights_are_one_call_for_up_to_32_rows(dispatcher, fusion, dtype):
     for m in (17, 32):
         fused_case("dense", fusion, (m,), 3328, dtype, GPU).check()
+    assert calls(dispatcher) == (2, 2)
+
+
+@pytest.mark.parametrize(("kinds", "fusion"), MIXTURES, ids=str)
+def test_siblings_of_several_formats_are_one_call_untuned(dispatcher, kinds, fusion):
+    for m, dtype in ((1, torch.bfloat16), (11, torch.float16)):
+        fused_case(kinds, fusion, (m,), 1280, dtype, GPU, biased=[0] * (m > 1)).check()
     assert calls(dispatcher) == (2, 2)
 
 
@@ -83,7 +90,7 @@ def test_a_norm_of_the_largest_fp16_and_of_zeros(dispatcher, kind):
     case.check()
 
 
-@pytest.mark.parametrize("kind", ["row", *GGML, "plain"])
+@pytest.mark.parametrize("kind", ["row", *LAYOUTS, "plain"])
 def test_fp16_tokens_and_steps_of_any_size_keep_their_precision_under_a_norm(dispatcher, kind):
     case = fused_case(kind, "norm 72", (13,), 1024, torch.float16, GPU)
     case.x.mul_(torch.logspace(-16, 12, 13, base=2, device=GPU)[:, None])[:, 128:384].mul_(2**-6)
@@ -98,7 +105,7 @@ def test_bf16_tokens_of_any_size_keep_their_range_beside_fp8_weights(dispatcher,
     case.check()
 
 
-@pytest.mark.parametrize("kind", ["row", *GGML, "plain"])
+@pytest.mark.parametrize("kind", ["row", *LAYOUTS, "plain"])
 @pytest.mark.parametrize("fusion", ["norm silu 18944 18944", "norm 29000", "4096 residual"])
 def test_the_defaults_for_layers_that_fill_the_card(dispatcher, kind, fusion):
     for m in (1, 16):
@@ -138,6 +145,18 @@ def test_a_record_is_a_hit(tune, dispatcher, cache):
     record = tune(problem("3x400x512", op="fused_linear", dtype="bf16", fusion="norm silu"))
     pin(cache, record, "gemv")
     fused_case("dense", "norm silu 200 200", device=GPU).check()
+    assert (dispatcher.stats()["hits"], dispatcher.stats()["misses"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("op", "modes", "kinds"),
+    [("mixed", "q5k+g128", ["q5k", "int4"]), ("int4", "", "g64_desc_act")],
+)
+def test_mixed_formats_and_sorted_columns_are_searched_and_hit(search, dispatcher, op, modes, kinds):
+    options = {"fusion": f"norm 200+128 {modes}", "scale_mode": None if modes else kinds}
+    outcome = search(problem("1-3x328x512", op=f"fused_{op}_linear", dtype="bf16", **options))
+    assert outcome.status == "tuned", outcome.failure
+    fused_case(kinds, "norm 200 128", (2,), device=GPU).check()
     assert (dispatcher.stats()["hits"], dispatcher.stats()["misses"]) == (1, 0)
 
 

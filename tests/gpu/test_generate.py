@@ -8,7 +8,8 @@ import torch
 
 import lt_tuner
 from tests.attention_cases import DECODERS, decoder
-from tests.backend_cases import quantised_llama
+from tests.backend_cases import quantised_llama, with_lora
+from tests.checkpoint_data import Kind, write_gguf
 from tests.generate_cases import Checks, follows, prompt, same_as_stock, step_of
 from tests.gpu.pinning import GPU
 from tests.helpers import python
@@ -27,12 +28,26 @@ class TestOnAGpu(Checks):
             yield GPU
 
 
-@pytest.mark.parametrize("kind", ["fp8", "gguf"])
+@pytest.mark.parametrize("kind", ["fp8", "gguf", "int4"])
 def test_a_quantised_model_gives_its_own_logits(tmp_path, kind):
     model = quantised_llama(kind, tmp_path, GPU)
     with torch.no_grad():
         follows(model, prompt(model, 1), 8, eos_token_id=None, do_sample=False)
     assert list(map(bool, step_of(model).prompts._captured.values())) == [True]
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "IQ4_XS"])
+def test_a_gemma_whose_embedding_stays_in_its_blocks(tmp_path, kind):
+    options = {"kind_of": lambda *_: Kind[kind], "head_dim": 256, "sliding_window": 4096}
+    model = lt_tuner.load(write_gguf(tmp_path / "model.gguf", "gemma2", **options), GPU, torch.float16)
+    with torch.no_grad():
+        follows(model, prompt(model, 1), 8, eos_token_id=None, do_sample=False)
+
+
+def test_a_model_with_unmerged_lora():
+    model = with_lora("int4", GPU)
+    with torch.no_grad():
+        follows(model.get_base_model(), prompt(model, 1), 8, eos_token_id=None, do_sample=False)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

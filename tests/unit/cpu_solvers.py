@@ -245,7 +245,7 @@ class CpuProbe:
 
 class CpuFused(FusedProduct):
     def __init__(self):
-        super().__init__(Matmul())
+        super().__init__("fused_linear", [Matmul()])
         self.solvers = {"torch": self.solvers["torch"]}
 
     def through_torch(self, problem, operands, out):

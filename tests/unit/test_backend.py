@@ -20,6 +20,7 @@ from lt_tuner.integrations.inductor.storage import COPY
 from tests import hub_kernels
 from tests.backend_cases import (
     ESCAPES,
+    LORA_FUSIONS,
     MODEL_FUSIONS,
     PATTERNS,
     QUANTISED_FUSIONS,
@@ -34,6 +35,7 @@ from tests.backend_cases import (
     quantised_llama,
     scaled,
     shown,
+    with_lora,
 )
 from tests.checkpoint_data import IDS
 from tests.helpers import use_dispatcher
@@ -50,6 +52,7 @@ def counted(monkeypatch):
     """The dispatcher as on a GPU with an empty cache, but with no kernels to run."""
     use_dispatcher(monkeypatch, Dispatcher(identify=lambda device: cpu_solvers.TARGET))
     monkeypatch.setattr(Plans, "default", lambda self, problem, missed: None)
+    monkeypatch.setattr(Plans, "compile_ahead", lambda self, problem: None)
     return dispatcher
 
 
@@ -60,10 +63,12 @@ def test_a_pattern_is_fused_rightly_or_left_alone(compiled, capsys, name):
     assert shown(capsys) == Counter(fusions)
 
 
-@pytest.mark.parametrize("name", ["everything", "siblings", "merged gate", "torch's norm", "NVFP4"])
+@pytest.mark.parametrize(
+    "name", ["everything", "siblings", "merged gate", "torch's norm", "NVFP4", "LoRA on q"]
+)
 def test_dynamic_shapes_take_one_graph_for_few_rows_and_one_for_many(compiled, capsys, name):
     (function, fusions), p = PATTERNS[name], parameters(HALF, "cpu")
-    p.merged = torch.nn.Parameter(p.merged)  # whose sizes stay fixed, as a model's do
+    p.merged, p.down, p.lift = map(torch.nn.Parameter, (p.merged, p.down, p.lift))  # whose sizes stay fixed
     whole = compiled(function, dynamic=True)
     for m in (3, 16, 2):
         check(whole, function, inputs(m, HALF, "cpu"), p)
@@ -369,6 +374,15 @@ def test_a_quantised_model_is_fused(compiled, capsys, tmp_path, kind):
     model, ids = quantised_llama(kind, tmp_path, "cpu"), IDS
     assert_near(compiled(model)(ids, use_cache=False).logits, model(ids).logits)
     assert shown(capsys) == QUANTISED_FUSIONS[kind]
+
+
+@pytest.mark.parametrize("kind", ["plain", "int4"])
+def test_unmerged_lora_keeps_the_base_layers_fusions(compiled, capsys, kind):
+    model = with_lora(kind, "cpu")
+    assert_near(compiled(model)(IDS, use_cache=False).logits, expected := model(IDS).logits)
+    assert shown(capsys) == LORA_FUSIONS
+    with model.disable_adapter():
+        assert (model(IDS).logits - expected).norm() > 0.1 * expected.norm()
 
 
 def test_a_model_that_reads_its_quantised_layers_weight_compiles_whole(compiled, capsys):

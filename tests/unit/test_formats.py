@@ -10,7 +10,8 @@ from lt_tuner.dispatcher import QuantizedWeight
 from lt_tuner.formats import blocks
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.problems.rules import FUSED, RULES
-from tests.format_data import GGML, decoded_by_owner, exact_weight, random_stored
+from tests.checkpoint_data import same_bits
+from tests.format_data import GGML, by_name, decoded_by_owner, exact_weight, random_stored
 from tests.helpers import exact_linear, integers, problem
 
 pytestmark = pytest.mark.parametrize("name", FORMATS)
@@ -32,10 +33,15 @@ def test_it_decodes_as_its_owner_does_and_gives_its_bytes_back(name):
     stored = random_stored(name, N, k_of(name))
     weight, expected = QuantizedWeight.from_stored(name, *stored), decoded_by_owner(name, stored)
     assert weight.shape == (N, k_of(name))
-    assert (weight.dequantize(torch.float64) - expected).norm() <= 2**-11 * expected.norm()
-    for own, given in zip(copy.deepcopy(weight).to("cpu").stored(), stored, strict=True):
-        assert torch.equal(own.flatten().view(torch.uint8), given.flatten().view(torch.uint8))
-    assert weight.nbytes <= 1.15 * sum(each.nbytes for each in stored)
+    assert (weight.dequantize(torch.float64) - expected).norm() <= 2 ** (
+        -11 if name == "q4k" else -23
+    ) * expected.norm()
+    assert same_bits(by_name(name, copy.deepcopy(weight).to("cpu").stored()), by_name(name, stored))
+
+
+def test_it_takes_little_more_memory_than_its_file(name):
+    stored = by_name(name, random_stored(name, 64, 512 + max(64, FORMATS[name].spec.block))).values()
+    assert QuantizedWeight.from_stored(name, *stored).nbytes <= 1.15 * sum(each.nbytes for each in stored)
 
 
 def test_any_rows_and_columns_decode_as_the_whole_does(name):

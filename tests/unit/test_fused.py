@@ -16,7 +16,7 @@ from lt_tuner.problems.fusion import fusion_of
 from lt_tuner.problems.rules import over_range
 from lt_tuner.store import cache_file
 from lt_tuner.workloads import Workload
-from tests.fused_data import FORMATS, FUSIONS, fused_case
+from tests.fused_data import FORMATS, FUSIONS, MIXTURES, fused_case
 from tests.helpers import offset, padded, problem
 from tests.kernel_cases import AMPERE, FUSED, HOPPER, MANY_ROWS
 from tests.unit.records import H200, record
@@ -48,6 +48,27 @@ def test_each_format_is_right_and_is_one_problem(recorded, kind, fusion):
     assert (tuned.m, found.widths, found.glu) == (6, tuple(map(len, case.values)), case.gate)
     assert (found.norm, found.residual) == ("norm" in fusion, "residual" in fusion)
     assert all(each.is_contiguous() for each in case.run())
+
+
+@pytest.mark.parametrize(("kinds", "fusion"), MIXTURES, ids=str)
+def test_siblings_of_several_formats_are_one_problem(recorded, kinds, fusion):
+    (tuned,) = recorded(fused_case(kinds, fusion, biased=[1]))
+    assert (tuned.op, len(set(fusion_of(tuned).modes))) == ("fused_mixed_linear", len(set(kinds)))
+
+
+@pytest.mark.parametrize(
+    ("op", "fusion", "message"),
+    [
+        ("fused_q4k_linear", "8+8 q4k+q6k", "fused by fused_mixed_linear"),
+        ("fused_mixed_linear", "8+8", "each weight's scale mode"),
+        ("fused_mixed_linear", "8+8 q4k+q5k+q6k", "each weight's scale mode"),
+        ("fused_mixed_linear", "8+8 q4k+nvfp4", "unknown scale mode 'nvfp4'"),
+        ("fused_mixed_linear", "8+8 q5_0+q2k", "multiple of 256"),
+    ],
+)
+def test_a_wrong_list_of_formats_is_named(op, fusion, message):
+    with pytest.raises(InputError, match=message):
+        problem("1x16x256" if "q2k" not in fusion else "1x16x288", op=op, fusion=fusion)
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
@@ -276,7 +297,9 @@ def test_a_range_checks_each_m_against_the_first_rows_of_every_result():
     sizes(4),
     st.lists(sizes(14).map(lambda eights: 8 * eights), min_size=1, max_size=4),
     sizes(8).map(lambda blocks: 256 * blocks),
-    st.sampled_from([(name, each) for name, problems in FUSED.items() for each in problems]),
+    st.sampled_from(
+        [(name, each) for name, problems in FUSED.items() for each in problems if name != "mixed"]
+    ),
     st.sampled_from(["norm", "norm silu", "gelu residual"]),
     st.sampled_from([AMPERE, HOPPER]),
 )

@@ -98,7 +98,7 @@ def replaced(name, shape, kind=None, value=0):
         (without("blk.1.ffn_up.weight"), InputError, r"lacks 'model\.layers\.1\.mlp\.up_proj\.weight'"),
         (without("output_norm.weight"), InputError, r"lacks 'model\.norm\.weight'.* 'output_norm\.weight'"),
         (without("token_embd.weight"), InputError, r"lacks 'token_embd\.weight'"),
-        (replaced(UP, (512, 84), Kind.Q2_K), UnsupportedError, r"blk\.0\.ffn_up.* is Q2_K"),
+        (replaced(UP, (512, 292), Kind.Q8_K), UnsupportedError, r"blk\.0\.ffn_up.* is Q8_K"),
         (replaced(UP, (500, 144), Kind.Q4_K), InputError, r"up_proj .* \(500, 256\)"),
         (replaced("blk.0.attn_q.weight", (255, 144), Kind.Q4_K), InputError, r"attn_q.* \(255, 256\)"),
         (replaced("output_norm.weight", (255,)), InputError, r"another shape to 'model\.norm\.weight'"),

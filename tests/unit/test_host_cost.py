@@ -34,6 +34,8 @@ KINDS = [
         for batch, layout in ((1, "tiled"), (2, "plain"))
     ),
     *({"op": op, "fusion": "norm residual", "epilogue": "bias"} for op in FUSED.values()),
+    {"op": "int4_linear", "scale_mode": "g32_desc_act"},
+    {"op": "fused_mixed_linear", "fusion": "norm q4_0+q5k addend silu"},
     *({"op": "experts", "experts": 3, "top_k": 2, "scale_mode": mode} for mode in ("none", "tensor", "row")),
     *({"op": "grouped_matmul", "experts": 3, "layout": layout} for layout in ("nn", "nt")),
     *({"op": "decode_attention", "batch": 2, "fusion": fusion} for fusion in ("4/2", *ATTENTIONS)),
@@ -44,11 +46,12 @@ KINDS = [
 @pytest.mark.parametrize("options", KINDS, ids=lambda options: "-".join(map(str, options.values())))
 def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, options):
     (m, n, k), op = map(int, shape.split("x")), options.get("op", "")
-    n *= 1 + (op == "experts")
+    n *= 1 + (op in ("experts", "fused_mixed_linear"))
     if op == "decode_attention":
         m, k = min(m, n, 8), min(k, 256)
     wanted = problem(
-        (m, 1 if op == "nvfp4_gemv" else n, 16 * k if op.startswith("q") or "fused" in op else k), **options
+        (m, 1 if op == "nvfp4_gemv" else n, 16 * k if op.startswith(("q", "i")) or "fused" in op else k),
+        **options,
     )
     operands = OPERATIONS[wanted.op].zeros(wanted, "cpu")
     with tf32(wanted.dtype == "tf32"):
@@ -60,7 +63,9 @@ def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, op
 
 
 def test_every_operation_has_an_example():
-    assert {problem((1, 1 + ("top_k" in each), 256), **each).op for each in KINDS} == set(OPERATIONS)
+    assert {
+        problem((1, 1 + ("top_k" in each or "silu" in str(each)), 256), **each).op for each in KINDS
+    } == set(OPERATIONS)
 
 
 class LaunchTimer(cpu_solvers.CostTimer):

@@ -23,8 +23,9 @@ EVERY_LAYER = pytest.mark.parametrize("kind", LAYERS)
 
 
 def as_saved(tensors):
-    """FP8 codes gain a leading dimension."""
-    weight = tensors["weight"]
+    """FP8 codes gain a leading dimension, and int4 has an empty weight."""
+    if (weight := tensors.get("weight")) is None:
+        return {**tensors, "weight": torch.empty(0, dtype=torch.int32)}
     return {**tensors, "weight": weight[None] if weight.is_floating_point() else weight}
 
 

@@ -3,20 +3,18 @@
 import copy
 import shutil
 
-import gguf
 import pytest
 import torch
 
 import lt_tuner
-from benchmarks import gguf_files
 from lt_tuner import InputError, LtTunerWarning, NoGpuError, UnsupportedError, load
 from lt_tuner.checkpoints import source
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.problems import ProblemOptions
+from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
 from lt_tuner.workloads import Workload
 from tests.checkpoint_data import IDS, Kind, assert_near, by_transformers, mixed, same_bits, write_gguf
-from tests.format_data import GGML, random_stored
-from tests.models import wide_model
+from tests.format_data import GGML
 
 CLOSE = 2e-3  # Q4_K's scales are rounded to fp16
 
@@ -44,16 +42,10 @@ def test_the_logits_are_those_of_transformers_and_no_matrix_is_widened(path, fam
     assert torch.equal(model.generate(IDS, **settings), reference.generate(IDS, **settings))
 
 
-@pytest.mark.parametrize("format", GGML)
-def test_every_ggml_format_stays_quantised_and_is_saved_so(path, tmp_path, format, recwarn):
-    config, kind = wide_model("llama", num_hidden_layers=1).config, Kind[FORMATS[format].spec.title]
-    tensors = []
-    for name, values, own in gguf_files.random_tensors(config, lambda *_: Kind.Q4_K):
-        if own:
-            values = random_stored(format, *gguf.quant_shape_from_byte_shape(values.shape, own))[0].numpy()
-        tensors.append((name, values, own and kind))
-    gguf_files.write(path, config, tensors)
-    model = load(path, "cpu")
+@pytest.mark.parametrize("kind", [*(FORMATS[name].spec.title for name in GGML), "Q4_0"])
+def test_every_ggml_format_stays_quantised_and_is_saved_so(path, tmp_path, kind, recwarn):
+    format = SPEC_OF_SCALE_MODE[kind.lower()].name
+    model = load(write_gguf(path, kind_of=lambda *_: Kind[kind], num_hidden_layers=1), "cpu")
     assert {each.format for each in model.modules() if isinstance(each, lt_tuner.QuantizedLinear)} == {format}
     assert all(each.dim() == 1 for each in model.parameters())
     assert not [each for each in recwarn if each.category is LtTunerWarning]
@@ -61,27 +53,30 @@ def test_every_ggml_format_stays_quantised_and_is_saved_so(path, tmp_path, forma
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(load(tmp_path / "saved", "cpu")(IDS).logits, logits)
     entries = Workload(model=path, tokens=5).entries(ProblemOptions())
-    assert {each.problem.op for each in entries} == {FORMATS[format].spec.op}
+    assert {(each.problem.op, each.problem.scale_mode) for each in entries} == {
+        (f"{format}_linear", kind.lower())
+    }
 
 
 def _gpt2s(name, layers):
     return Kind.Q6_K if "attn_qkv" in name else Kind.Q4_K
 
 
-def test_a_scaled_embedding_is_widened_while_its_tied_head_is_not(path):
-    write_gguf(path, "gemma2", head_dim=256, sliding_window=4096)
-    with pytest.warns(LtTunerWarning, match="1 Q6_K"):
-        model = load(path, "cpu")
+def test_gemmas_scaled_embedding_stays_in_its_blocks(path, tmp_path):
+    model = load(write_gguf(path, "gemma2", head_dim=256, sliding_window=4096), "cpu")
     assert type(model.lm_head) is lt_tuner.Q6KLinear
+    assert model.model.embed_tokens.table is model.lm_head
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(load(tmp_path / "saved", "cpu")(IDS).logits, model(IDS).logits)
     reference = by_transformers(path)
     reference.set_attn_implementation("eager")
     assert_near(model(IDS).logits, reference(IDS).logits, CLOSE)
 
 
 def test_other_types_are_widened_and_their_cost_is_said(path):
-    kinds = {"attn_q": Kind.Q5_K, "attn_k": Kind.Q5_0, "token_embd": Kind.Q5_0}
+    kinds = dict.fromkeys(("attn_q", "attn_k", "token_embd"), Kind.IQ3_S)
     write_gguf(path, kind_of=lambda name, layers: kinds.get(name.split(".")[-2], Kind.Q4_K))
-    with pytest.warns(LtTunerWarning, match=r"3 Q5_0 and 2 Q5_K .* 0\.9 MB .* 0\.2 MB") as caught:
+    with pytest.warns(LtTunerWarning, match=r"5 IQ3_S .* 0\.9 MB .* 0\.1 MB") as caught:
         model = load(path, "cpu")
     assert __file__ in [each.filename for each in caught]
     assert_near(model(IDS).logits, by_transformers(path)(IDS).logits, CLOSE)

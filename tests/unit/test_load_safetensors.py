@@ -103,7 +103,7 @@ def test_a_scale_that_is_missing_or_named_otherwise_is_named(tmp_path, maker, na
         (f"{Q}.weight", torch.ones(256, 256), InputError, f"{Q} of .* not torch.float32"),
         (f"{Q}.weight", torch.ones(256, 256, dtype=torch.int8), UnsupportedError, "weight' .* I8, a format"),
         (f"{Q}.weight", torch.ones(256, 256).to(torch.float8_e5m2), UnsupportedError, "F8_E5M2, a format"),
-        (f"{Q}.qweight", torch.ones(256, 32, dtype=torch.int32), UnsupportedError, "AWQ or GPTQ, a format"),
+        (f"{Q}.qweight", torch.ones(256, 32, dtype=torch.int32), UnsupportedError, "AWQ or GPTQ"),
         (f"{Q}.weight_scale", torch.ones(256, 8, dtype=torch.uint8), UnsupportedError, "MXFP8, a format"),
         (f"{Q}.weight", torch.ones(256, 128).to(torch.float8_e4m3fn), InputError, r"\(256, 128\), where"),
         (
@@ -126,12 +126,11 @@ def test_a_tensor_that_would_change_the_result_is_never_ignored(tmp_path, key, t
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "awq"}, "quantised with 'awq'"),
+        ({"quant_method": "bitsandbytes"}, "quantised with 'bitsandbytes'"),
         ({"weight_block_size": [192, 192]}, r"blocks of \[192, 192\]"),
-        ({"quant_method": "gptq"}, "quantised with 'gptq'"),
         ({"fmt": "e5m2"}, "e5m2', a format that lt-tuner lacks"),
         (compressed(group(strategy="block", block_structure=[64, 64])), r"blocks of \[64, 64\]"),
-        (compressed(group(type="int")), "int8 by channel', a format"),
+        (compressed(group(type="int", num_bits=3)), "integers of 3 bits, a format"),
         (compressed(group(num_bits=4, group_size=32)), "float4 in groups of 32', a format"),
         ({**compressed(group()), "sparsity_config": {"format": "sparse-24-bitmask"}}, "bitmask', a format"),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "W4A16_AWQ', a format"),

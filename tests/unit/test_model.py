@@ -247,10 +247,32 @@ def test_modelopts_own_file_and_fp8_experts(read, tmp_path):
 
 
 def test_a_format_with_no_operation_is_not_tuned_as_another(read):
-    with pytest.warns(LtTunerWarning, match="skipped 14 layers in 'awq'"):
-        assert list(read({**SMALL, "quantization_config": {"quant_method": "awq"}})) == [
+    with pytest.warns(LtTunerWarning, match="skipped 14 layers in 'hqq'"):
+        assert list(read({**SMALL, "quantization_config": {"quant_method": "hqq"}})) == [
             "matmul 8x1000x256 fp16 nt"
         ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "layers"),
+    [
+        ({"quant_method": "awq", "modules_to_not_convert": ["self_attn"]}, {"g128": 6, "none": 9}),
+        ({"quant_method": "gptq", "group_size": 64, "desc_act": True, "lm_head": True}, {"g64_desc_act": 15}),
+        (
+            {"quant_method": "gptq", "group_size": 32, "dynamic": {".*down": {"bits": 8}, "-:.*1.mlp": {}}},
+            {"q4_0": 10, "q8_0": 1, "none": 4},
+        ),
+        (
+            {"quant_method": "auto-round", "group_size": -1, "extra_config": {"o_proj": {"bits": 16}}},
+            {"g128": 12, "none": 3},
+        ),
+    ],
+)
+def test_integer_checkpoints_give_each_layer_its_scale_mode(read, settings, layers):
+    found = Counter()
+    for key, count in read({**SMALL, "quantization_config": settings}).items():
+        found[key.partition("scale=")[2].partition(" ")[0] or "none"] += count
+    assert found == layers
 
 
 def test_head_dim_and_ranges_of_tokens(read):

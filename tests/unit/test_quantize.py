@@ -140,12 +140,15 @@ def test_zeros_and_outliers_survive(format):
 
 @pytest.mark.parametrize("format", QUANTIZERS)
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_a_saved_model_comes_back_through_load_and_only_so(family, format, tmp_path):
+def test_a_saved_model_comes_back_and_is_never_misread(family, format, tmp_path):
     model = quantize(wide_model(family).bfloat16(), format)
     model.save_pretrained(tmp_path)
     loaded = lt_tuner.load(tmp_path, "cpu")
     assert same_bits(loaded.state_dict(), model.state_dict())
     assert_near(loaded(IDS).logits, model(IDS).logits, 2**-6)  # `bfloat16()` has rounded RoPE's frequencies
+    if (family, format) == ("qwen2", "int4"):  # a standard checkpoint, which compressed-tensors decodes
+        assert_near(type(model).from_pretrained(tmp_path)(IDS).logits, loaded(IDS).logits, 2**-6)
+        return
     with pytest.raises(InputError, match=r"lt_tuner\.load"):
         type(model).from_pretrained(tmp_path)
 

@@ -1,11 +1,9 @@
 """A GGUF file, or all the parts of one, under transformers' names."""
 
 import re
-import warnings
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 from math import isfinite, prod
 from typing import Any
 
@@ -14,38 +12,32 @@ import torch
 from numpy.typing import NDArray
 
 from lt_tuner.adapters.huggingface import conv1d, tied_weights
-from lt_tuner.checkpoints.base import Contents, StoredWeight, is_replaceable
+from lt_tuner.checkpoints.base import Computed, Contents, StoredWeight, is_replaceable, warn_of_widening
 from lt_tuner.checkpoints.gguf.config import architecture_of, config_of
 from lt_tuner.checkpoints.gguf.file import read_header
 from lt_tuner.checkpoints.gguf.generation import generation_config_of
 from lt_tuner.checkpoints.gguf.metadata import Metadata
 from lt_tuner.checkpoints.source import Source
-from lt_tuner.errors import InputError, LtTunerWarning, UnsupportedError, quoted
-from lt_tuner.formats.ggml import GgmlFormat
+from lt_tuner.errors import InputError, UnsupportedError, quoted
+from lt_tuner.formats.ggml import GgmlFormat, halves_in, nibbles_in
+from lt_tuner.formats.int4.standard import Groups, packed_words
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.nn.survey import listed
+from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
 
 PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 
-_KEPT = {each.spec.title: each for each in FORMATS.values() if isinstance(each, GgmlFormat)}
+_GGML = {each.spec.title: each for each in FORMATS.values() if isinstance(each, GgmlFormat)}
+# The scale mode in which each type stays quantised, and the byte of a block at which its scale starts.
+_KEPT = {name: each.spec.scale_modes[0] for name, each in _GGML.items()} | {"Q4_0": "q4_0"}
+_SCALE_AT = {name: each.scale_at for name, each in _GGML.items()} | {"Q4_0": 0}
 _FLOATS = ("F32", "F16", "BF16")
-# Those, and whatever else llama.cpp puts in a Q4_K_M file: the byte of a block at which its scale starts.
-_SCALE_AT = {name: each.scale_at for name, each in _KEPT.items()}
-_SCALE_AT |= dict.fromkeys(("Q5_K", "Q5_0", "Q5_1"), 0)
-_KINDS = (*_SCALE_AT, *_FLOATS)
-
-
-@dataclass(frozen=True)
-class _Unread:
-    read: Callable[[], torch.Tensor]
-
-    def __getitem__(self, everything: object) -> torch.Tensor:
-        return self.read()
+_ROWS_AT_ONCE = 4096
 
 
 class GgufCheckpoint:
     def __init__(self, source: Source, name: str) -> None:
-        self.files = [source.fetch(each) for each in _parts(name)]
+        self.files = [source.fetch(each) for each in parts_of(name)]
         self._title, headers = self.files[0].name, list(map(read_header, self.files))
         self._entries = {key: entry for header in headers for key, entry in header.tensors.items()}
         fields, found = headers[0].fields, len(self._entries)
@@ -59,10 +51,10 @@ class GgufCheckpoint:
             )
         self._architecture = architecture_of(fields, self._title)
         for key, entry in self._entries.items():
-            if entry.kind not in _KINDS:
+            if not _can_be_decoded(entry.kind):
                 raise UnsupportedError(
-                    f"{quoted(key)} in {self._title} is {entry.kind}. lt-tuner reads {', '.join(_KINDS)}: "
-                    "choose a file of those types, such as a Q4_K_M one"
+                    f"{quoted(key)} in {self._title} is {entry.kind}, which the gguf package cannot decode: "
+                    "choose a file of other types, such as a Q4_K_M one"
                 )
         self.config = config_of(self._architecture, fields, self._entries, self._title)
         self.generation_config = generation_config_of(fields, self._title, self.config)
@@ -72,7 +64,7 @@ class GgufCheckpoint:
     def contents(self, model: Any, dtype: torch.dtype) -> Contents:
         keys, layers, weights = self._keys(model), {}, dict[str, StoredWeight]()
         tensors = {
-            name: _Unread(partial(torch.zeros, model.get_parameter(name).shape))
+            name: Computed(partial(torch.zeros, model.get_parameter(name).shape))
             for name in self._omitted_biases(model)
         }
         # The largest first, while the card has room for their blocks beside them.
@@ -80,14 +72,14 @@ class GgufCheckpoint:
             if self._keeps_blocks(model, name, key):
                 layers[name.rpartition(".")[0]] = (weights.setdefault(key, self._stored(key)),)
             else:
-                tensors[name] = _Unread(partial(self._values, key, _is_transposed(model, name), dtype))
+                tensors[name] = Computed(partial(self._values, key, _is_transposed(model, name), dtype))
         self._warn_of_widening([key for name, key in keys.items() if name in tensors], dtype)
         return Contents(tensors, layers)
 
     def quantized_layers(self, model: Any) -> dict[str, str]:
-        """Returns the format's name for each module that keeps its blocks."""
+        """Returns the scale mode of each module that keeps its blocks."""
         kept = {name: key for name, key in self._keys(model).items() if self._keeps_blocks(model, name, key)}
-        return {name.rpartition(".")[0]: self._stored(key).format for name, key in kept.items()}
+        return {name.rpartition(".")[0]: _KEPT[self._entries[key].kind] for name, key in kept.items()}
 
     def _keeps_blocks(self, model: Any, name: str, key: str) -> bool:
         path, _, member = name.rpartition(".")
@@ -127,10 +119,15 @@ class GgufCheckpoint:
         return [name for name in biases if self._architecture.key_of(name).split(".")[-2] in omitted]
 
     def _stored(self, key: str) -> StoredWeight:
-        def read(device: torch.device) -> list[torch.Tensor]:
-            return [torch.from_numpy(self._in_order(key, self._read(key))).to(device)]
+        entry = self._entries[key]
+        spec = SPEC_OF_SCALE_MODE[_KEPT[entry.kind]]
 
-        return StoredWeight(_KEPT[self._entries[key].kind].spec.name, (key,), read)
+        def read(device: torch.device) -> Sequence[Any]:
+            rows = torch.from_numpy(self._in_order(key, self._read(key))).to(device)
+            blocks = rows.view(len(rows), entry.shape[1] // spec.block, -1)
+            return [blocks] if entry.kind in _GGML else _as_int4(blocks)
+
+        return StoredWeight(spec.name, (key,) * len(FORMATS[spec.name].stored), read)
 
     def _values(self, key: str, is_transposed: bool, dtype: torch.dtype) -> torch.Tensor:
         import gguf
@@ -167,19 +164,32 @@ class GgufCheckpoint:
 
     def _warn_of_widening(self, keys: list[str], dtype: torch.dtype) -> None:
         if widened := [self._entries[key] for key in keys if self._entries[key].kind not in _FLOATS]:
-            kinds = Counter(each.kind for each in widened)
-            counts = " and ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
             before = sum(prod(each.stored_shape) for each in widened)
-            after = sum(prod(each.shape) for each in widened) * dtype.itemsize
-            warnings.warn(
-                f"{counts} tensors of {self._title} are widened to {dtype}, so that each step reads "
-                f"{after / 1e6:,.1f} MB of them where the file has {before / 1e6:,.1f} MB",
-                LtTunerWarning,
-                stacklevel=5,
-            )
+            count = sum(prod(each.shape) for each in widened)
+            warn_of_widening(Counter(each.kind for each in widened), self._title, dtype, before, count)
 
 
-def _parts(name: str) -> list[str]:
+@cache
+def _can_be_decoded(kind: str) -> bool:
+    import gguf
+
+    try:
+        known = gguf.GGMLQuantizationType[kind]
+        gguf.dequantize(numpy.zeros((1, gguf.GGML_QUANT_SIZES[known][1]), numpy.uint8), known)
+    except (KeyError, NotImplementedError):
+        return False
+    return True
+
+
+def _as_int4(blocks: torch.Tensor) -> Sequence[Any]:
+    """Returns int4's standard tensors for Q4_0's blocks, which are fp16 `d` and 32 nibbles."""
+    words = torch.cat(
+        [packed_words(nibbles_in(each[..., 2:]).flatten(1)) for each in blocks.split(_ROWS_AT_ONCE)]
+    )
+    return Groups.of(words, halves_in(blocks[..., :2])[..., 0], None, None)
+
+
+def parts_of(name: str) -> list[str]:
     if not (part := PART.search(name)):
         return [name]
     return [PART.sub(f"-{number:05}-of-{part[1]}", name) for number in range(1, max(int(part[1]), 1) + 1)]

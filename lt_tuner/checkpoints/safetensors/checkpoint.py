@@ -1,31 +1,38 @@
-"""A folder of safetensors: unquantised, with FP8 or NVFP4 weights, or as lt-tuner saved it."""
+"""A folder of safetensors: unquantised, in FP8, NVFP4 or packed integers, or as lt-tuner saved it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from lt_tuner.adapters.huggingface import QUANT_METHOD, is_experts
+from lt_tuner.adapters.huggingface import QUANT_METHOD, conv1d, is_experts
 from lt_tuner.checkpoints import configs
-from lt_tuner.checkpoints.base import Contents, StoredWeight, is_replaceable
+from lt_tuner.checkpoints.base import Computed, Contents, StoredWeight, is_replaceable, warn_of_widening
 from lt_tuner.checkpoints.json_files import field, read_json
 from lt_tuner.checkpoints.safetensors import conventions
 from lt_tuner.checkpoints.safetensors.conventions import Members, format_of, is_quantized, stored_weight
 from lt_tuner.checkpoints.safetensors.experts import Place, gathered
 from lt_tuner.checkpoints.safetensors.files import Unread, tensors_in
+from lt_tuner.checkpoints.safetensors.integer_schemes import METHODS
+from lt_tuner.checkpoints.safetensors.integers import PACKINGS, PackedMatrix
 from lt_tuner.checkpoints.safetensors.names import Names
-from lt_tuner.checkpoints.safetensors.schemes import Schemes, schemes_in
+from lt_tuner.checkpoints.safetensors.scheme import Schemes
+from lt_tuner.checkpoints.safetensors.schemes import schemes_in
 from lt_tuner.checkpoints.source import Source
 from lt_tuner.errors import InputError, UnsupportedError, quoted
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.nn.experts import other_formula
+from lt_tuner.nn.module import QuantizedModule
 from lt_tuner.nn.quantized_experts import QuantizedExperts
 from lt_tuner.nn.survey import listed, matrix_of
 
 MODELOPT_SETTINGS = "hf_quant_config.json"
 
-_METHODS = ("fp8", "compressed-tensors", "modelopt", QUANT_METHOD)
+_METHODS = ("awq", "gptq", "auto-round", "fp8", "compressed-tensors", "modelopt", QUANT_METHOD)
+# Older versions of these tools write their settings only to a file, which names no method.
+_OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 
 
 def quantization_of(source: Source) -> tuple[Mapping[str, Any], str] | None:
@@ -35,7 +42,12 @@ def quantization_of(source: Source) -> tuple[Mapping[str, Any], str] | None:
     config = read_json(file)
     for each in (config, field(config, "text_config", dict, str(file)) or {}):
         if settings := field(each, "quantization_config", dict, str(file)):
-            return settings, f"the quantization_config of {file}"
+            # transformers copies only some of GPTQ's settings.
+            own = settings.get("quant_method") == "gptq" and source.find(_OWN_FILES["gptq"])
+            return {**(read_json(own) if own else {}), **settings}, f"the quantization_config of {file}"
+    for method, name in _OWN_FILES.items():
+        if file := source.find(name):
+            return {"quant_method": method, **read_json(file)}, str(file)
     return (read_json(file), str(file)) if (file := source.find(MODELOPT_SETTINGS)) else None
 
 
@@ -49,7 +61,9 @@ class SafetensorsCheckpoint:
         file, generation = source.fetch("config.json"), source.find("generation_config.json")
         self.config = configs.model_config(read_json(file), str(file))
         self.generation_config = generation and configs.generation_config(generation)
-        self._tensors = tensors_in(source)
+        by_auto_gptq = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        stem = field(settings, "model_file_base_name", str, settings_title) or by_auto_gptq
+        self._tensors = tensors_in(source, *[f"{stem}.safetensors"] * (self._method == "gptq"))
         self.files = list(dict.fromkeys(each.file for each in self._tensors.values()))
         if not settings_title and (
             keys := [key for key, each in self._tensors.items() if is_quantized(each)]
@@ -68,6 +82,7 @@ class SafetensorsCheckpoint:
             owner, _, member = key.rpartition(".")
             by_owner[owner][member] = self._tensors[key]
         tensors, layers = dict[str, Unread](), dict[str, tuple[StoredWeight, ...]]()
+        widened = dict[str, tuple[PackedMatrix, Any]]()
         of_experts = defaultdict[str, dict[Place, list[Unread]]](dict)
         for owner, members in by_owner.items():
             keys = [each.key for each in members.values()]
@@ -80,18 +95,51 @@ class SafetensorsCheckpoint:
             elif (path := names.module_for(owner)) in layers:
                 raise InputError(f"{self._title} has the tensors of {path!r} twice, once as {owner!r}")
             else:
-                weights = self._weights(owner, members, model.get_submodule(path) if path else None)
-                layers[path] = self._with_scheme(weights, path, owner)
-                tensors |= {each.key: each for name, each in members.items() if name == "bias"}
+                module = model.get_submodule(path) if path else None
+                if not (matrix := self._packed_matrix(members, module, path, owner)):
+                    layers[path] = self._with_scheme(self._weights(owner, members, module), path, owner)
+                elif stored := matrix.stored():
+                    layers[path] = (stored,)
+                else:
+                    widened[f"{owner}.weight"] = matrix, module
+                # AutoGPTQ gives every layer a bias, of zeros if it had none.
+                if (bias := members.get("bias")) and (
+                    getattr(module, "bias", None) is not None or bias[...].any()
+                ):
+                    tensors[bias.key] = bias
         for path, matrices in of_experts.items():
             title, owner = f"{path} of {self._title}", min(matrices.items())[1][0].key.rpartition(".")[0]
             weights = gathered(title, _usual_experts(title, model.get_submodule(path)), matrices)
             layers[path] = self._with_scheme(weights, f"{path}.0.gate_proj", owner)
         self._check_plain(tensors, names)
-        return Contents(tensors, layers)
+        return Contents({**tensors, **self._widened(widened, dtype)}, layers)
+
+    def _packed_matrix(self, members: Members, module: Any, *names: str) -> PackedMatrix | None:
+        """Returns the layer's matrix, if it is of packed integers. `names` are the model's and the file's."""
+        schemes = [
+            *(self._schemes.of(name, name.endswith("lm_head")) for name in names),
+            *self._schemes.named,
+        ]
+        candidates = [each.integers for each in schemes if each and each.integers]
+        has_floats = any(each.dtype in ("U8", "F8_E4M3") for each in members.values())
+        if not (candidates and is_replaceable(module)) or has_floats:
+            return None
+        self._picked(names[-1], members, [], *PACKINGS[candidates[0].packing], "weight_shape", "bias")
+        return PackedMatrix(members, candidates, matrix_of(module).shape, self._title)
+
+    def _widened(
+        self, matrices: Mapping[str, tuple[PackedMatrix, Any]], dtype: torch.dtype
+    ) -> dict[str, Computed]:
+        def weight(matrix: PackedMatrix, module: Any) -> torch.Tensor:
+            return matrix.widened(dtype).T.contiguous() if type(module) is conv1d() else matrix.widened(dtype)
+
+        if found := [each for each, _ in matrices.values()]:
+            sizes = sum(each.nbytes for each in found), sum(each.n * each.k for each in found)
+            warn_of_widening(Counter(each.kind for each in found), self._title, dtype, *sizes)
+        return {key: Computed(partial(weight, *each)) for key, each in matrices.items()}
 
     def _check(self, settings: Mapping[str, Any], title: str) -> None:
-        if self._method not in _METHODS and not self._method.startswith("modelopt"):
+        if self._method not in (*_METHODS, *METHODS) and not self._method.startswith("modelopt"):
             raise UnsupportedError(
                 f"{self._title} is quantised with {quoted(self._method)}, "
                 f"and not with {' or '.join(_METHODS)}"
@@ -105,6 +153,7 @@ class SafetensorsCheckpoint:
         if others := others or [quoted(sparsity)] * (sparsity not in (None, "dense")):
             raise UnsupportedError(
                 f"{self._title} has weights in {others[0]}, a format that lt-tuner lacks. It computes NVFP4, "
+                "integers of 2, 4 or 8 bits under 16-bit activations, "
                 "and e4m3 with a scale for the matrix, for each row or for each block of 128x128"
             )
 
@@ -137,21 +186,25 @@ class SafetensorsCheckpoint:
             # Tensors that fit no format are refused as FP8's, which names the one at fault.
             format = conventions.saved_format(QuantizedExperts, members, k, self._title) or "fp8"
             first, second = QuantizedExperts.stored_names(format)
-            self._picked(owner, members, [*first, *second], QuantizedExperts.misfit)
+            self._picked(owner, members, [*first, *second], *QuantizedExperts.misfits(format))
             return [stored_weight(format, [members[name] for name in names]) for names in (first, second)]
-        if is_replaceable(module) and (is_ours or type(module) is not torch.nn.Embedding):
+        if is_replaceable(module) and (is_ours or not isinstance(module, torch.nn.Embedding)):
             format, wanted = format_of(members, matrix_of(module).shape[1], self._method, self._title)
-            return [stored_weight(format, self._picked(owner, members, wanted, "bias"))]
+            required, misfits = len(FORMATS[format].stored), QuantizedModule.misfits(format) * is_ours
+            self._picked(owner, members, wanted[:required], *wanted[required:], *misfits, "bias")
+            return [stored_weight(format, list(map(members.get, wanted)))]
         raise UnsupportedError(
             f"{owner!r} of {self._title} is quantised, but is no plain linear layer of the model. "
             "Quantised embeddings cannot be loaded, and nor can experts that are stored in one tensor"
         )
 
     def _expert_matrix(self, owner: str, members: Members) -> list[Unread]:
-        format, wanted = format_of(members, 0, self._method, self._title)
+        is_packed = any(each.dtype == "I32" for each in members.values())
+        format, wanted = ("int4", ()) if is_packed else format_of(members, 0, self._method, self._title)
         if format != "fp8":
             raise UnsupportedError(
-                f"{self._title} has 4-bit experts, such as {owner!r}; only FP8 ones can be loaded"
+                f"{self._title} has {'packed' if is_packed else '4-bit'} experts, such as {owner!r}; "
+                "only FP8 ones can be loaded"
             )
         return self._picked(owner, members, wanted)
 

@@ -1,7 +1,6 @@
 """Maps a layer's tensors, as each tool names and shapes them, to a format and its standard tensors."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from math import prod
 
 import torch
@@ -34,8 +33,9 @@ def saved_format(layer: type[QuantizedModule], members: Members, k: int, title: 
     found = [
         name
         for name, kind in FORMATS.items()
-        if members.keys() >= set(own := layer.stored_names(name)[0])
-        if members[own[0]].shape[-1:] == [kind.row_bytes(k)] and not k % kind.spec.block
+        if members.keys() >= set(own := layer.stored_names(name)[0][: len(kind.stored)])
+        if tuple(members[own[0]].shape[-len(row := kind.row_shape(k)) :]) == row and not k % kind.spec.block
+        if len(row) > 1 or kind.spec.block == 1 or len(members[own[0]].shape) == layer.dimensions
     ]
     if found[1:]:
         raise InputError(f"{next(iter(members.values())).key!r} of {title} may be {' or '.join(found)}")
@@ -45,7 +45,7 @@ def saved_format(layer: type[QuantizedModule], members: Members, k: int, title: 
 def format_of(members: Members, k: int, method: str, title: str) -> tuple[str, Sequence[str]]:
     """Returns the format of a matrix with K inputs, and the file's names for its standard tensors."""
     if method == QUANT_METHOD and (format := saved_format(QuantizedModule, members, k, title)):
-        return format, FORMATS[format].stored
+        return format, FORMATS[format].stored + FORMATS[format].optional
     weight = members.get("weight_packed") or members.get("qweight") or members.get("weight")
     if weight and (other := _other_format(weight, members, k)):
         raise UnsupportedError(f"{weight.key!r} of {title} is {other}, a format that lt-tuner lacks")
@@ -60,7 +60,7 @@ def format_of(members: Members, k: int, method: str, title: str) -> tuple[str, S
 
 def _other_format(weight: Unread, members: Members, k: int) -> str:
     if weight.key.endswith("qweight"):
-        return "packed as by AWQ or GPTQ"
+        return "packed as by AWQ or GPTQ, under settings that name neither"
     if weight.dtype not in ("F8_E4M3", "U8", *_FLOATS):
         return f"of type {weight.dtype}"
     scale = members.get("weight_scale") or members.get("weight_scale_inv")
@@ -69,8 +69,15 @@ def _other_format(weight: Unread, members: Members, k: int) -> str:
     return ""
 
 
-def stored_weight(format: str, tensors: Sequence[Unread]) -> StoredWeight:
-    return StoredWeight(format, tuple(each.key for each in tensors), partial(_standard_tensors, tensors))
+def stored_weight(format: str, tensors: Sequence[Unread | None]) -> StoredWeight:
+    """An optional tensor that the file lacks is None."""
+    present = list(filter(None, tensors))
+
+    def in_place(device: torch.device) -> list[torch.Tensor | None]:
+        found = iter(_standard_tensors(present, device))
+        return [next(found) if each else None for each in tensors]
+
+    return StoredWeight(format, tuple(each.key for each in present), in_place)
 
 
 def _standard_tensors(tensors: Sequence[Unread], device: torch.device) -> list[torch.Tensor]:

@@ -29,11 +29,15 @@ def has_safetensors(source: Source) -> bool:
     return bool(source.find(_INDEX) or source.find(_SINGLE))
 
 
-def tensors_in(source: Source) -> dict[str, Unread]:
+def tensors_in(source: Source, other_name: str = _SINGLE) -> dict[str, Unread]:
+    """`other_name` is that of the only file, if there is none of the usual names."""
+    _check_inside(other_name, "the name of the weights' file is")
     index = source.find(_INDEX)
     places = _weight_map(index) if index else {}
     tensors = dict[str, Unread]()
-    for name in dict.fromkeys(places.values()) or [_SINGLE]:
+    for name in dict.fromkeys(places.values()) or [
+        _SINGLE if source.find(_SINGLE) or not source.find(other_name) else other_name
+    ]:
         for each in _tensors_of(source.fetch(name)):
             if each.key in tensors and each.key not in places:
                 raise InputError(f"{quoted(each.key)} is in two files, and {index} does not say which counts")
@@ -50,9 +54,13 @@ def _weight_map(index: Path) -> dict[str, str]:
         if not field(places, key, str, str(index)):
             raise InputError(f"{index} names no file for {quoted(key)}")
     for name in set(places.values()):
-        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
-            raise InputError(f"the 'weight_map' of {index} names {quoted(name)}, which is outside its folder")
+        _check_inside(name, f"the 'weight_map' of {index} names")
     return places
+
+
+def _check_inside(name: str, subject: str) -> None:
+    if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+        raise InputError(f"{subject} {quoted(name)}, which is outside its folder")
 
 
 def _tensors_of(file: Path) -> list[Unread]:

@@ -3,30 +3,13 @@
 import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 from lt_tuner.adapters.huggingface import QUANT_METHOD
 from lt_tuner.checkpoints.json_files import field
+from lt_tuner.checkpoints.safetensors import integer_schemes
+from lt_tuner.checkpoints.safetensors.scheme import Integers, Scheme, Schemes
 from lt_tuner.errors import InputError, quoted
-from lt_tuner.problems.formats import FORMAT_SPECS
-
-
-class Scheme(NamedTuple):
-    name: str  # the title of the weights' format
-    scale_mode: str | None = None  # of FP8 weights
-    quantize_x: bool = False  # whether it rounds activations to FP8
-
-    @property
-    def op(self) -> str | None:
-        """The operation that multiplies such a layer, or None if lt-tuner lacks the format."""
-        specs = (each for each in FORMAT_SPECS.values() if each.title == self.name)
-        return next((each.op if self.quantize_x else each.ops[-1] for each in specs), None)
-
-
-class Schemes(NamedTuple):
-    named: list[Scheme]  # all that the settings name
-    of: Callable[[str, bool], Scheme | None]  # by a layer's name and whether it is the head, if quantised
-
 
 NVFP4 = Scheme("NVFP4")
 _MIXED = "MIXED_PRECISION"
@@ -45,6 +28,8 @@ _PRESETS = {
     "FP8_DYNAMIC": Scheme("FP8", "row", True),
     "FP8_BLOCK": Scheme("FP8", "128x128", True),
     **dict.fromkeys(("NVFP4", "NVFP4A16"), NVFP4),
+    "W4A16": integer_schemes.scheme(Integers("compressed-tensors", 4, 128, True)),
+    "W4A16_ASYM": integer_schemes.scheme(Integers("compressed-tensors", 4, 128, False)),
 }
 
 
@@ -53,6 +38,8 @@ def schemes_in(settings: Mapping[str, Any], title: str) -> Schemes:
     method = field(settings, "quant_method", str, title) or "modelopt"
     if method == QUANT_METHOD:
         return _ours(settings, title)
+    if method in integer_schemes.METHODS:
+        return integer_schemes.METHODS[method](settings, title)
     if method.startswith("modelopt"):
         settings = field(settings, "quantization", dict, title) or settings
         is_named = settings.get("quant_algo") not in (None, _MIXED) or "quantized_layers" in settings
@@ -118,7 +105,14 @@ def _compressed_tensors(settings: Mapping[str, Any], title: str) -> Schemes:
         if isinstance(group, list) and name.upper() in _PRESETS:
             by_target |= dict.fromkeys(field(groups, name, list[str], title), _PRESETS[name.upper()])
         elif field(groups, name, dict, title):
-            by_target |= dict.fromkeys(field(group, "targets", list[str], title) or (), _group(group, title))
+            by_target |= dict.fromkeys(
+                field(group, "targets", list[str], title) or (),
+                _group(
+                    {"format": settings.get("format")}
+                    | {key: each for key, each in group.items() if each is not None},
+                    title,
+                ),
+            )
     # A name outranks a pattern, and both outrank a class.
     names = {target: scheme for target, scheme in by_target.items() if not target.startswith("re:")}
     patterns = [
@@ -144,6 +138,8 @@ def _group(group: Mapping[str, Any], title: str) -> Scheme | None:
         return None
     kind, strategy = kind_of(weights), field(weights, "strategy", str, title)
     size = field(weights, "group_size", int, title) or 0
+    if kind[0] == "int":
+        return integer_schemes.of_compressed_tensors(group, title)
     if kind == ("float", 4) and size == 16:
         return NVFP4
     if kind == ("float", 8) and strategy == "channel":

@@ -24,7 +24,7 @@ template <int EXPONENT_BITS> struct Fp8 {
         return matrix.codes + at + u64(row) * matrix.k;
     }
 
-    __device__ static u64 codes_after(const Matrix& matrix, u32 vectors) {
+    __device__ static u64 codes_after(const Matrix& matrix, u32 vectors, u32) {
         return u64(matrix.k) * (vectors / ROW_VECTORS);
     }
 
@@ -34,8 +34,7 @@ template <int EXPONENT_BITS> struct Fp8 {
                 BLOCKWISE && at < k ? grid.bits_at(scales + grid.offset(0, at / STEP)) : 0};
     }
 
-    template <class Codes, class Own>
-    __device__ static Packed from_stage(Codes codes, Own, u32 member) {
+    template <class Codes, class Own> __device__ static Packed from_stage(Codes codes, Own, u32 member) {
         Packed packed;
 #pragma unroll
         for (int vector = 0; vector < 2; ++vector) packed.codes[vector] = codes(4 * vector + member);

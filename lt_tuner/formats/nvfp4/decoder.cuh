@@ -26,7 +26,7 @@ struct Nvfp4 {
         return matrix.scales + tile * 512 + (row % 32 * 16 + row / 32 % 4 * 4 + column % 4);
     }
 
-    __device__ static u64 codes_after(const Matrix& matrix, u32 vectors) {
+    __device__ static u64 codes_after(const Matrix& matrix, u32 vectors, u32) {
         return u64(matrix.k / 2) * (vectors / ROW_VECTORS);
     }
 

@@ -27,7 +27,7 @@ struct Q8 {
         return matrix.scales + (u64(at / STEP) * matrix.rows + row) * sizeof(FourScales) + 2 * index;
     }
 
-    __device__ static u64 codes_after(const Matrix& matrix, u32 vectors) {
+    __device__ static u64 codes_after(const Matrix& matrix, u32 vectors, u32) {
         return u64(matrix.k) * (vectors / ROW_VECTORS);
     }
 

@@ -40,13 +40,13 @@ class Q8(GgmlFormat):
         return *_pack(blocks[..., 2:], d), (_LARGEST_CODE + 1) * d.float()
 
     def blocks_of(self, packed: Packed, rows: slice) -> torch.Tensor:
-        return _blocks(*_unpack(packed.codes[rows], packed.scales[:, rows]))
+        return blocks_from(*_unpack(packed.codes[rows], packed.scales[:, rows]))
 
     def fit(self, weights: torch.Tensor) -> torch.Tensor:
         blocks = weights.unflatten(1, (-1, BLOCK))
         d = (blocks.abs().amax(-1, keepdim=True) / _LARGEST_CODE).half()
         codes = torch.where(d > 0, blocks / d, 0).round_().clamp_(-_LARGEST_CODE, _LARGEST_CODE)
-        return _blocks(codes.char(), d)
+        return blocks_from(codes.char(), d)
 
     def values(self, codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         codes, d = _unpack(codes, scales)
@@ -78,7 +78,8 @@ def _unpack(codes: torch.Tensor, scales: torch.Tensor) -> Tensors:
     return blocks, scales.transpose(0, 1).flatten(1)[:, : blocks.shape[1], None]
 
 
-def _blocks(codes: torch.Tensor, d: torch.Tensor) -> torch.Tensor:
+def blocks_from(codes: torch.Tensor, d: torch.Tensor) -> torch.Tensor:
+    """Joins signed bytes (rows, blocks, 32) and fp16 scales (rows, blocks, 1)."""
     return torch.cat(
         [d.clone(memory_format=torch.contiguous_format).view(torch.uint8), codes.view(torch.uint8)], -1
     )

@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import permutations
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from lt_tuner.adapters.pytorch.dynamo import OpOverload, at_most, equal, statically_known_true
+from lt_tuner.adapters.pytorch.dynamo import equal, statically_known_true
 from lt_tuner.errors import InputError
-from lt_tuner.formats.spec import HALVES
 from lt_tuner.integrations.inductor.formulas import Norm, glu_at, is_arithmetic, norm_at
+from lt_tuner.integrations.inductor.lora import READS_FOR_ADAPTER, take_adapters
 from lt_tuner.integrations.inductor.nodes import (
     SPLITS,
     aten,
@@ -23,14 +23,13 @@ from lt_tuner.integrations.inductor.nodes import (
     keeps_rows,
     origin_of,
     readers_of,
-    source_of,
     stand_in,
     value_of,
 )
-from lt_tuner.ops.call import Call, Function, Request
-from lt_tuner.ops.fused.call import SINGLES, RMSNorm, request
-from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
-from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
+from lt_tuner.integrations.inductor.singles import Single, may_fuse, single_at
+from lt_tuner.ops.call import Call, Request
+from lt_tuner.ops.fused.call import RMSNorm, request
+from lt_tuner.ops.matmul.call import LINEAR
 from lt_tuner.problems import Problem
 from lt_tuner.problems.alignment import unaligned_sizes
 from lt_tuner.problems.fusion import (
@@ -38,20 +37,7 @@ from lt_tuner.problems.fusion import (
     MOST_SIBLING_ROWS,
     MOST_TOKENS,
     WIDTH_MULTIPLE,
-    most_fused_tokens,
 )
-
-_OURS = {f"lt_tuner::{each.name}": each for each in (*SINGLES.values(), MATMUL, AFFINE)}
-
-
-class Single(NamedTuple):
-    """A node that multiplies, as a call to the dispatcher."""
-
-    node: Node
-    function: Function
-    options: tuple[Any, ...]
-    tensors: Sequence[Node]  # x first
-    rows: range | None = None  # of its weight and bias, if not all
 
 
 @dataclass(frozen=True)
@@ -66,20 +52,21 @@ class Launch:
 
     @property
     def is_fused(self) -> bool:
-        return bool(self.norm or self.residual or len(self.singles) > 1)
+        return bool(self.norm or self.residual or len(self.singles) > 1 or self.singles[0].addend)
 
     def request(self, maker: Any) -> Request:
-        """The request, on the tensors that `maker.whole`, `.matrix` and `.rows` make from nodes."""
+        """The request, on the tensors that the maker's methods make from nodes."""
         if not self.is_fused:
-            _, function, options, tensors, _ = self.singles[0]
+            _, function, options, tensors, *_ = self.singles[0]
             return function, options, [maker.whole(each) for each in tensors]
         x = maker.matrix(self.norm.x if self.norm else self.singles[0].tensors[0])
-        singles = []
-        for _, function, options, tensors, rows in self.singles:
+        singles, addends = [], []
+        for _, function, options, tensors, rows, addend in self.singles:
             weights = (maker.rows(each, rows) if rows else maker.whole(each) for each in tensors[1:])
             singles.append((function, options, [x, *weights]))
+            addends.append(addend and (maker.columns(addend, rows) if rows else maker.whole(addend)))
         norm = self.norm and RMSNorm(maker.whole(self.norm.weight), self.norm.eps, self.norm.offset)
-        return request(singles, norm, self.glu, self.residual and maker.matrix(self.residual))
+        return request(singles, norm, self.glu, self.residual and maker.matrix(self.residual), addends)
 
     @property
     def problem(self) -> Problem | None:
@@ -103,6 +90,9 @@ class _StandIns:
     def rows(self, node: Node, rows: range) -> torch.Tensor:
         return self.whole(node)[rows.start : rows.stop]
 
+    def columns(self, node: Node, columns: range) -> torch.Tensor:
+        return self.whole(node)[:, columns.start : columns.stop].contiguous()
+
 
 def _described(launch: Launch) -> Call | None:
     """The launch's call at the sizes that were traced. A launch is right at any others too."""
@@ -124,10 +114,14 @@ def _is_one_plan(launch: Launch) -> bool:
 
 
 def find_launches(graph: Graph) -> list[Launch]:
-    """The launches that cover every product that the dispatcher is to run, in the graph's order."""
+    """The launches that cover every product that the dispatcher is to run, in the graph's order.
+
+    They must then be written into the graph, from which any LoRA adapters have been taken.
+    """
+    addends = take_adapters(graph, filter(may_fuse, filter(None, map(single_at, graph.nodes))))
     order = {node: at for at, node in enumerate(graph.nodes)}
-    singles = [single for node in order if (single := _single(node))]
-    fusable = {each.node: each for each in singles if _may_fuse(each)}
+    singles = [each.with_addend(addends.get(each.node)) for each in filter(None, map(single_at, order))]
+    fusable = {each.node: each for each in singles if may_fuse(each)}
     launches = list(_glus(graph, fusable))
     taken = {single.node for launch in launches for single in launch.singles}
     # Results that share a buffer have an offset, which `as_strided` would ignore.
@@ -139,31 +133,6 @@ def find_launches(graph: Graph) -> list[Launch]:
     launches += _siblings(list(filter(_may_be_a_sibling, others)), most, order)
     launches += (Launch([each], [each.node]) for each in others if not _may_be_a_sibling(each))
     return sorted(filter(_is_worth_dispatching, launches), key=lambda each: order[each.results[0]])
-
-
-def _single(node: Node) -> Single | None:
-    arguments: Sequence[Any] = node.args
-    if node.kwargs or not isinstance(node.target, OpOverload):
-        return None
-    if function := _OURS.get(node.target.name()):
-        return Single(node, function, tuple(arguments[1:]), arguments[0])
-    if node.target == aten._grouped_mm.default and from_aten(*map(value_of, arguments)):
-        return Single(node, GROUPED_MATMUL, (), arguments[:3])
-    if node.target not in (aten.mm.default, aten.addmm.default):
-        return None
-    *bias, x, b = arguments
-    if b.target == aten.permute.default and list(b.args[1]) == [1, 0]:
-        return Single(node, LINEAR, (None, None), [x, source_of(b), *bias])
-    return Single(node, AFFINE, (), [x, b, *bias]) if bias else Single(node, MATMUL, (None,), [x, b])
-
-
-def _may_fuse(single: Single) -> bool:
-    """Whether the product has few enough rows to fuse. A dynamic M gets a guard, and so two graphs."""
-    x = value_of(single.tensors[0])
-    if single.function.name not in SINGLES or (single.function is LINEAR and any(single.options)):
-        return False
-    most = most_fused_tokens(is_dense=single.function is LINEAR)
-    return x.dtype in HALVES and at_most(prod(x.shape[:-1]), most)
 
 
 def _may_be_a_sibling(single: Single) -> bool:
@@ -258,7 +227,8 @@ def _with_norms(launches: Sequence[Launch]) -> list[Launch]:
     found = []
     for x, readers in by_input.items():
         products = {single.node for launch in readers for single in launch.singles}
-        norm = norm_at(x) if products.issuperset(readers_of(x)) else None
+        others = (each for each in readers_of(x) if READS_FOR_ADAPTER not in each.meta)
+        norm = norm_at(x) if products.issuperset(others) else None
         fused = [replace(launch, norm=norm) for launch in readers]
         found += fused if norm and all(map(_is_one_plan, fused)) else readers
     return found

@@ -5,7 +5,7 @@ from operator import getitem
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node, map_arg
 
 from lt_tuner.adapters.pytorch.dynamo import equal, traced_value
 
@@ -20,6 +20,13 @@ _COPIES = (aten.clone.default, aten.alias.default, aten.slice.Tensor, aten.expan
 def value_of(node: Any) -> Any:
     """The fake tensor or the number that the node computes."""
     return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def add_node(graph: Graph, before: Node, target: Any, *arguments: Any, **keywords: Any) -> Node:
+    with graph.inserting_before(before):
+        node = graph.call_function(target, arguments, keywords)
+    node.meta["val"] = target(*map_arg(arguments, value_of), **keywords)
+    return node
 
 
 def is_tensor(node: Any) -> bool:

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node, map_arg
 
 from lt_tuner.adapters.pytorch.dynamo import equal
 from lt_tuner.integrations.inductor.launches import Launch
-from lt_tuner.integrations.inductor.nodes import aten, is_tensor, value_of
+from lt_tuner.integrations.inductor.nodes import add_node, aten, is_tensor, value_of
 from lt_tuner.integrations.inductor.storage import COPY, to_copy
 
 
@@ -54,6 +54,12 @@ class _Writer:
     def rows(self, node: Node, rows: range) -> Node:
         return self._add(aten.slice.Tensor, node, 0, rows.start, rows.stop)
 
+    def columns(self, node: Node, columns: range) -> Node:
+        cut = self._add(aten.slice.Tensor, node, 1, columns.start, columns.stop)
+        return add_node(
+            self._graph, self._place, aten.clone.default, cut, memory_format=torch.contiguous_format
+        )
+
     def _shaped(self, node: Node, like: Node) -> Node:
         """A view of `node` with the shape of `like`. It goes just before that, where all sizes are known."""
         shape = value_of(like).shape
@@ -74,7 +80,4 @@ class _Writer:
         raise AssertionError(f"no node has the size {size}")
 
     def _add(self, target: Any, *arguments: Any, before: Node | None = None) -> Node:
-        with self._graph.inserting_before(before or self._place):
-            node = self._graph.call_function(target, arguments)
-        node.meta["val"] = target(*map_arg(arguments, value_of))
-        return node
+        return add_node(self._graph, before or self._place, target, *arguments)

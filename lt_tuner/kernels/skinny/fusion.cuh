@@ -2,6 +2,7 @@
 //   SIBLINGS weight matrices share x. Each block takes rows of one, and their results follow each other.
 //   With a GATE there are two. Half of a block's warps take each, and the result is gate(first) * second.
 //   With NORM, x is normalised. With RESIDUAL, one is added before the result is rounded.
+//   With ADDEND, each bias has a row for every token, as the result of a LoRA adapter does.
 //   With TOP, the weights are experts', as in routing.cuh. A gate's batch is then one slot. The next launch's
 //   is one token: each of its slots has a side of the block's warps, and the result is their weighted sum.
 #pragma once

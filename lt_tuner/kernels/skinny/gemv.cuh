@@ -147,7 +147,8 @@ template <int ROW_COUNT, int TOKEN_COUNT> struct Block {
         const i64 column = first_row + row;
         if (column >= n) return;
         const auto biased = [&](u32 matrix, float value) {
-            return arguments.bias[matrix] ? value + widen(arguments.bias[matrix][column]) : value;
+            const OUT* const bias = arguments.bias[matrix];
+            return bias ? value + widen((ADDEND ? bias + token * n : bias)[column]) : value;
         };
         sum = biased(sibling.index, sum);
         sum = GATE ? gated(Gate(GATE), sum, biased(SIBLINGS - 1, up)) : activate(sum, arguments.activation);

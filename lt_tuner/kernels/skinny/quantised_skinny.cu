@@ -1,5 +1,6 @@
 // out = activation(alpha * (x @ weights) + bias), for quantised weights and a few tokens, in one launch.
-// It may be fused, as in fusion.cuh.
+// It may be fused, as in fusion.cuh. If GATHERED, each matrix has an x of its own, with the norm's weights
+// after it, `stride_x` apart.
 //
 // Work is shared out as in skinny.cuh. Decoding takes too long for loads to wait on it, though,
 // so each warp has UNROLL steps in flight at all times, and asks for a tile as soon as it has read one.
@@ -29,8 +30,14 @@ using Four = Pack<float, 4>;
 // The padding keeps the tokens that a warp writes at once in different banks.
 using WarpSums = Four[BLOCK_TOKENS][BLOCK_ROWS / 4 + 1];
 
+template <class A, class B, bool = (sizeof(Stage<A>) >= sizeof(Stage<B>))> struct Larger {
+    using Format = A;
+};
+template <class A, class B> struct Larger<A, B, false> : Larger<B, A> {};
+using Largest = Larger<Larger<FORMAT, FORMAT1>::Format, Larger<FORMAT2, FORMAT3>::Format>::Format;
+
 union Shared {
-    Stage stages[WARPS][UNROLL];
+    Stage<Largest> stages[WARPS][UNROLL];
     WarpSums sums[WARPS];
 };
 extern __shared__ __align__(128) Shared shared[];
@@ -69,7 +76,8 @@ __device__ inline void store(const Arguments& given, const Sibling& sibling, con
     for (int at = 0; at < 4; ++at) {
         const auto product = [&](int side) {
             const BIAS* const biases = given.bias[sibling.index + side % MATRICES];
-            const float bias = biases && column + at < n ? widen(biases[column + at]) : 0;
+            const float bias =
+                biases && column + at < n ? widen((ADDEND ? biases + line * n : biases)[column + at]) : 0;
             return sums.at[side].at[at] * (GAIN<Decoder> * gain) * alphas[side % MATRICES] + bias;
         };
         float result = GATE         ? gated(Gate(GATE), product(0), product(SIDES - 1))
@@ -85,13 +93,14 @@ __device__ inline void store(const Arguments& given, const Sibling& sibling, con
         if (n % 4 && column + at < n) out[at] = results.at[at];
 }
 
-__device__ inline void multiply(float (&acc)[EIGHTS][4], const Packed& upper, const Packed& lower,
-                                const Vector (&x)[EIGHTS][4]) {
-    const Factors above = Decoder::prepared(upper.scales), below = Decoder::prepared(lower.scales);
+template <class Format, class Packed>
+__device__ void multiply(float (&acc)[EIGHTS][4], const Packed& upper, const Packed& lower,
+                         const Vector (&x)[EIGHTS][4]) {
+    const auto above = Format::prepared(upper.scales), below = Format::prepared(lower.scales);
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
-        const Vector first = Decoder::decode(upper.word(word), word, above);
-        const Vector second = Decoder::decode(lower.word(word), word, below);
+        const Vector first = Format::decode(upper.word(word), word, above);
+        const Vector second = Format::decode(lower.word(word), word, below);
 #pragma unroll
         for (int eight = 0; eight < EIGHTS; ++eight)
             mma_sync<HALF>(acc[eight], first, second, x[eight][word]);
@@ -99,11 +108,12 @@ __device__ inline void multiply(float (&acc)[EIGHTS][4], const Packed& upper, co
 }
 
 // The same where scales multiply a step's sums.
-__device__ inline void multiply(float (&acc)[EIGHTS][4], const Packed& upper, const Packed& lower,
-                                const Vector (&x)[EIGHTS][4], const StepScales& scales, int tile) {
+template <class Format, class Packed>
+__device__ void multiply(float (&acc)[EIGHTS][4], const Packed& upper, const Packed& lower,
+                         const Vector (&x)[EIGHTS][4], const StepScales& scales, int tile) {
     const float of_rows[2] = {scales.of_row(tile, 0), scales.of_row(tile, 1)};
     float sums[EIGHTS][4] = {};
-    multiply(sums, upper, lower, x);
+    multiply<Format>(sums, upper, lower, x);
 #pragma unroll
     for (int own = 0; own < 4 * EIGHTS; ++own)
         acc[own / 4][own % 4] +=
@@ -123,11 +133,14 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
                       given.grid[index]};
     };
     const Inputs inputs{matrix_at(sibling.of_warp()),
-                        {given.x + slot.of_x * given.stride_x, given.x_scales, u32(given.m), k, given.x_grid},
+                        {given.x + (GATHERED ? sibling.of_warp() : slot.of_x) * given.stride_x,
+                         given.x_scales, u32(given.m), k, given.x_grid},
                         first_row,
-                        given.norm};
-    const auto prefetch_of = [&](const Matrix& matrix, u32 at, u32 length) {
-        Decoder::prefetch(matrix, first_row, min(matrix.rows - first_row, BLOCK_ROWS), at, length);
+                        GATHERED ? given.norm + sibling.of_warp() * given.stride_x : given.norm};
+    const auto prefetch_of = [&](u32 index, const Matrix& matrix, u32 at, u32 length) {
+        WITH_DECODER_OF(index) {
+            decoder.prefetch(matrix, first_row, min(matrix.rows - first_row, BLOCK_ROWS), at, length);
+        };
     };
     slice.start([&](u32 at, u32 length) {
         if (NORM && blockIdx.x == 0 && threadIdx.x == 0) prefetch(given.norm + 2 * u64(at), 2 * length);
@@ -137,18 +150,22 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
             for (u32 row = threadIdx.x % (32 * SIDE_WARPS); row < rows; row += 32 * SIDE_WARPS)
                 prefetch(Decoder::codes_at(inputs.matrix, first_row + row, at), length);
         } else if constexpr (GATE)
-            prefetch_of(matrix_at(0), at, length), prefetch_of(matrix_at(SIDES - 1), at, length);
+            prefetch_of(0, matrix_at(0), at, length), prefetch_of(1, matrix_at(SIDES - 1), at, length);
         else
-            prefetch_of(inputs.matrix, at, length);
+            prefetch_of(sibling.index, inputs.matrix, at, length);
     });
 
-    Stage* const stages = shared->stages[warp];
+    Stage<Largest>* const own_stages = shared->stages[warp];
+    WITH_DECODER_OF(sibling.of_warp()) {
+        using Format = decltype(decoder);
+        auto* const stages = reinterpret_cast<Stage<Format>*>(own_stages);
 #pragma unroll
-    for (int place = 0; place < UNROLL; ++place) {
-        const Stage::Request request(stages[place], inputs, first + place * stride);
+        for (int place = 0; place < UNROLL; ++place) {
+            const typename Stage<Format>::Request request(stages[place], inputs, first + place * stride);
 #pragma unroll
-        for (int tile = 0; tile < TILES; ++tile) stages[place].ask_for(tile, request);
-    }
+            for (int tile = 0; tile < TILES; ++tile) stages[place].ask_for(tile, request);
+        }
+    };
     float alphas[MATRICES];
 #pragma unroll
     for (int side = 0; side < MATRICES; ++side)
@@ -160,31 +177,35 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     Prologue<IN> prologue{float(given.norm_numbers.offset)};
 
     float acc[TILES][EIGHTS][4] = {};
+    WITH_DECODER_OF(sibling.of_warp()) {
+        using Format = decltype(decoder);
+        auto* const stages = reinterpret_cast<Stage<Format>*>(own_stages);
 #pragma unroll 1
-    for (u32 at = first, place = 0; at < k && !slot.is_empty;
-         at += stride, place = place + 1 < UNROLL ? place + 1 : 0) {
-        if (LATE && at + stride >= k) pdl_launch_dependents();
-        Stage& stage = stages[place];
-        const Stage::Request request(stage, inputs, at + UNROLL * stride);
-        Vector x[EIGHTS][4];
-        StepScales scales;
+        for (u32 at = first, place = 0; at < k && !slot.is_empty;
+             at += stride, place = place + 1 < UNROLL ? place + 1 : 0) {
+            if (LATE && at + stride >= k) pdl_launch_dependents();
+            Stage<Format>& stage = stages[place];
+            const typename Stage<Format>::Request request(stage, inputs, at + UNROLL * stride);
+            Vector x[EIGHTS][4];
+            StepScales scales;
 #pragma unroll
-        for (int tile = 0; tile < TILES; ++tile) {
-            await_tiles<UNROLL * TILES - 1>();
-            if (SCALES_SUMS<Decoder> && tile == 0) scales = stage.step_scales(inputs, at);
-            if (tile == 0) prologue.apply(stage, scales);
+            for (int tile = 0; tile < TILES; ++tile) {
+                await_tiles<UNROLL * TILES - 1>();
+                if (SCALES_SUMS<Decoder> && tile == 0) scales = stage.step_scales(inputs, at);
+                if (tile == 0) prologue.apply(stage, scales);
 #pragma unroll
-            for (int own = 0; tile == 0 && own < 4 * EIGHTS; ++own)
-                x[own / 4][own % 4] = stage.tokens(own / 4, own % 4);
-            const Packed upper = stage.weights(tile, 0), lower = stage.weights(tile, 1);
-            __syncwarp();
-            stage.ask_for(tile, request);
-            if constexpr (SCALES_SUMS<Decoder> || RESCALED)
-                multiply(acc[tile], upper, lower, x, scales, tile);
-            else
-                multiply(acc[tile], upper, lower, x);
+                for (int own = 0; tile == 0 && own < 4 * EIGHTS; ++own)
+                    x[own / 4][own % 4] = stage.tokens(own / 4, own % 4);
+                const auto upper = stage.weights(tile, 0), lower = stage.weights(tile, 1);
+                __syncwarp();
+                stage.ask_for(tile, request);
+                if constexpr (SCALES_SUMS<Decoder> || RESCALED)
+                    multiply<Format>(acc[tile], upper, lower, x, scales, tile);
+                else
+                    multiply<Format>(acc[tile], upper, lower, x);
+            }
         }
-    }
+    };
 
     __shared__ Squares<BLOCK_TOKENS> squares;
     if (NORM) prologue.spill_squares(squares.of_warps[warp]);

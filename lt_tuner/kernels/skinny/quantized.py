@@ -12,7 +12,8 @@ from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.base import STEP
-from lt_tuner.formats.table import format_of
+from lt_tuner.formats.table import format_of, formats_of
+from lt_tuner.kernels import gather
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.skinny.schedule import (
     has_clusters,
@@ -22,19 +23,24 @@ from lt_tuner.kernels.skinny.schedule import (
     schedule_choices,
     skinny_kernel,
 )
+from lt_tuner.problems.formats import MIXED
 from lt_tuner.problems.fusion import fusion_of
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below, summary_of
 
 FILE = "quantised_skinny"
-_FIELDS = {
+QUEUED = "queued"  # the solver for 16-bit weights
+FIELDS = {
     "a": "x",
     "scale_a": "x_scales",
     "b": "codes",
     "scale_b": "scales",
     "bias": "bias",
     "alpha_b": "device_alpha",
+    "addend": "bias",
+    "norm": "norm",
+    "residual": "residual",
 }
 _MOST_TOKENS = 32
 _ROWS, _FUSED_ROWS = tuple(range(16, 129, 16)), tuple(range(16, 225, 16))
@@ -59,7 +65,18 @@ class _Queue(NamedTuple):
 
 
 def name(problem: Problem) -> str:
-    return f"{format_of(problem).solver}_skinny"
+    formats = formats_of(problem)
+    return f"{MIXED if problem.scale_mode == MIXED else formats[0].solver if formats else QUEUED}_skinny"
+
+
+def code_bits(problem: Problem) -> int:
+    """Returns the bits of a weight's code, in the widest of the product's formats."""
+    return max((each.bits for each in formats_of(problem)), default=16)
+
+
+def step_bytes(problem: Problem) -> int:
+    """Returns the size of a row's step in a stage, in the widest of the product's formats."""
+    return max((each.step_bytes for each in formats_of(problem)), default=2 * STEP + 8)
 
 
 def takes(problem: Problem) -> bool:
@@ -73,7 +90,7 @@ def choices(problem: Problem, gpu: Card) -> Choices:
         "rows": _FUSED_ROWS if problem.fusion else _ROWS,
         **schedule_choices(problem, gpu),
         "warps": _WARPS,
-        "unroll": (*_UNROLLS, 3, 4) if format_of(problem).bits == 8 else _UNROLLS,
+        "unroll": (*_UNROLLS, 3, 4) if code_bits(problem) in (2, 3, 8) else _UNROLLS,
     }
 
 
@@ -133,25 +150,26 @@ def _fp8_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> l
 
 def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     problem, rows, siblings = arguments.problem, settings["rows"], arguments.siblings
-    weights, is_fused = format_of(problem), problem.fusion or problem.top_k
+    is_fused, is_gathered = problem.fusion or problem.top_k, any(arguments.orders)
     if reason := _objection(problem, gpu, settings):
         raise UnsupportedError(reason)
     decoder = {**arguments.decoder, "BLOCKWISE": False}  # it scales every step, so all modes share a binary
-    if is_fused and weights.scales_sums and problem.m <= _MOST_CONVERTED_TOKENS:
+    if is_fused and arguments.scales_sums and problem.m <= _MOST_CONVERTED_TOKENS:
         decoder["HALF"] = "fp16"  # to which FP8 decodes in a fifth of the instructions
-    stride_x, stride_codes, stride_scales = siblings[0].strides("a", "b", "scale_b")
+    is_batch = problem.batch > 1 or problem.top_k
+    stride_x, stride_codes, stride_scales = arguments.strides("a", "b", "scale_b") if is_batch else (0, 0, 0)
     launch = skinny_kernel(
         problem,
         {**settings, "kernel": FILE},
         blocks_a_batch=row_blocks(problem, rows),
         outputs=rows * _tokens(problem),
         depth=STEP,
-        step_bytes=rows * weights.step_bytes,
+        step_bytes=rows * step_bytes(problem),
         constants={
             "alpha": [alpha for each in siblings for alpha in each.alphas],
             "m": problem.m,
             "n": [each.problem.n for each in siblings],
-            "stride_x": stride_x,
+            "stride_x": gather.copy_bytes(problem) if is_gathered else stride_x,
             "stride_codes": stride_codes,
             "stride_scales": stride_scales,
             "x_grid": siblings[0].grid("scale_a"),
@@ -160,6 +178,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
         },
         shared_bytes=_shared_bytes(problem, settings),
         BLOCK_TOKENS=_tokens(problem),
+        GATHERED=is_gathered,
         # In a model, the weights would push out of L2 what the kernels between ours write and read.
         # 16-bit weights gain nothing from it.
         EVICT_FIRST=bool(problem.fusion) and not problem.top_k and gpu.capability == (9, 0),
@@ -174,7 +193,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
 
 
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
-    launch = kernel(arguments, gpu, settings).launcher(device, None, "out", *arguments.fields(_FIELDS))
+    launch = kernel(arguments, gpu, settings).launcher(device, None, "out", *arguments.fields(FIELDS))
     return Plan.of_launch(launch, device, summary_of(settings))
 
 
@@ -185,17 +204,19 @@ def _tokens(problem: Problem) -> int:
 def _shared_bytes(problem: Problem, settings: Settings) -> int:
     """Returns the size of the stages, or of the sums that take over their memory."""
     rows, tokens = settings["rows"], _tokens(problem)
-    stage = rows * format_of(problem).step_bytes + 2 * STEP * (tokens + fusion_of(problem).norm)
+    stage = rows * step_bytes(problem) + 2 * STEP * (tokens + fusion_of(problem).norm)
     return int(settings["warps"] * max(settings["unroll"] * stage, 4 * tokens * (rows + 4)))
 
 
 def _objection(problem: Problem, gpu: Card, settings: Settings) -> str | None:
     rows, tokens, fusion = settings["rows"], _tokens(problem), fusion_of(problem)
     registers = ceil_div(tokens, 8) * (16 + rows // 4) + 56  # x, the sums and the rest
-    if format_of(problem).bits == 8:
+    if code_bits(problem) == 8:
         registers += 6 * ceil_div(tokens, 8) + 16  # a step's own sums, scales and wider codes
     registers += (tokens // 2 + 4) * fusion.norm
-    if registers > min(240, _REGISTERS_A_LANE // round_up(settings["warps"], 4)):
+    if registers > min(
+        240 if formats_of(problem) else 255, _REGISTERS_A_LANE // round_up(settings["warps"], 4)
+    ):
         return "the sums do not fit in registers"
     inbox_bytes = fusion.sides * (4 * tokens * rows + 256)
     fusion_bytes = 4 * tokens * (settings["warps"] + 8) * fusion.norm + 2 * tokens * rows * fusion.residual

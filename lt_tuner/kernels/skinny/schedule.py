@@ -110,6 +110,7 @@ def skinny_kernel(
             GATE=GLUS.index(fusion.glu),
             NORM=fusion.norm,
             RESIDUAL=fusion.residual,
+            ADDEND=fusion.addend,
             **defines,
         ),
         blocks=blocks,

@@ -8,7 +8,7 @@
 
 constexpr int TILES = BLOCK_ROWS / 16, TILE_PAIRS = (TILES + 1) / 2, EIGHTS = (BLOCK_TOKENS + 7) / 8;
 constexpr bool X_IS_FP8 = SCALES_SUMS<IN>;
-constexpr u32 ROW_LANES = Decoder::ROW_VECTORS, X_BYTES = X_IS_FP8 ? 1 : 2;
+constexpr u32 X_BYTES = X_IS_FP8 ? 1 : 2;
 
 // Returns when all but the newest PENDING tiles have arrived.
 template <int PENDING> __device__ void await_tiles() {
@@ -54,11 +54,14 @@ struct StepScales {
     }
 };
 
-// A template only so that each format's branches are left out for the others.
-template <class Format, class X> struct StageOf {
+template <class Format, class X = IN> struct Stage {
     using Scales = typename Format::Scales;
+    using Packed = typename Format::Packed;
+    static constexpr u32 ROW_LANES = Format::ROW_VECTORS;
+    static constexpr int VECTORS = VECTORS_OF<Format>, SIDE = SIDE_WORDS<Format>;
     Vector codes[TILES][16 * ROW_LANES];
-    Scales scales[TILES][SCALES_SUMS<Format> ? 32 : 64];
+    // Whole lines of 128 bytes.
+    Scales scales[TILES][SCALES_SUMS<Format> || !SIDE ? 32 : SIDE < 0 ? 64 : (SIDE + 1) / 2 * 32];
     Vector x[BLOCK_TOKENS + NORM][16];  // FP8 fills half of a token's, and its scale lies in the other
 
     struct Request {
@@ -66,7 +69,7 @@ template <class Format, class X> struct StageOf {
         const u32 at, lane = threadIdx.x % 32, codes_to;
         const Share codes, scales, x;
 
-        __device__ Request(StageOf& stage, const Inputs& inputs, u32 start)
+        __device__ Request(Stage& stage, const Inputs& inputs, u32 start)
             : block(inputs),
               at(start),
               codes_to(EVICT_FIRST ? opaque_address(&stage.vector_of_codes(0, 0, lane)) : 0),
@@ -78,11 +81,14 @@ template <class Format, class X> struct StageOf {
               x(block.x.codes + (u64(lane / 16) * block.x.k + at) * X_BYTES + lane % 16 * 16,
                 block.x.rows - lane / 16, at + lane % 16 * (16 / X_BYTES) < block.x.k) {}
 
-        // For the sake of 4-byte copies, each lane takes the scales of two.
         __device__ Share share_of_scales(u32 row) const {
-            if constexpr (SCALES_SUMS<Format>)
+            if constexpr (SCALES_SUMS<Format> || !SIDE)
                 return {block.matrix.scales, 0, false};
-            else
+            else if constexpr (SIDE > 0)
+                return {Format::side_at(block.matrix, block.first_row, at) + 16 * lane,
+                        int((min(block.matrix.rows - block.first_row, BLOCK_ROWS) + 3) / 4 * SIDE - lane),
+                        at < block.matrix.k};
+            else  // for the sake of 4-byte copies, each lane takes the scales of two
                 return {Format::scales_at(block.matrix, row, at, lane % 2 * 2), int(block.matrix.rows - row),
                         at + lane % 2 * 64 < block.matrix.k};
         }
@@ -91,10 +97,10 @@ template <class Format, class X> struct StageOf {
     // These two spread a word of the lanes that read together over all banks. Each 128 bytes stay together,
     // since a copy that scatters them asks L2 for each vector by itself, and takes several times as long.
     __device__ Vector& vector_of_x(u32 token, u32 index) {
-        return x[token][index ^ index / 8 ^ token % 2 * (X_IS_FP8 ? 4 : 2 / VECTORS)];
+        return x[token][index ^ index / 8 ^ token % 2 * (X_IS_FP8 || VECTORS == 4 ? 4 : 2 / VECTORS)];
     }
     __device__ Vector& vector_of_codes(int tile, u32 first, u32 index) {
-        return codes[tile][first + (index ^ index / ROW_LANES % VECTORS * 4)];
+        return codes[tile][first + (index ^ index / ROW_LANES % (VECTORS > 1 ? 2 : 1) * 4)];
     }
 
     __device__ Vector& vector_of_norm(u32 index) { return x[BLOCK_TOKENS + NORM - 1][index]; }
@@ -116,7 +122,7 @@ template <class Format, class X> struct StageOf {
 #pragma unroll
         for (int first = 0; first < 16 * ROW_LANES; first += 32) {
             const int before = 16 * ROW_LANES * tile + first;
-            const char* const source = from.codes.first + Format::codes_after(matrix, before);
+            const char* const source = from.codes.first + Format::codes_after(matrix, before, from.at);
             if constexpr (EVICT_FIRST)
                 cp_async_evict_first(from.codes_to + 16 * before, source, before < from.codes.count);
             else
@@ -126,7 +132,12 @@ template <class Format, class X> struct StageOf {
 #pragma unroll
             for (int pair = 0; tile == 0 && pair < TILE_PAIRS; ++pair)
                 ask_for_scale(&scales[pair][lane], matrix, first_row + 32 * pair + lane, from.at);
-        } else {
+        } else if constexpr (SIDE > 0) {
+            static_assert(SIDE <= 8, "a tile's side words are one copy of the warp's");
+            if (lane < 4 * SIDE)
+                cp_async_zfill<16>(&scales[tile][4 * lane], from.scales.first + 64 * SIDE * tile,
+                                   4 * SIDE * tile < from.scales.count);
+        } else if constexpr (SIDE < 0) {
             cp_async_zfill<2 * sizeof(Scales)>(
                 &scales[tile][2 * lane],
                 from.scales.first + Format::scales_below(matrix, first_row + lane / 2, 16 * tile),
@@ -138,7 +149,9 @@ template <class Format, class X> struct StageOf {
     __device__ Packed weights(int tile, int half) {
         const u32 lane = threadIdx.x % 32, first = 8 * half * ROW_LANES, row = lane / 4 * ROW_LANES;
         const auto vector = [&](u32 index) -> Vector& { return vector_of_codes(tile, first, row + index); };
-        const auto own = [&]() -> const Scales& { return scales[tile][32 * half + lane]; };
+        const auto own = [&]() -> const Scales& {
+            return scales[tile][SIDE < 0 ? 32 * half + lane : (8 * half + lane / 4) * SIDE];
+        };
         return Format::from_stage(vector, own, lane % 4);
     }
 
@@ -162,7 +175,6 @@ template <class Format, class X> struct StageOf {
         if constexpr (SCALES_SUMS<X>)
             return X::decode(Packed{{vector_of_x(token, member), vector_of_x(token, 4 + member)}}.word(word));
         else
-            return Format::arranged(vector_of_x(token, eighth_of(member, word)));
+            return Format::arranged(vector_of_x(token, eighth_of<Format>(member, word)));
     }
 };
-using Stage = StageOf<Decoder, IN>;

@@ -16,7 +16,7 @@ template <class X> struct Prologue {
     float squares[PAIRS] = {};
 
     // If RESCALED, `scales` gets what undoes those powers.
-    __device__ void apply(Stage& stage, StepScales& scales) {
+    template <class Format> __device__ void apply(Stage<Format>& stage, StepScales& scales) {
         if constexpr (NORM || RESCALED) {
             const u32 lane = threadIdx.x % 32;
             const auto weights = widen_all<X>(NORM ? stage.vector_of_norm(lane % 16) : Vector{});

@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     constexpr u32 STEPS_A_TURN = THREADS / 16;
     for (u32 first = blockIdx.x % blocks_a_token * STEPS_A_TURN; first < given.steps;
          first += blocks_a_token * STEPS_A_TURN) {
-        const u32 step = first + threadIdx.x / 16, at = step * STEP + 8 * eighth_of(member, word);
+        const u32 step = first + threadIdx.x / 16, at = step * STEP + 8 * eighth_of<Decoder>(member, word);
         const Vector pairs = at < x.k ? pairs_at<IN>(x, token, at, factor) : Vector{};
         if (SCALES_SUMS<IN> && threadIdx.x % 16 == 0 && step < given.steps)
             given.token_gains[(tile * given.steps + step) * tile_tokens + place] =

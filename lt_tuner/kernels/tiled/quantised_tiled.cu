@@ -45,7 +45,7 @@ struct Tile {
 
 // A lane's weights for one turn of the main loop.
 struct Turn {
-    Packed steps[UNROLL][LANE_ROWS];
+    Decoder::Packed steps[UNROLL][LANE_ROWS];
 };
 
 __device__ inline Turn load_turn(const Decoder (&rows)[LANE_ROWS], u32 at) {
@@ -174,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         for (int place = 0; place < UNROLL; ++place) {
             const u32 step = first + place, slot = ring.acquire(step);
             float of_step[TILES][ACC_COUNT] = {};
-            Factors factors[LANE_ROWS];
+            decltype(Decoder::prepared({})) factors[LANE_ROWS];
 #pragma unroll
             for (int row = 0; row < LANE_ROWS; ++row)
                 factors[row] = Decoder::prepared(turn.steps[place][row].scales);
@@ -187,17 +187,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                 if (word == 0) ring.release_last(step);
                 if (word == 1) ring.refill(step);
             }
-            if constexpr (BLOCKWISE) {
+#if BLOCKWISE
 #pragma unroll
-                for (int row = 0; row < LANE_ROWS; ++row)
-                    row_scales[row] = given.grid.value(turn.steps[place][row].scales);
-                wait_for_products(of_step);
+            for (int row = 0; row < LANE_ROWS; ++row)
+                row_scales[row] = given.grid.value(turn.steps[place][row].scales);
+            wait_for_products(of_step);
 #pragma unroll
-                for (int own = 0; own < TILES * ACC_COUNT; ++own)
-                    acc[own / ACC_COUNT][own % ACC_COUNT] +=
-                        scaled(of_step, own / ACC_COUNT, own % ACC_COUNT, row_scales,
-                               given.token_gains + (first_slot + step) * BLOCK_TOKENS);
-            }
+            for (int own = 0; own < TILES * ACC_COUNT; ++own)
+                acc[own / ACC_COUNT][own % ACC_COUNT] +=
+                    scaled(of_step, own / ACC_COUNT, own % ACC_COUNT, row_scales,
+                           given.token_gains + (first_slot + step) * BLOCK_TOKENS);
+#endif
         }
     }
     wait_for_products(acc);

@@ -32,7 +32,7 @@ class AttentionSolver(KernelSolver):
     files = ("decode_attention", "attention_join")
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
-        hopper, filling = has_clusters(gpu), min(max(1, gpu.sm_count // _row_blocks(problem)), _MOST_PARTS)
+        hopper, filling = has_clusters(gpu), _parts_that_fill(problem, gpu)
         return [
             {
                 "kernel": ("decode_attention",),
@@ -50,20 +50,22 @@ class AttentionSolver(KernelSolver):
         blocks = power_of_two_below(min(gpu.sm_count / heads, tiles / 4), _MOST_PARTS)
         # Large clusters leave some SMs unused, but save a launch, which matters more to a short context.
         cluster = 8 if 16 * heads <= gpu.sm_count else 4
+        cluster = 2 if 5 * heads > gpu.sm_count and tiles <= _SHORT_TILES else cluster
         split = splits(gpu, blocks, cluster) if blocks <= 4 or tiles <= _SHORT_TILES * cluster else 1
-        parts = 1 if split > 1 else blocks
+        parts = (
+            1 if split > 1 else _parts_that_fill(problem, gpu) if tiles * heads > 4 * gpu.sm_count else blocks
+        )
         room = max(2, min(12 if resident > 12 else 8, resident // ceil_div(heads * blocks, gpu.sm_count)))
         enough = round_up(ceil_div(tiles, split * parts), 4)
+        may_prefetch = has_clusters(gpu) and not attention_of(problem).read_only
         candidates = (
             {
                 "kernel": "decode_attention",
                 "warps": warps,
                 "split": split,
                 "parts": parts,
-                # For many sequences, it would only slow the product before.
-                "prefetch": int(
-                    has_clusters(gpu) and heads <= gpu.sm_count and not attention_of(problem).read_only
-                ),
+                "prefetch": may_prefetch
+                * (1 + (heads <= gpu.sm_count and tiles > 6 * warps * split * parts)),
                 "late": int(tiles > warps * split * parts),
             }
             for warps in reversed(_WARPS)
@@ -108,6 +110,10 @@ def _resident_warps(problem: Problem) -> int:
 def _row_blocks(problem: Problem) -> int:
     own = attention_of(problem)
     return problem.batch * own.kv_heads * ceil_div(problem.m * own.group, _block_rows(problem))
+
+
+def _parts_that_fill(problem: Problem, gpu: Card) -> int:
+    return min(max(1, gpu.sm_count // _row_blocks(problem)), _MOST_PARTS)
 
 
 def _block_partials(problem: Problem) -> int:

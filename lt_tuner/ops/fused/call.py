@@ -19,8 +19,17 @@ from lt_tuner.ops.matmul import LINEAR
 from lt_tuner.ops.product import combined
 from lt_tuner.ops.quantized import LINEARS
 from lt_tuner.problems import Problem
-from lt_tuner.problems.formats import FORMAT_SPECS
-from lt_tuner.problems.fusion import GLUS, MOST_MATRICES, MOST_TOKENS, Fusion, is_skinny, objection
+from lt_tuner.problems.formats import FORMAT_SPECS, MIXED
+from lt_tuner.problems.fusion import (
+    FUSED_MIXED,
+    GLUS,
+    MIXING_MODES,
+    MOST_MATRICES,
+    MOST_TOKENS,
+    Fusion,
+    is_skinny,
+    objection,
+)
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Bindings, Operands
 
@@ -29,7 +38,7 @@ _FUSED_BY = FUSED | {each.op: each.fused_op for each in FORMAT_SPECS.values()}
 
 # An operator's schema has no nested values, so each single call gets four places, used or not.
 _SINGLE = "str? function{0}, int tensors{0}, str? scale_layout{0}, float? alpha{0}"
-_SHARED = "bool has_norm, float eps, float offset, str? gate, bool has_residual"
+_SHARED = "bool has_norm, float eps, float offset, str? gate, bool has_residual, int addends"
 _OPTIONS = ", ".join([_SHARED, *map(_SINGLE.format, range(MOST_MATRICES))])
 
 
@@ -42,20 +51,29 @@ class RMSNorm(NamedTuple):
 
 
 def request(
-    singles: Sequence[Request], norm: RMSNorm | None = None, glu: str | None = None, residual: Any = None
+    singles: Sequence[Request],
+    norm: RMSNorm | None = None,
+    glu: str | None = None,
+    residual: Any = None,
+    addends: Sequence[Any] = (),
 ) -> Request:
-    """Joins `singles`, whose first tensors are the same, into one fused call."""
+    """Joins `singles`, whose first tensors are the same, into one call. Each may have a matrix to add."""
     if not 1 <= len(singles) <= MOST_MATRICES:
         raise InputError(f"a fused product takes from 1 to {MOST_MATRICES} weights, not {len(singles)}")
     if norm is not None and not isinstance(norm, RMSNorm):
         raise InputError(f"norm must be a dispatcher.RMSNorm, not {type(norm).__name__}")
     options: tuple[Any, ...] = (False, 0.0, 0.0) if norm is None else (True, norm.eps, norm.offset)
-    options += (glu, residual is not None)
+    options += (
+        glu,
+        residual is not None,
+        sum(1 << at for at, each in enumerate(addends) if each is not None),
+    )
     tensors = [singles[0][2][0]]
     for function, own_options, own_tensors in singles:
         options += (function.name, len(own_tensors) - 1, *(own_options or (None, None)))
         tensors += own_tensors[1:]
     options += (None, 0, None, None) * (MOST_MATRICES - len(singles))
+    tensors += [each for each in addends if each is not None]
     tensors += [] if norm is None else [norm.weight]
     return FUSED_LINEAR, options, tensors if residual is None else [*tensors, residual]
 
@@ -69,20 +87,25 @@ class _Unfused:
     offset: float
     glu: str | None
     has_residual: bool
+    with_addends: int  # a bit for each single that has one
     singles: Sequence[tuple[Function, tuple[Any, ...], slice]]  # each with the place of its tensors after x
 
     @classmethod
     def of(cls, options: Sequence[Any]) -> "_Unfused":
-        given = [options[at : at + 4] for at in range(5, len(options), 4) if options[at]]
+        given = [options[at : at + 4] for at in range(6, len(options), 4) if options[at]]
         starts = accumulate((count for _, count, *_ in given), initial=1)
         singles = [
             (SINGLES[name], tuple(own) if SINGLES[name].options else (), slice(start, start + count))
             for (name, count, *own), start in zip(given, starts, strict=False)
         ]
-        return cls(options[0], options[1], options[2], options[3], options[4], singles)
+        return cls(options[0], options[1], options[2], options[3], options[4], options[5], singles)
 
     def norm(self, tensors: Tensors) -> torch.Tensor:
         return tensors[-1 - self.has_residual]
+
+    def addends(self, tensors: Tensors) -> dict[int, torch.Tensor]:
+        indices = (at for at in range(len(self.singles)) if self.with_addends >> at & 1)
+        return dict(zip(indices, tensors[self.singles[-1][2].stop :], strict=False))
 
     def widths(self, tensors: Tensors) -> list[int]:
         return [tensors[place.start].shape[-2] for *_, place in self.singles]
@@ -96,6 +119,8 @@ class _Unfused:
         with pytorch.autocast_off(x.device.type):
             x = normalised(x, self.norm(tensors), self.eps, self.offset) if self.has_norm else x
             calls = [partial(dispatch, *single, (x, *tensors[place])) for *single, place in self.singles]
+            for at, addend in self.addends(tensors).items():
+                calls[at] = partial(_plus, calls[at], addend)
             if self.glu or len(calls) == 1:
                 residual = tensors[-1] if self.has_residual else None
                 return combined([call(None) for call in calls], self.glu, residual)
@@ -124,6 +149,10 @@ class _Unfused:
             return combined(results_in(both, x.shape[:-1], self.widths(tensors)), self.glu, residual)
 
 
+def _plus(call: Callable[..., torch.Tensor], addend: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    return torch.add(call(out), addend, out=out)
+
+
 def _in_torch(
     function: Function, options: tuple[Any, ...], tensors: Tensors, out: torch.Tensor | None
 ) -> torch.Tensor:
@@ -139,7 +168,9 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
     if len(singles) < len(calls):
         return replace(apart, is_counted=False)
     if (problem := _fused_problem(unfused, singles)) is None:
-        if _fused_problem(_Unfused.of(core := unfused.core_options(options)), singles):
+        if not unfused.with_addends and _fused_problem(
+            _Unfused.of(core := unfused.core_options(options)), singles
+        ):
             apart = replace(apart, composed=partial(unfused.around_core, core))
         return replace(apart, is_counted=False)
     bindings = [call.bindings or Bindings() for call in calls]
@@ -149,6 +180,8 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
             for each, single in zip(bindings, singles, strict=True)
         ]
     )
+    if unfused.with_addends:
+        numbers |= {f"addend{at}": 0.0 for at in range(len(singles)) if at not in unfused.addends(tensors)}
     extras = tensors[unfused.singles[-1][2].stop :]
     extras_are_ready = all(each.is_contiguous() and each.dtype == tensors[0].dtype for each in extras)
     only_x_is_padded = extras_are_ready and all(call.row_strides.keys() == {"a"} for call in calls)
@@ -173,7 +206,7 @@ def _checked(unfused: _Unfused, tensors: Tensors) -> list[Call]:
     x = tensors[0]
     check_tensors("x", tensors)
     calls = [function.describe((x, *tensors[place]), *own) for function, own, place in unfused.singles]
-    extras = tensors[unfused.singles[-1][2].stop :]
+    extras = tensors[unfused.singles[-1][2].stop + unfused.with_addends.bit_count() :]
     check_tensors("norm.weight " * unfused.has_norm + "residual", extras)
     check_together("a fused product", tensors)
     for function, _, place in unfused.singles:
@@ -190,10 +223,13 @@ def _checked(unfused: _Unfused, tensors: Tensors) -> list[Call]:
         numbers = isinstance(unfused.eps, Real) and isinstance(unfused.offset, Real)
         if not (numbers and 0 <= unfused.eps < inf and abs(unfused.offset) < inf):
             raise InputError("norm.eps and norm.offset must be finite numbers, and eps not negative")
-    if unfused.has_residual and (extras[-1].shape, extras[-1].dtype) != (unfused.shape(tensors), x.dtype):
-        raise InputError(
-            f"residual must be {x.dtype} {unfused.shape(tensors)}, as the result is, not {_said(extras[-1])}"
-        )
+    terms = [("an addend", each, widths[at]) for at, each in unfused.addends(tensors).items()]
+    for name, term, width in [
+        *terms,
+        *(("residual", each, widths[0]) for each in extras[unfused.has_norm :]),
+    ]:
+        if (term.shape, term.dtype) != (shape := (*x.shape[:-1], width), x.dtype):
+            raise InputError(f"{name} must be {x.dtype} {shape}, as the result is, not {_said(term)}")
     return calls
 
 
@@ -217,11 +253,21 @@ def _fused_problem(unfused: _Unfused, singles: Sequence[Problem]) -> Problem | N
     """Returns the problem of the products together, or None if no plan could compute it."""
     if singles[0].m > MOST_TOKENS and len({each.has_bias for each in singles}) > 1:
         return None  # only our kernels can skip a bias
-    fusion = Fusion(tuple(each.n for each in singles), unfused.has_norm, unfused.glu, unfused.has_residual)
+    fusion = Fusion(
+        tuple(each.n for each in singles),
+        unfused.has_norm,
+        unfused.glu,
+        unfused.has_residual,
+        bool(unfused.with_addends),
+    )
     epilogue = "bias" if any(each.has_bias for each in singles) else "none"
+    modes = tuple(each.scale_mode for each in singles)
+    shared: dict[str, Any] = {"n": sum(fusion.widths), "epilogue": epilogue}
+    if len(set(modes)) > 1 and MIXING_MODES.keys() >= set(modes):
+        fusion = fusion._replace(modes=modes)
+        shared |= {"op": FUSED_MIXED, "dtype_b": MIXED, "scale_mode": MIXED}
     problem, *unlike = {
-        replace(each, op=_FUSED_BY[each.op], n=sum(fusion.widths), epilogue=epilogue, fusion=str(fusion))
-        for each in singles
+        replace(each, **{"op": _FUSED_BY[each.op], **shared}, fusion=str(fusion)) for each in singles
     }
     return None if unlike or objection(problem) else problem
 
@@ -231,6 +277,8 @@ def _arrange(unfused: _Unfused, calls: Sequence[Call], *tensors: torch.Tensor) -
     operands = joined(
         [call.arrange(tensors[0], *tensors[place]) for call, place in zip(calls, places, strict=True)]
     )
+    for at, addend in unfused.addends(tensors).items():
+        operands[f"addend{at}"] = addend.reshape(1, -1, addend.shape[-1])
     if unfused.has_norm:
         operands["norm"] = unfused.norm(tensors)
     if unfused.has_residual:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.formats.base import STEP
-from lt_tuner.formats.table import format_of
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.gemv import step_depth
 from lt_tuner.kernels.skinny.schedule import row_blocks, schedule, splits
@@ -34,6 +33,14 @@ def for_one_row(problem: Problem, gpu: Card) -> Settings:
     rows = power_of_two_below(row_blocks(problem, 1) / gpu.sm_count, 4 * sides)
     warps = power_of_two_below(steps / 2, 8 // sides)
     return schedule(gpu, "gemv_rows", rows, warps, sides, steps, prefetch=4) | {"warps": warps * sides}
+
+
+def for_one_row_and_residual(problem: Problem, gpu: Card, unfused: Settings) -> Settings:
+    steps = ceil_div(problem.k, step_depth("gemv_rows", problem))
+    if steps >= 32 and problem.n >= 8 * gpu.sm_count:
+        return schedule(gpu, "gemv_rows", 2, 8, 4, steps, prefetch=4)
+    # After attention, which has little to read, the prefetch must not hold that up.
+    return unfused | {"prefetch": min(unfused["prefetch"], 2 if problem.n * problem.k <= 2**22 else 8)}
 
 
 def for_tensor_cores(problem: Problem, gpu: Card) -> Settings:
@@ -65,20 +72,27 @@ def _plain_block(problem: Problem, waves: float, steps: int) -> _Block:
     if problem.m <= MOST_TOKENS:
         if waves <= 1 and not fusion_of(problem).norm:
             return _Block(16, 16, 4) if is_deep else _Block(16, 16, 2, prefetch=2)
-        return _Block(16, 8 if waves < _MANY_WAVES else 4, 4)
-    if waves >= _MANY_WAVES:
-        return _Block(32, 4, 2, prefetch=2, waves=3)
+        if problem.m <= 8 and waves <= 2 and not fusion_of(problem).norm:
+            return _Block(16, 16, 2)
+        # With short turns, an SM has registers for a third block.
+        return _Block(16, 8 if waves < _MANY_WAVES else 4, 2 if 2 < waves < _MANY_WAVES else 4)
+    if waves > 2:
+        return _Block(32, 4, 2, prefetch=8, waves=3)
     rows, warps, unroll = (32, 4, 4) if waves > 1 and is_deep else (16, 8, 2)
     return _Block(rows, warps, unroll, prefetch=2, waves=2)
+
+
+def suits_queues(problem: Problem) -> bool:
+    return False
 
 
 def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
     """Yields configs for quantised weights, the best first. Some may not fit the card."""
     fusion, offered, steps = fusion_of(problem), skinny.choices(problem, gpu), ceil_div(problem.k, STEP)
-    weights = format_of(problem)
+    bits = skinny.code_bits(problem)
     # What the launch before leaves time for. A deep product follows a GLU, which is long.
-    most = 16 if problem.k > problem.n else 8 if fusion.glu and weights.bits == 8 else 4
-    prefetch = max(2, power_of_two_below(problem.n * steps * weights.step_bytes / 3e6, most))
+    most = 16 if problem.k > problem.n else 8 if fusion.glu and bits >= 8 else 4
+    prefetch = max(2, power_of_two_below(problem.n * steps * skinny.step_bytes(problem) / 3e6, most))
     shapes = []
     for rows, split in product(map(int, offered["rows"]), map(int, offered["split"])):
         waves = ceil_div(row_blocks(problem, rows) * split, gpu.sm_count)
@@ -89,15 +103,17 @@ def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
         own = ceil_div(steps, split)
         best, unroll = (8, 1) if fusion.glu or rows > 64 or waves > 1 else _decoding_queue(problem, rows, own)
         # An SM needs eight warps to hide the decoding, so a shorter block comes before fewer of them.
-        for warps in (best, 8) if own >= 8 else (power_of_two_below(own, 4) * fusion.sides,):
+        for warps in (
+            (best, 8, *[4] * (bits == 16)) if own >= 8 else (power_of_two_below(own, 4) * fusion.sides,)
+        ):
             turn = warps // fusion.sides * unroll
-            late = weights.bits == 8 or own > 2 * turn
+            late = bits >= 8 or own > 2 * turn
             yield schedule(gpu, skinny.name(problem), rows, warps, unroll, steps, split, late, prefetch)
 
 
 def _decoding_queue(problem: Problem, rows: int, steps: int) -> tuple[int, int]:
     """Returns a block's warps, and the steps that each has in flight."""
-    has_8_bits = format_of(problem).bits == 8
+    has_8_bits = skinny.code_bits(problem) >= 8
     if has_8_bits and problem.m > 8:  # more warps would leave too few registers
         return 8, 1
     if rows > 32 or fusion_of(problem).norm or steps < 16:

@@ -13,12 +13,11 @@ from lt_tuner.ops.call import Request
 from lt_tuner.ops.fused.call import FUSED_LINEAR, RMSNorm, request
 from lt_tuner.ops.fused.many_rows import ManyRowsSolver
 from lt_tuner.ops.fused.operands import joined, normalised, of_single, operand_specs, results_in, singles_of
-from lt_tuner.ops.fused.solvers import solver_for
+from lt_tuner.ops.fused.solvers import solvers_for
 from lt_tuner.ops.product import ProductOperation, combined
 from lt_tuner.ops.product_data import Block, Data
 from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import fusion_of, suits_cublaslt
-from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Operands
 
 # On multiples of 128 every activation is ReLU to the last bit. The second keeps the result within fp16.
@@ -30,12 +29,15 @@ _GATED_ERROR = 8  # each product's error is multiplied by the other product
 class FusedProduct(Operation):
     functions = (FUSED_LINEAR,)  # one call serves every format
 
-    def __init__(self, single: ProductOperation) -> None:
-        self.name, self._single = FUSED[single.name], single
-        super().__init__([solver_for(single), ManyRowsSolver()])
+    def __init__(self, name: str, singles: Sequence[ProductOperation]) -> None:
+        self.name, self._singles = name, {each.name: each for each in singles}
+        super().__init__([*solvers_for(self._singles), ManyRowsSolver()])
+
+    def _parts(self, problem: Problem) -> list[tuple[int, ProductOperation, Problem]]:
+        return [(index, self._singles[each.op], each) for index, each in enumerate(singles_of(problem))]
 
     def operand_specs(self, problem: Problem) -> dict[str, Spec]:
-        return operand_specs(self._single, problem)
+        return operand_specs(self._singles, problem)
 
     def output_spec(self, problem: Problem) -> Spec:
         return Spec.dense((1, problem.m, sum(fusion_of(problem).results)), TORCH_DTYPES[problem.dtype])
@@ -50,21 +52,23 @@ class FusedProduct(Operation):
         return torch.cat([each[:m].flatten() for each in results]).view(1, m, -1)
 
     def rotated(self, problem: Problem) -> Sequence[str]:
-        return list(joined([dict.fromkeys(self._single.rotated(each)) for each in singles_of(problem)]))
+        return list(joined([dict.fromkeys(op.rotated(each)) for _, op, each in self._parts(problem)]))
 
     def flop(self, problem: Problem) -> int:
-        return sum(map(self._single.flop, singles_of(problem)))
+        return sum(op.flop(each) for _, op, each in self._parts(problem))
 
     def arithmetic(self, problem: Problem) -> str | None:
-        return self._single.arithmetic(singles_of(problem)[0])
+        _, op, first = self._parts(problem)[0]
+        return op.arithmetic(first)
 
     def gates(self, problem: Problem) -> list[Gate]:
         fusion, narrowest = fusion_of(problem), min(singles_of(problem), key=lambda each: each.n)
-        *whole, random = self._single.gate_data(narrowest)
+        op = self._singles[narrowest.op]
+        *whole, random = op.gate_data(narrowest)
         # The reference rounds the normalised x, and a kernel may round it before the gain instead.
         atol = random.atol + fusion.norm * _NORM_ERROR * torch.finfo(TORCH_DTYPES[problem.dtype]).eps
         if fusion.glu:  # the product of two large sums is not exact in fp32
-            whole = self._single.gate_data(replace(narrowest, out_dtype="bf16"))[:1]
+            whole = op.gate_data(replace(narrowest, out_dtype="bf16"))[:1]
             atol *= _GATED_ERROR
         gates = [
             Gate(data.name, partial(self._fill, problem, data, False), data.rtol, data.atol)
@@ -77,16 +81,22 @@ class FusedProduct(Operation):
     def _fill(
         self, problem: Problem, data: Data, reverse: bool, operands: Operands, generator: torch.Generator
     ) -> None:
-        fusion = fusion_of(problem)
+        fusion, rows = (
+            fusion_of(problem),
+            partial(Block, slice(0, 1), slice(0, problem.m), generator=generator),
+        )
         if _may_be_a_batch(problem):
             _order_weights(fusion.widths, operands, reverse)
-        for index, single in enumerate(singles_of(problem)):
-            self._single.fill(single, data, own := of_single(operands, index), generator)
+        for index, op, single in self._parts(problem):
+            op.fill(single, data, own := of_single(operands, index), generator)
+            if fusion.addend:
+                own["addend"].copy_(data.draw_bias(rows(slice(0, single.n))))
             if fusion.glu and data.whole:
-                self._single.factors_of_b(own).mul_(_EXACT_GAINS[index])
-                if "bias" in own:
-                    own["bias"].mul_(_EXACT_GAINS[index])
-        rows = partial(Block, slice(0, 1), slice(0, problem.m), generator=generator)
+                for each in (
+                    op.factors_of_b(own),
+                    *(own[name] for name in ("bias", "addend") if name in own),
+                ):
+                    each.mul_(_EXACT_GAINS[index])
         if fusion.norm:
             # From 8 up, a mean square hides the epsilon in fp32, so that the norm's gain is exact.
             gains = 2 ** rows(slice(0, 1)).integers(3, 9)
@@ -99,8 +109,10 @@ class FusedProduct(Operation):
         if "norm" in operands:
             x = normalised(x.double(), operands["norm"].double(), SEARCHED_EPS, 0).to(x.dtype)
         products = [x.new_empty((1, problem.m, each.n), dtype=torch.float64) for each in singles_of(problem)]
-        for index, single in enumerate(singles_of(problem)):
-            self._single.reference(single, {**of_single(operands, index), "a": x}, products[index])
+        for index, op, single in self._parts(problem):
+            own = {**of_single(operands, index), "a": x}
+            op.reference(single, own, products[index])
+            products[index] += own.get("addend", 0)
         _store(problem, products, operands, out)
 
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
@@ -112,18 +124,24 @@ class FusedProduct(Operation):
             products = results_in(out, (1, problem.m), fusion.results)
         else:
             products = [x.new_empty((1, problem.m, width)) for width in fusion.widths]
-        for index, single in enumerate(singles_of(problem)):
-            self._single.through_torch(single, {**of_single(operands, index), "a": x}, products[index])
+        for index, op, single in self._parts(problem):
+            own = {**of_single(operands, index), "a": x}
+            addend = own.pop("addend", None)
+            op.through_torch(single, own, products[index])
+            if addend is not None:
+                products[index] += addend
         return out if in_place else out.copy_(combined(products, fusion.glu, operands.get("residual")))
 
     def example(self, problem: Problem, operands: Operands) -> Request:
-        singles = [
-            self._single.example(each, of_single(operands, at)) for at, each in enumerate(singles_of(problem))
-        ]
+        own = [of_single(operands, at) for at, *_ in self._parts(problem)]
+        addends = [each.pop("addend", None) for each in own]
+        singles = [op.example(each, own[at]) for at, op, each in self._parts(problem)]
         norm = RMSNorm(operands["norm"], SEARCHED_EPS) if "norm" in operands else None
-        residual = operands.get("residual")
-        residual = None if residual is None else residual.view(*singles[0][2][0].shape[:-1], -1)
-        return request(singles, norm, fusion_of(problem).glu, residual)
+        *addends, residual = (
+            None if each is None else each.view(*singles[0][2][0].shape[:-1], -1)
+            for each in (*addends, operands.get("residual"))
+        )
+        return request(singles, norm, fusion_of(problem).glu, residual, addends)
 
 
 def _may_be_a_batch(problem: Problem) -> bool:

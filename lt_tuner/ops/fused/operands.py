@@ -1,7 +1,7 @@
 """How a fused product's operands, results and bindings relate to those of its single products.
 
 `a` comes first. Then come each matrix's own operands with its index, as in `b0`, `bias0` and `b1`, and then
-any `norm` and `residual`. Several results are dense matrices that follow each other in one buffer.
+any addends, `norm` and `residual`. Several results are dense matrices that follow each other in one buffer.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.ops.base import Operation
 from lt_tuner.problems import Problem
+from lt_tuner.problems.formats import SPEC_OF_SCALE_MODE
 from lt_tuner.problems.fusion import fusion_of
 from lt_tuner.problems.rules import RULES
 
@@ -24,8 +25,12 @@ Value = TypeVar("Value")
 
 def singles_of(problem: Problem) -> list[Problem]:
     """Returns the product of each weight matrix."""
-    single = replace(problem, op=RULES[problem.op].fuses, fusion="")
-    return [replace(single, n=width) for width in fusion_of(problem).widths]
+    single, fusion = replace(problem, op=RULES[problem.op].fuses, fusion=""), fusion_of(problem)
+    singles = [replace(single, n=width) for width in fusion.widths]
+    for at, mode in enumerate(fusion.modes):
+        spec = SPEC_OF_SCALE_MODE[mode]
+        singles[at] = replace(singles[at], op=spec.op, dtype_b=spec.dtype, scale_mode=mode)
+    return singles
 
 
 def joined(singles: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
@@ -47,9 +52,11 @@ def of_single(fused: Mapping[str, Value], index: int) -> dict[str, Value]:
     }
 
 
-def operand_specs(single: Operation, problem: Problem) -> dict[str, Spec]:
+def operand_specs(singles: Mapping[str, Operation], problem: Problem) -> dict[str, Spec]:
     fusion, dtype = fusion_of(problem), TORCH_DTYPES[problem.dtype]
-    specs = joined([single.operand_specs(each) for each in singles_of(problem)])
+    specs = joined([singles[each.op].operand_specs(each) for each in singles_of(problem)])
+    for index, width in enumerate(fusion.widths * fusion.addend):
+        specs[f"addend{index}"] = Spec.dense((1, problem.m, width), dtype)
     if fusion.norm:
         specs["norm"] = Spec.dense((problem.k,), dtype)
     if fusion.residual:

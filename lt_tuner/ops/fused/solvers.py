@@ -1,6 +1,6 @@
 """The skinny kernels, compiled with the options of fusion.cuh."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,22 +14,27 @@ from lt_tuner.ops.base import Operation
 from lt_tuner.ops.fused import defaults
 from lt_tuner.ops.fused.operands import of_single, operand_specs, singles_of
 from lt_tuner.problems import Problem
+from lt_tuner.problems.formats import MIXED
 from lt_tuner.problems.fusion import fusion_of, is_skinny
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
 
+_FEW_TOKENS = 2  # for which plain cores are the fastest
+Singles = Mapping[str, Operation]  # the operations of a fused problem's products, by name
 
-def solver_for(single: Operation) -> KernelSolver:
-    """Returns the fused counterpart of the solver that has the single product's skinny kernel."""
-    for solver in single.solvers.values():
+
+def solvers_for(singles: Singles) -> list[KernelSolver]:
+    """Returns the fused counterparts of the solvers that have the single products' skinny kernels."""
+    first, *others = singles.values()
+    for solver in first.solvers.values():
         if isinstance(solver, DecodingSolver):
-            return FusedDecodingSolver(single, solver.name)
-    return FusedGemvSolver(single)
+            return [FusedDecodingSolver(singles, MIXED if others else solver.name)]
+    return [QueuedSolver(singles, skinny.QUEUED), FusedGemvSolver(singles)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FusedArguments(Arguments):
-    single: Operation
+    singles: Singles
 
     @property
     def siblings(self) -> Sequence[Arguments]:
@@ -41,17 +46,22 @@ class FusedArguments(Arguments):
 
     def fields(self, by_operand: Fields) -> list[str | None]:
         """Sends each matrix's operand to its element of an array, as `b1` to `codes[1]`."""
-        names = {"a": by_operand["a"], "norm": "norm", "residual": "residual"}
+
+        def field(name: str) -> str | None:
+            if not name[-1].isdigit():
+                return by_operand[name]
+            return (array := by_operand[name[:-1]]) and f"{array}[{name[-1]}]"
+
         return [
-            names.get(name) or f"{by_operand[name[:-1]]}[{name[-1]}]"
-            for name in operand_specs(self.single, self.problem)
+            field(name)
+            for name in operand_specs(self.singles, self.problem)
             if name not in self.bindings.numbers
         ]
 
 
 class FusedGemvSolver(GemvSolver):
-    def __init__(self, single: Operation) -> None:
-        self._single = single
+    def __init__(self, singles: Singles) -> None:
+        self._singles = singles
 
     def takes(self, problem: Problem) -> bool:
         return is_skinny(problem)
@@ -60,14 +70,16 @@ class FusedGemvSolver(GemvSolver):
         settings, fusion = super().guess(problem, gpu), fusion_of(problem)
         if settings["kernel"] == "gemv_mma":
             return defaults.for_tensor_cores(problem, gpu)
-        return defaults.for_one_row(problem, gpu) if fusion.norm or fusion.glu else settings
+        if fusion.norm or fusion.glu:
+            return defaults.for_one_row(problem, gpu)
+        return defaults.for_one_row_and_residual(problem, gpu, settings) if fusion.residual else settings
 
     def beats_torch(self, problem: Problem) -> bool:
         return True  # torch needs several launches
 
     def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
-        arguments = FusedArguments(problem, bindings, single=self._single)
-        fields = arguments.fields({"a": "x", "b": "weights", "bias": "bias"})
+        arguments = FusedArguments(problem, bindings, singles=self._singles)
+        fields = arguments.fields(skinny.FIELDS | {"b": "weights"})
         launch = gemv_kernel(problem, settings, bindings).launcher(device, None, "out", *fields)
         return Plan.of_launch(launch, device, summary_of(settings))
 
@@ -75,9 +87,12 @@ class FusedGemvSolver(GemvSolver):
 class FusedDecodingSolver(DecodingSolver):
     files = (skinny.FILE,)
 
-    def __init__(self, single: Operation, name: str) -> None:
+    def __init__(self, singles: Singles, name: str) -> None:
         super().__init__(name)
-        self._single = single
+        self._singles = singles
+
+    def takes(self, problem: Problem) -> bool:
+        return is_skinny(problem)
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         return [skinny.choices(problem, gpu)]
@@ -86,4 +101,14 @@ class FusedDecodingSolver(DecodingSolver):
         return next(each for each in defaults.for_decoding(problem, gpu) if self.fits(problem, gpu, each))
 
     def arguments(self, problem: Problem, bindings: Bindings) -> Arguments:
-        return FusedArguments(problem, bindings, single=self._single)
+        return FusedArguments(problem, bindings, singles=self._singles)
+
+
+class QueuedSolver(FusedDecodingSolver):
+    """Runs 16-bit weights through the quantised kernel, whose tall blocks suit many tokens."""
+
+    def takes(self, problem: Problem) -> bool:
+        return is_skinny(problem) and problem.m > _FEW_TOKENS and problem.k % 8 == 0
+
+    def beats_torch(self, problem: Problem) -> bool:
+        return defaults.suits_queues(problem)

@@ -93,8 +93,8 @@ class QuantizedProduct(ProductOperation):
         fill_bias(data, operands, generator)
 
     def _scales_weights(self, operands: Operands) -> bool:
-        """Whether the weights' factors can hold the data's unit. Otherwise x does."""
-        return self.factors_of_b(operands).dtype == torch.float32
+        """Whether the weights' factors can hold the data's unit. Otherwise x does, for any siblings too."""
+        return self.factors_of_b(operands).dtype == torch.float32 and not self.format.spec.mixes
 
 
 class RoundingLinear(QuantizedProduct):

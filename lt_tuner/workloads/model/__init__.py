@@ -89,7 +89,7 @@ def _with_formats(
         # A checkpoint holds each expert's matrices as linear layers.
         name = layer.name + ".0.gate_proj" * bool(layer.experts)
         found = None if layer.is_router else formats(name, layer.is_head)
-        if found is None or (found.scale_mode if layer.experts else found.op):
+        if found is None or (found.scale_mode in FP8_LINEAR_MODES if layer.experts else found.op):
             yield layer._replace(format=found)
         elif fused:
             raise InputError(

@@ -7,7 +7,7 @@ from inspect import signature
 from typing import Any, NamedTuple
 
 from lt_tuner.adapters.huggingface import is_experts
-from lt_tuner.checkpoints.safetensors.schemes import Scheme
+from lt_tuner.checkpoints.safetensors.scheme import Scheme
 from lt_tuner.problems import Problem
 from lt_tuner.workloads.findings import Findings
 

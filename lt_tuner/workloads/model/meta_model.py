@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from lt_tuner.adapters.huggingface import QUANT_METHOD, from_config
 from lt_tuner.checkpoints.json_files import parse_json
-from lt_tuner.checkpoints.safetensors.schemes import Scheme, schemes_in
+from lt_tuner.checkpoints.safetensors.scheme import Scheme
+from lt_tuner.checkpoints.safetensors.schemes import schemes_in
 from lt_tuner.errors import InputError, UnsupportedError, first_line, quoted
-from lt_tuner.problems.formats import FORMAT_SPECS
 from lt_tuner.workloads.findings import Findings
 from lt_tuner.workloads.text import TextFile
 
@@ -85,7 +85,7 @@ def _from_gguf(path: Path, findings: Findings) -> MetaModel:
         raise InputError(f"there is no file {path}")
     checkpoint = GgufCheckpoint(Source(str(path.parent)), path.name)
     kept = checkpoint.quantized_layers(model := _built(checkpoint.config, findings))
-    formats = {name: Scheme(FORMAT_SPECS[each].title) for name, each in kept.items()}
+    formats = {name: Scheme.of_mode(mode) for name, mode in kept.items()}
     return MetaModel(model, None, lambda name, _: formats.get(name))
 
 

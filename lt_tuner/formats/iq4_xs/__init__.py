@@ -1,0 +1,1 @@
+"""GGML's IQ4_XS weights."""

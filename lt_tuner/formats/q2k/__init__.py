@@ -1,0 +1,1 @@
+"""GGML's Q2_K weights."""

@@ -1,0 +1,1 @@
+"""GGML's Q3_K weights."""

@@ -1,0 +1,1 @@
+"""GGML's Q4_1 weights."""

@@ -1,0 +1,1 @@
+"""GGML's Q5_0 weights."""

@@ -1,0 +1,1 @@
+"""GGML's Q5_1 weights."""

@@ -1,0 +1,77 @@
+"""Reads a graph's nodes that multiply as calls to the dispatcher."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from lt_tuner.adapters.pytorch.dynamo import OpOverload, at_most
+from lt_tuner.formats.spec import HALVES
+from lt_tuner.integrations.inductor.nodes import (
+    aten,
+    source_of,
+    value_of,
+)
+from lt_tuner.ops.call import Function
+from lt_tuner.ops.fused.call import SINGLES
+from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
+from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
+from lt_tuner.problems.fusion import (
+    most_fused_tokens,
+)
+
+_OURS = {f"lt_tuner::{each.name}": each for each in (*SINGLES.values(), MATMUL, AFFINE)}
+
+
+class Single(NamedTuple):
+    """A node that multiplies, as a call to the dispatcher."""
+
+    node: Node
+    function: Function
+    options: tuple[Any, ...]
+    tensors: Sequence[Node]  # x first
+    rows: range | None = None  # of its weight and bias, if not all
+    addend: Node | None = None  # (rows of x, N), which the graph no longer adds itself
+
+    @property
+    def bias(self) -> Node | None:
+        return next(iter(self.tensors[self._bias_at : len(self.tensors) - self._alphas]), None)
+
+    @property
+    def _bias_at(self) -> int:
+        return 2 if self.function is LINEAR else 3
+
+    @property
+    def _alphas(self) -> int:
+        return 0 if self.function is LINEAR else self.options.count(None)
+
+    def with_addend(self, addend: Node | None) -> "Single":
+        """The product with any addend, which holds its bias too."""
+        tensors = *self.tensors[: self._bias_at], *self.tensors[len(self.tensors) - self._alphas :]
+        return self._replace(tensors=tensors, addend=addend) if addend else self
+
+
+def single_at(node: Node) -> Single | None:
+    arguments: Sequence[Any] = node.args
+    if node.kwargs or not isinstance(node.target, OpOverload):
+        return None
+    if function := _OURS.get(node.target.name()):
+        return Single(node, function, tuple(arguments[1:]), arguments[0])
+    if node.target == aten._grouped_mm.default and from_aten(*map(value_of, arguments)):
+        return Single(node, GROUPED_MATMUL, (), arguments[:3])
+    if node.target not in (aten.mm.default, aten.addmm.default):
+        return None
+    *bias, x, b = arguments
+    if b.target == aten.permute.default and list(b.args[1]) == [1, 0]:
+        return Single(node, LINEAR, (None, None), [x, source_of(b), *bias])
+    return Single(node, AFFINE, (), [x, b, *bias]) if bias else Single(node, MATMUL, (None,), [x, b])
+
+
+def may_fuse(single: Single) -> bool:
+    """Whether the product has few enough rows to fuse. A dynamic M gets a guard, and so two graphs."""
+    x = value_of(single.tensors[0])
+    if single.function.name not in SINGLES or (single.function is LINEAR and any(single.options)):
+        return False
+    most = most_fused_tokens(is_dense=single.function is LINEAR)
+    return x.dtype in HALVES and at_most(prod(x.shape[:-1]), most)

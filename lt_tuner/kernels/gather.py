@@ -1,0 +1,63 @@
+"""The host's side of gather_columns.cu, which runs before a product whose weights' columns are sorted."""
+
+from collections import defaultdict
+
+import torch
+
+from lt_tuner.cuda.device import Card
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.cuda.nvrtc import Variant
+from lt_tuner.errors import UnsupportedError
+from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
+from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.problems import Problem
+from lt_tuner.problems.fusion import fusion_of
+from lt_tuner.problems.problem import ceil_div, itemsize, round_up
+from lt_tuner.solvers.base import Plan
+
+FILE = "gather_columns"
+_THREADS = 256
+
+
+def copy_bytes(problem: Problem) -> int:
+    """Returns the size of one matrix's x, with the norm's weights."""
+    return (problem.m + fusion_of(problem).norm) * _row_bytes(problem)
+
+
+def kernel(arguments: Arguments, gpu: Card) -> Kernel:
+    problem, orders, norm = arguments.problem, arguments.orders, fusion_of(arguments.problem).norm
+    if _row_bytes(problem) > gpu.shared_bytes:
+        raise UnsupportedError("a row of x does not fit in shared memory")
+    return Kernel(
+        Variant.of(FILE, IN=problem.dtype, THREADS=_THREADS, SIBLINGS=len(orders), NORM=norm),
+        blocks=len(orders) * (problem.m + norm) * ceil_div(_row_bytes(problem), 16 * _THREADS),
+        threads=_THREADS,
+        constants={"order_at": orders, "m": problem.m, "k": problem.k},
+        shared_bytes=_row_bytes(problem),
+    )
+
+
+def before(product: Plan, arguments: Arguments, gpu: Card, device: torch.device) -> Plan:
+    """Returns the plan that gathers x into the workspace, and runs the product on that."""
+    problem = arguments.problem
+    fields = arguments.fields(defaultdict(lambda: None, a="x", scale_b="scales", norm="norm"))
+    gather, multiply = kernel(arguments, gpu).launcher(device, "out", *fields), product.launch_on_parts()
+    start, norm = (
+        round_up(product.workspace_bytes, WORKSPACE_ALIGNMENT),
+        "norm" in fields and fields.index("norm"),
+    )
+
+    def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
+        own = [workspace + start, *operands[1:]]
+        if norm:
+            own[norm] = own[0] + problem.m * _row_bytes(problem)
+        gather(stream, own[0], *operands)
+        multiply(stream, workspace, out, *own)
+
+    return Plan.of_launch(
+        launch, device, product.summary, start + len(arguments.orders) * copy_bytes(problem)
+    )
+
+
+def _row_bytes(problem: Problem) -> int:
+    return problem.k * itemsize(problem.dtype)
