@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import lt_tuner
 from lt_tuner import InputError, LtTunerWarning, QuantizedLinear, UnsupportedError
 from tests.checkpoint_data import IDS, assert_near, same_bits
 from tests.integer_data import random_layer, settings_of, write_integers
+from tests.models import wide_model
 
 CT, ASYMMETRIC = "compressed-tensors", {"sym": False}
 Q = "model.layers.0.self_attn.q_proj"
@@ -67,12 +69,17 @@ def test_a_checkpoint_stays_quantised_with_its_own_weights_and_is_saved_so(
     assert same_bits(load(tmp_path / "saved").state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("folder", sorted(each.name for each in BY_OWNERS.glob("*/") if each.is_dir()))
-def test_what_the_owners_tools_wrote_decodes_as_they_decode_it(folder):
-    model, expected = load(BY_OWNERS / folder), load_file(BY_OWNERS / folder / "decoded.safetensors")
-    assert len(expected) == 7
-    for name, weight in expected.items():  # which the owner has rounded
-        assert torch.equal(model.get_submodule(name).dequantize(weight.dtype)[: len(weight)], weight), name
+@pytest.mark.parametrize("file", sorted(BY_OWNERS.glob("*.safetensors")), ids=lambda file: file.stem)
+def test_what_the_owners_tools_wrote_decodes_as_they_decode_it(tmp_path, file):
+    with safe_open(file, "pt") as opened:
+        settings, tensors = json.loads(opened.metadata()["quantization_config"]), load_file(file)
+    decoded = tensors.pop("decoded")  # which the owner has rounded
+    sizes = {"hidden_size": 576, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
+    plain = wide_model("llama", num_hidden_layers=1, intermediate_size=32, **sizes)
+    others = {key: each.data for key, each in plain.named_parameters() if not key.startswith(Q)}
+    save_file(others | {f"{Q}.{key}": each for key, each in tensors.items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({**plain.config.to_dict(), "quantization_config": settings}))
+    assert torch.equal(load(tmp_path).get_submodule(Q).dequantize(decoded.dtype), decoded)
 
 
 @pytest.mark.parametrize("scheme", [ASYMMETRIC, {"bits": 8, "group_size": -1}], ids=str)

@@ -90,8 +90,6 @@ class _Parser:
         tensor_count, key_count = self._number("Q"), self._number("Q")
         fields = {name: self._value(self._number("I")) for name in self._names(key_count, "key")}
         tensors = {name: self._entry() for name in self._names(tensor_count, "tensor")}
-        for unused in ("merges", "scores"):
-            fields.pop(f"tokenizer.ggml.{unused}", None)
         return Header(fields, self._placed(tensors, fields.get("general.alignment", 32)))
 
     def _placed(self, tensors: dict[str, Entry], alignment: object) -> dict[str, Entry]:

@@ -177,6 +177,9 @@ class PackedMatrix:
             shapes = [[n, words(k)], [n, groups], [n if is_unpacked else words(n), groups], [k]]
         else:
             codes = [k, words(n)] if scheme.packing == "awq" else [words(k), n]
+            # AutoRound fills the last group up.
+            padded = [words(groups * (scheme.group_size or k)), n]
+            codes = padded if names[0] in members and members[names[0]].shape == padded else codes
             is_unpacked, shapes = False, [codes, [groups, n], [groups, words(n)], [k]]
         types = ("I32",), ("F16", "BF16", "F32"), ("I8" if is_unpacked else "I32",), ("I32", "I64")
         needed = 2 if scheme.is_symmetric and names is not _GPTQ_NAMES else 3
