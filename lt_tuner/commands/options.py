@@ -67,8 +67,11 @@ _PROBLEM_HELP = {
     },
     "For some operations": {
         "dtype_b": ("TYPE", "FP8: the second operand's type, fp8_e4m3 (default) or fp8_e5m2."),
-        "scale_mode": ("MODE", "FP8 and FP4: tensor (FP8's default), row, 1x128, 128x128, mxfp8 or nvfp4. "
-"int4: g128 (default), g64 or g32, each also with _desc_act, or q4_0."),
+        "scale_mode": (
+            "MODE",
+            "FP8 and FP4: tensor (FP8's default), row, 1x128, 128x128, mxfp8 or nvfp4. "
+            "int4: g128 (default), g64 or g32, each also with _desc_act, or q4_0.",
+        ),
         "fast_accum": ("", "FP8: accumulate faster and less precisely."),
         "scale_layout": ("NAME", "NVFP4: how the scales are stored, plain (default) or tiled."),
         "fusion": (

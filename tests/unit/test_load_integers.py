@@ -78,7 +78,9 @@ def test_what_the_owners_tools_wrote_decodes_as_they_decode_it(tmp_path, file):
     plain = wide_model("llama", num_hidden_layers=1, intermediate_size=32, **sizes)
     others = {key: each.data for key, each in plain.named_parameters() if not key.startswith(Q)}
     save_file(others | {f"{Q}.{key}": each for key, each in tensors.items()}, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps({**plain.config.to_dict(), "quantization_config": settings}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({**plain.config.to_dict(), "quantization_config": settings})
+    )
     assert torch.equal(load(tmp_path).get_submodule(Q).dequantize(decoded.dtype), decoded)
 
 

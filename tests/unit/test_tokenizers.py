@@ -44,7 +44,9 @@ def vocabulary(model):
 def gguf_with(folder, model, family="llama", template=TEMPLATE, **keys):
     keys = vocabulary(model) | keys
     made = tiny_model(family, vocab_size=len(vocabulary(model)["tokens"]))
-    keys = {f"tokenizer.ggml.{key}": each for key, each in keys.items()} | {"tokenizer.chat_template": template}
+    keys = {f"tokenizer.ggml.{key}": each for key, each in keys.items()} | {
+        "tokenizer.chat_template": template
+    }
     gguf_files.write(path := folder / "model.gguf", made.config, gguf_files.float_tensors(made), keys)
     return path
 

@@ -88,7 +88,9 @@ def _sentencepiece(keys: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
 
 def _byte_level(keys: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
     if (pre := keys.text("pre")) not in _SPLITS:
-        raise keys.unsupported("pre", "lt-tuner does not know how that cuts text, so use the original's tokeniser")
+        raise keys.unsupported(
+            "pre", "lt-tuner does not know how that cuts text, so use the original's tokeniser"
+        )
     merges = [tuple(each.split(" ")) for each in keys.array("merges", str)]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre in _LIKE_LLAMA3))
     if pre in _QWEN2:
