@@ -17,18 +17,23 @@ extern __shared__ Values row[];
 extern "C" __global__ void __launch_bounds__(THREADS)
     gather_columns(const __grid_constant__ Arguments given) {
     // The product that follows waits for this kernel, and can prefetch its weights beside the one before.
-    pdl_launch_dependents(), pdl_wait();
+    pdl_launch_dependents();
     const u32 lines = given.m + NORM, vectors = given.k / WIDTH, parts = (vectors + THREADS - 1) / THREADS;
     const u32 at = blockIdx.x % parts * THREADS + threadIdx.x, line = blockIdx.x / parts;
     const u32 sibling = line / lines, token = line % lines;
+    const char* const orders = given.scales[sibling] + given.order_at[sibling];
+    if (threadIdx.x == 0 && at == 0) {
+        if (token == 0 && given.order_at[sibling]) prefetch(orders, 4 * given.k);
+        if (token == given.m) prefetch(reinterpret_cast<const char*>(given.norm), 16 * vectors);
+    }
+    pdl_wait();
     Pack<u32, WIDTH> order;
 #pragma unroll
     for (int own = 0; own < WIDTH; ++own) order.at[own] = at * WIDTH + own;
-    if (given.order_at[sibling] && at < vectors)
-        order = reinterpret_cast<const decltype(order)*>(given.scales[sibling] + given.order_at[sibling])[at];
+    if (given.order_at[sibling] && at < vectors) order = reinterpret_cast<const decltype(order)*>(orders)[at];
     const auto* const source =
         reinterpret_cast<const Values*>(token < given.m ? given.x + token * given.k : given.norm);
-#pragma unroll 4
+#pragma unroll 8
     for (u32 each = threadIdx.x; each < vectors; each += THREADS) row[each] = source[each];
     __syncthreads();
     if (at >= vectors) return;

@@ -5,5 +5,5 @@
 struct Iq4Nl : NonLinear<unsigned short, false> {
     using NonLinear::NonLinear;
 
-    __device__ static u32 prepared(LaneScales scales) { return low_twice(scales.own); }
+    __device__ static u32 prepared(LaneScales scales) { return twice(UNIT * low_fp16(scales.own)); }
 };

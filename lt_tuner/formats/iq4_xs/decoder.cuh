@@ -6,6 +6,6 @@ struct Iq4Xs : NonLinear<unsigned char, true> {
     using NonLinear::NonLinear;
 
     __device__ static u32 prepared(LaneScales scales) {
-        return twice(low_fp16(scales.shared) * (signed char)scales.own);
+        return twice(UNIT * low_fp16(scales.shared) * (signed char)scales.own);
     }
 };

@@ -11,7 +11,7 @@ import torch
 from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.formats.base import STEP
+from lt_tuner.formats.base import STEP, WeightFormat
 from lt_tuner.formats.table import format_of, formats_of
 from lt_tuner.kernels import gather
 from lt_tuner.kernels.arguments import Arguments
@@ -52,6 +52,7 @@ _REGISTERS_A_LANE = 2048  # of a whole SM
 _STEP_COST, _TOKEN_COST, _SPLIT_COST = 8, 0.25, 300
 _ENOUGH_ROWS_IN_FLIGHT = 300
 _MOST_PREFETCHED_WEIGHTS = 14 * 10**6
+_NARROW_SPLIT_COST = 520
 _8_BIT_SPLIT_COST, _8_BIT_ROWS_IN_FLIGHT = 1000, 540  # fitted to 39 in FP8 on an H100
 
 
@@ -79,6 +80,11 @@ def step_bytes(problem: Problem) -> int:
     return max((each.step_bytes for each in formats_of(problem)), default=2 * STEP + 8)
 
 
+def is_narrow(weights: WeightFormat) -> bool:
+    """Returns whether the format has the layout of narrow.cuh."""
+    return weights.bits < 8 and weights.solver == "decoding"
+
+
 def takes(problem: Problem) -> bool:
     whole_vectors = problem.k % format_of(problem).spec.skinny_k == 0
     return problem.m <= _MOST_TOKENS and problem.dtype in ("fp16", "bf16", *FP8) and whole_vectors
@@ -100,6 +106,8 @@ def guess(problem: Problem, gpu: Card) -> Settings:
     queues, split_cost = _four_bit_queues, _SPLIT_COST
     if weights.bits == 8:
         queues, split_cost = _fp8_queues if weights.scales_sums else _int8_queues, _8_BIT_SPLIT_COST
+    elif is_narrow(weights):
+        queues, split_cost = _narrow_queues, _NARROW_SPLIT_COST
     ranked = []
     for rows, split in product(_ROWS, map(int, offered["split"])):
         blocks, own_steps = problem.batch * row_blocks(problem, rows) * split, ceil_div(steps, split)
@@ -123,6 +131,18 @@ def _four_bit_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int)
     unroll = 1 + ((rows + 2 * problem.m) * warps < _ENOUGH_ROWS_IN_FLIGHT and steps > 2 * warps)
     small = problem.batch * problem.n * problem.k <= _MOST_PREFETCHED_WEIGHTS
     return [_Queue(warps, unroll, late=steps > 2 * warps * unroll, prefetch=8 if small else 0)]
+
+
+def _narrow_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> list[_Queue]:
+    """Fitted to 60 problems on an H200. After a late start, the next launch's blocks spread unevenly."""
+    if problem.m > 8:
+        warps, unroll = (8, 1) if blocks_an_sm == 1 else (4, 1 + (code_bits(problem) < 4))
+    elif blocks_an_sm > 1 or rows > 48:
+        warps, unroll = 8, 1
+    else:
+        warps, unroll = (12, 1) if rows > 32 else (16, 1) if steps >= 64 else (8, 2)
+    fitting = (each for each in reversed(_WARPS) if each <= min(warps, steps))
+    return [_Queue(each, unroll if steps > each else 1, late=False, prefetch=4) for each in fitting]
 
 
 def _int8_queues(problem: Problem, rows: int, steps: int, blocks_an_sm: int) -> list[_Queue]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.formats.base import STEP
+from lt_tuner.formats.table import formats_of
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.gemv import step_depth
 from lt_tuner.kernels.skinny.schedule import row_blocks, schedule, splits
@@ -83,15 +84,32 @@ def _plain_block(problem: Problem, waves: float, steps: int) -> _Block:
 
 
 def suits_queues(problem: Problem) -> bool:
-    return False
+    return problem.n * problem.k >= 2**22
+
+
+def for_queues(problem: Problem, gpu: Card) -> Iterator[Settings]:
+    """Yields configs of the quantised kernel for 16-bit weights, the best first, as fitted on an H200."""
+    fusion, offered, steps = fusion_of(problem), skinny.choices(problem, gpu), ceil_div(problem.k, STEP)
+    shapes = []
+    for rows, split in product(map(int, offered["rows"]), map(int, offered["split"][:2])):
+        waves = ceil_div(row_blocks(problem, rows) * split, gpu.sm_count)
+        # Taller ones spill their sums, or leave no room for a second block that would hide their start.
+        tallest = 64 if waves > 2 else 80 if problem.m > MOST_TOKENS else 160
+        if rows <= tallest and (split == 1 or (waves == 1 and steps >= 16)):
+            cost = ceil_div(steps, split) * (waves * rows + (waves - 1) * problem.m) + 100 * split
+            shapes.append((cost, rows, split, waves))
+    for _, rows, split, waves in sorted(shapes):
+        most = 8 if waves == 1 and rows <= (48 if problem.m <= 8 else 32) else 4
+        warps = max(fusion.sides, power_of_two_below(steps / split * fusion.sides, most))
+        yield schedule(gpu, skinny.name(problem), rows, warps, 1, steps, split, prefetch=4)
 
 
 def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
     """Yields configs for quantised weights, the best first. Some may not fit the card."""
     fusion, offered, steps = fusion_of(problem), skinny.choices(problem, gpu), ceil_div(problem.k, STEP)
-    bits = skinny.code_bits(problem)
+    bits, is_narrow = skinny.code_bits(problem), all(map(skinny.is_narrow, formats_of(problem)))
     # What the launch before leaves time for. A deep product follows a GLU, which is long.
-    most = 16 if problem.k > problem.n else 8 if fusion.glu and bits >= 8 else 4
+    most = 16 if problem.k > problem.n else 8 if fusion.glu and bits == 8 else 4
     prefetch = max(2, power_of_two_below(problem.n * steps * skinny.step_bytes(problem) / 3e6, most))
     shapes = []
     for rows, split in product(map(int, offered["rows"]), map(int, offered["split"])):
@@ -102,18 +120,18 @@ def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
     for _, rows, split, waves in sorted(shapes):
         own = ceil_div(steps, split)
         best, unroll = (8, 1) if fusion.glu or rows > 64 or waves > 1 else _decoding_queue(problem, rows, own)
+        if is_narrow and waves == 1 and (problem.m <= 8 if fusion.glu else rows <= 32 and own >= 64):
+            best, unroll = 12 if fusion.glu else 16, 1
         # An SM needs eight warps to hide the decoding, so a shorter block comes before fewer of them.
-        for warps in (
-            (best, 8, *[4] * (bits == 16)) if own >= 8 else (power_of_two_below(own, 4) * fusion.sides,)
-        ):
+        for warps in (best, 8) if own >= 8 else (power_of_two_below(own, 4) * fusion.sides,):
             turn = warps // fusion.sides * unroll
-            late = bits >= 8 or own > 2 * turn
+            late = bits == 8 or (own > 2 * turn and not (is_narrow and warps == 16))
             yield schedule(gpu, skinny.name(problem), rows, warps, unroll, steps, split, late, prefetch)
 
 
 def _decoding_queue(problem: Problem, rows: int, steps: int) -> tuple[int, int]:
     """Returns a block's warps, and the steps that each has in flight."""
-    has_8_bits = skinny.code_bits(problem) >= 8
+    has_8_bits = skinny.code_bits(problem) == 8
     if has_8_bits and problem.m > 8:  # more warps would leave too few registers
         return 8, 1
     if rows > 32 or fusion_of(problem).norm or steps < 16:

@@ -110,5 +110,8 @@ class QueuedSolver(FusedDecodingSolver):
     def takes(self, problem: Problem) -> bool:
         return is_skinny(problem) and problem.m > _FEW_TOKENS and problem.k % 8 == 0
 
+    def guess(self, problem: Problem, gpu: Card) -> Settings:
+        return next(each for each in defaults.for_queues(problem, gpu) if self.fits(problem, gpu, each))
+
     def beats_torch(self, problem: Problem) -> bool:
         return defaults.suits_queues(problem)
