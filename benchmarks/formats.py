@@ -77,7 +77,8 @@ def measure(name: str, n: int, k: int, dtype: torch.dtype) -> dict[str, float]:
 
     rivals = {str(m): partial(linear, torch.randn(m, k, device="cuda", dtype=dtype)) for m in ROWS}
     files = [torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda") for _ in range(copies)]
-    return harness.gpu_us({**rivals, "read": limits.read(files)}, copies, rounds=11)
+    times = harness.gpu_us(rivals | (reads := limits.reads(files)), copies, rounds=11)
+    return times | {"read": min(times[each] for each in reads)}
 
 
 if __name__ == "__main__":

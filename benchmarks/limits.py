@@ -14,8 +14,13 @@ _LAUNCHES = ((256, 1, 0), (256, 4, 0), (128, 8, 0), (512, 8, 0), (512, 4, 2), (5
 
 
 def read(inputs: Sequence[torch.Tensor]) -> Rival:
+    return _fastest(list(reads(inputs).values()), len(inputs))
+
+
+def reads(inputs: Sequence[torch.Tensor]) -> dict[str, Rival]:
+    """Every launch size. On a few MB, one that won may be slow in its next graph."""
     sink = inputs[0].new_empty(16, dtype=torch.uint8)
-    return _fastest([_rival(inputs, sink, False, *launch) for launch in _LAUNCHES], len(inputs))
+    return {f"read {launch}": _rival(inputs, sink, False, *launch) for launch in _LAUNCHES}
 
 
 def copy(inputs: Sequence[torch.Tensor]) -> Rival:

@@ -16,7 +16,6 @@ from lt_tuner.problems.problem import ceil_div, itemsize, round_up
 from lt_tuner.solvers.base import Plan
 
 FILE = "gather_columns"
-_THREADS = 256
 
 
 def copy_bytes(problem: Problem) -> int:
@@ -28,10 +27,12 @@ def kernel(arguments: Arguments, gpu: Card) -> Kernel:
     problem, orders, norm = arguments.problem, arguments.orders, fusion_of(arguments.problem).norm
     if _row_bytes(problem) > gpu.shared_bytes:
         raise UnsupportedError("a row of x does not fit in shared memory")
+    # Every block of a row reads all of it, so several long rows get fewer blocks.
+    threads = 1024 if problem.m > 2 and _row_bytes(problem) > 16 * 512 else 512
     return Kernel(
-        Variant.of(FILE, IN=problem.dtype, THREADS=_THREADS, SIBLINGS=len(orders), NORM=norm),
-        blocks=len(orders) * (problem.m + norm) * ceil_div(_row_bytes(problem), 16 * _THREADS),
-        threads=_THREADS,
+        Variant.of(FILE, IN=problem.dtype, THREADS=threads, SIBLINGS=len(orders), NORM=norm),
+        blocks=len(orders) * (problem.m + norm) * ceil_div(_row_bytes(problem), 16 * threads),
+        threads=threads,
         constants={"order_at": orders, "m": problem.m, "k": problem.k},
         shared_bytes=_row_bytes(problem),
     )

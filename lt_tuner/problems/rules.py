@@ -20,7 +20,7 @@ from lt_tuner.problems.problem import (
     problem_of,
 )
 from lt_tuner.problems.ranges import check_order, split_range
-from lt_tuner.problems.scale_modes import TILED, grid_shapes
+from lt_tuner.problems.scale_modes import BLOCKS, TILED, grid_shapes
 
 # Operand type -> output types, the default first.
 MATMUL_OUTPUTS = {
@@ -352,6 +352,8 @@ def _scaled_matmul(sizes: Sequence[int], options: ProblemOptions) -> Problem:
     dtype_b = _given(options.dtype_b, spelling.parse_dtype, "fp8_e4m3" if dtype in FP8 else dtype)
     if mode == "none":
         mode = "nvfp4" if dtype == "fp4_e2m1" else "tensor"
+    if mode not in BLOCKS:
+        raise InputError(f"scaled_matmul takes the scale modes {', '.join(BLOCKS)}, not {mode}")
     allowed = ("fp4_e2m1",) if mode == "nvfp4" else FP8
     for operand in (dtype, dtype_b):
         if operand not in allowed:

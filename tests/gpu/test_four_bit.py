@@ -154,7 +154,7 @@ def test_any_alphas_may_be_on_the_device(dispatcher, op, m):
 @TOKENS
 @pytest.mark.parametrize("view", [offset, padded])
 def test_each_tensor_may_be_a_view(dispatcher, op, m, view):
-    batch, epilogue = 1 if op.startswith("q") else 2, "bias" if op.endswith("linear") else None
+    batch, epilogue = 2 if "nvfp4" in op else 1, "bias" if op.endswith("linear") else None
     case = case_of(problem((m, 24, 256), op=op, batch=batch, epilogue=epilogue), GPU)
     for at, tensor in enumerate(case.arguments):
         if isinstance(tensor, torch.Tensor):

@@ -58,7 +58,7 @@ def test_short_prompts_of_any_length_share_a_few_graphs(attention):
         for length in (100, 11, 64, 4, 65, 11):
             follows(model, prompt(model, length=length))
     graphs = step_of(model).prompts._captured
-    assert set(graphs) == {64, 128}
+    assert set(graphs) == {16, 64, 128}
     assert attention == "eager" or all(graphs.values())  # 5.17 copies a zero from the host for eager's mask
 
 

@@ -170,6 +170,7 @@ def test_options_and_their_defaults(options, key):
         ({"dtype": "e5m2", "dtype_b": "e5m2"}, "no e5m2 x e5m2"),
         ({"dtype": "fp8", "scale_mode": "nvfp4"}, "takes fp4_e2m1"),
         ({"scale_mode": "row", "batch": 2}, "per-tensor scales"),
+        ({"op": "scaled_matmul", "scale_mode": "g128"}, "takes the scale modes"),
         ({"dtype": "fp4", "layout": "nn"}, "needs layout nt"),
     ],
     ids=str,

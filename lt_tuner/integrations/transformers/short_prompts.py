@@ -12,6 +12,7 @@ from lt_tuner.integrations.transformers.kv_cache import KVCache
 from lt_tuner.problems.problem import ceil_div, round_up
 
 _TOKEN_MULTIPLE, _MOST_TOKENS = 128, 1024  # of all rows together
+_FEW_TOKENS = 32  # beyond which FP8 layers round their inputs, and the skinny kernels end
 
 
 Forward = Callable[..., torch.Tensor]  # takes the ids and the model's keywords, and returns the last logits
@@ -44,7 +45,8 @@ class ShortPrompts:
             or (mask is not None and mask.shape != ids.shape)
         ):
             return None
-        padded = min(round_up(length, ceil_div(_TOKEN_MULTIPLE, batch)), room)
+        few = _FEW_TOKENS // batch
+        padded = min(few if length <= few else round_up(length, ceil_div(_TOKEN_MULTIPLE, batch)), room)
         if padded not in self._captured:
             self._captured[padded] = None
             with suppress(Exception), torch.inference_mode(False), torch.no_grad():  # it then runs eagerly

@@ -84,7 +84,7 @@ def _plain_block(problem: Problem, waves: float, steps: int) -> _Block:
 
 
 def suits_queues(problem: Problem) -> bool:
-    return problem.n * problem.k >= 2**22
+    return problem.n * problem.k >= (2**19 if problem.m > MOST_TOKENS else 2**22)
 
 
 def for_queues(problem: Problem, gpu: Card) -> Iterator[Settings]:
