@@ -103,7 +103,7 @@ class NarrowLayout(NamedTuple):
 
 def in_steps(values: torch.Tensor, count: int) -> torch.Tensor:
     """Cuts rows into steps of so many values, and pads the last with zeros."""
-    return F.pad(values, (0, -values.shape[1] % count)).unflatten(1, (-1, count))
+    return torch.unflatten(F.pad(values, (0, -values.shape[1] % count)), 1, (-1, count))
 
 
 def bit_fields(words: torch.Tensor, bits: int, dim: int = -1) -> torch.Tensor:

@@ -13,6 +13,7 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import CudaError, UnsupportedError
 from lt_tuner.formats.table import FORMATS
+from lt_tuner.kernels import gather
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.decoding_solver import DecodingSolver
 from lt_tuner.kernels.fp8_cublaslt import fp8_operands
@@ -77,6 +78,8 @@ def test_every_kernel_compiles_with_no_warning_and_has_the_arguments_that_the_ho
     kernels += [fp8_operands.kernel(tuned, Bindings()) for tuned in FP8_OPERANDS]
     gemv = OPERATIONS["matmul"].solvers["gemv"]
     kernels += [gemv_kernel(each, gemv.guess(each, card), Bindings(), a=2**20) for each in GEMV[::4]]
+    sorted_columns = problem("3x8x256", op="int4_linear", scale_mode="g128_desc_act")
+    kernels.append(gather.kernel(Arguments(sorted_columns, Bindings()), card))
     # Compiling is slow, so each card takes a third of the cases.
     for name, tuned in KERNEL_CASES[card.capability[0] % 3 :: 3]:
         solver = OPERATIONS[tuned.op].solvers[name]
@@ -177,7 +180,11 @@ print(hashlib.sha256(b"".join(binaries)).hexdigest())
 
 @pytest.mark.parametrize(
     ("edited", "changed"),
-    [("scan.cuh", {"scan"}), ("q6k/decoder.cuh", {"four_bit"}), ("fp8/decoder.cuh", {"fp8", "experts"})],
+    [
+        ("scan.cuh", {"scan"}),
+        ("q6k/decoder.cuh", {"four_bit", "mixed"}),
+        ("fp8/decoder.cuh", {"fp8", "experts"}),
+    ],
 )
 def test_an_edit_changes_the_versions_of_the_solvers_that_compile_it(tmp_path, monkeypatch, edited, changed):
     solvers = [each for op in OPERATIONS.values() for each in op.solvers.values()]

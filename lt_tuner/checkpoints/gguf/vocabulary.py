@@ -61,7 +61,7 @@ def tokenizer_in(fields: Mapping[str, Any], title: str) -> Any:
         ]
     )
     ids = special_tokens(fields, title, len(tokens))
-    tokenizer = PreTrainedTokenizerFast(
+    tokenizer: Any = PreTrainedTokenizerFast(
         tokenizer_object=inner,
         chat_template=Metadata(fields, title, "tokenizer.").text("chat_template", None),
         **{name.removesuffix("_id"): tokens[id] for name, id in ids.items() if id is not None},
