@@ -50,9 +50,10 @@ def measure(
         return dispatcher.decode_attention(q, *new, *caches[launch % copies], position, mask=mask, rope=rope)
 
     data = list(torch.randint(256, (copies, nbytes), dtype=torch.uint8, device="cuda"))
-    times = harness.gpu_us({"ours": attend, "read": limits.read(data)}, copies, rounds=11)
+    times = harness.gpu_us({"ours": attend, **limits.reads(data)}, copies, rounds=11)
+    ours, read = times.pop("ours"), min(times.values())
     shape = [f"{batch}x{tokens}", f"{heads}/{kv_heads}", size, f"{filled} of {slots}", nbytes / 1e6]
-    return [*shape, times["read"], times["ours"], times["ours"] / times["read"]]
+    return [*shape, read, ours, ours / read]
 
 
 if __name__ == "__main__":
