@@ -10,6 +10,7 @@ from lt_tuner.cuda import device
 from tests.checkpoint_data import write_gguf
 from tests.kernel_cases import HOPPER
 from tests.models import tiny_model, wide_model
+from tests.unit.test_tokenizers import gguf_with
 
 SHORT = ("--prompt", "5", "--new-tokens", "4")
 
@@ -98,3 +99,13 @@ def test_a_step_reads_only_the_chosen_experts():
     model = tiny_model("mixtral")
     experts = sum(each.nbytes for name, each in model.named_parameters() if "experts" in name)
     assert bench.weight_bytes(model, 1000) - bench.weight_bytes(model, 1) == experts // 2
+
+
+def test_text_is_the_prompt_and_its_answer_is_printed(on_a_cpu, command, tmp_path):
+    path = gguf_with(tmp_path, "gpt2", pre="qwen2")
+    done = command("bench", path, "--text", "sure", "--new-tokens", "4", "--json")
+    found = json.loads(done.out)
+    assert (done.status, bool(found["answer"])) == (0, True)
+    tiny_model("llama").save_pretrained(tmp_path / "bare")
+    done = command("bench", tmp_path / "bare", "--text", "sure")
+    assert (done.status, "has no tokeniser" in done.err) == (2, True)

@@ -127,12 +127,14 @@ def test_auto_rounds_packings(tmp_path, name, packing):
 
 
 @pytest.mark.parametrize("in_config", [None, {"quant_method": "gptq", "bits": 4}])
-def test_gptqs_own_file_of_settings_counts(tmp_path, in_config):
+def test_gptqs_own_file_of_settings_counts(command, tmp_path, in_config):
     expected = write_integers(tmp_path, "gptq_v2", scheme := {**ASYMMETRIC, "group_size": 64})
     config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": in_config}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "quantize_config.json").write_text(json.dumps(settings_of("gptq_v2", **scheme)))
     (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-64g.safetensors")
+    listed = command("shapes", "--model", tmp_path, "--tokens", "1", "--dtype", "fp32")
+    assert "int4_linear 1x512x256 fp32 nt b=int4 scale=g64" in listed.out
     assert_same(load(tmp_path), expected)
 
 

@@ -19,7 +19,7 @@ TEXT = "The capital of France is Paris, and the capital of Germany is Berlin. Th
 @pytest.mark.parametrize(
     ("name", "mix", "kinds"),
     [
-        ("openai-community/gpt2", "Q4_K_M", {"Q4_K", "Q5_K", "Q6_K"}),
+        ("openai-community/gpt2", "Q5_K_M", {"Q5_K", "Q6_K"}),
         ("openai-community/gpt2", "Q2_K", {"Q2_K", "Q3_K"}),
         ("HuggingFaceTB/SmolLM2-135M", "Q4_K_M", {"Q4_K", "Q6_K", "Q5_0", "Q8_0"}),
         ("HuggingFaceTB/SmolLM2-135M", "IQ4_XS", {"IQ4_XS", "IQ4_NL"}),

@@ -1,8 +1,9 @@
 """A folder of safetensors: unquantised, in FP8, NVFP4 or packed integers, or as lt-tuner saved it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,8 +29,7 @@ from lt_tuner.nn.module import QuantizedModule
 from lt_tuner.nn.quantized_experts import QuantizedExperts
 from lt_tuner.nn.survey import listed, matrix_of
 
-MODELOPT_SETTINGS = "hf_quant_config.json"
-
+_MODELOPT_FILE = "hf_quant_config.json"
 _METHODS = ("awq", "gptq", "auto-round", "fp8", "compressed-tensors", "modelopt", QUANT_METHOD)
 # Older versions of these tools write their settings only to a file, which names no method.
 _OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
@@ -40,15 +40,24 @@ def quantization_of(source: Source) -> tuple[Mapping[str, Any], str] | None:
     if not (file := source.find("config.json")):
         return None
     config = read_json(file)
-    for each in (config, field(config, "text_config", dict, str(file)) or {}):
-        if settings := field(each, "quantization_config", dict, str(file)):
-            # transformers copies only some of GPTQ's settings.
-            own = settings.get("quant_method") == "gptq" and source.find(_OWN_FILES["gptq"])
-            return {**(read_json(own) if own else {}), **settings}, f"the quantization_config of {file}"
+    parts = config, field(config, "text_config", dict, str(file)) or {}
+    settings = next(filter(None, (field(each, "quantization_config", dict, str(file)) for each in parts)), {})
+    whole, own = with_own_file(settings, source.find)
+    return (
+        (whole, f"the quantization_config of {file}" if settings else str(own)) if settings or own else None
+    )
+
+
+def with_own_file(settings: Any, find: Callable[[str], Path | None]) -> tuple[Any, Path | None]:
+    """Returns a config's quantisation settings with those in their tool's own file, and that file."""
+    if settings:  # transformers copies only some of GPTQ's
+        is_gptq = isinstance(settings, dict) and settings.get("quant_method") == "gptq"
+        file = find(_OWN_FILES["gptq"]) if is_gptq else None
+        return {**read_json(file), **settings} if file else settings, file
     for method, name in _OWN_FILES.items():
-        if file := source.find(name):
-            return {"quant_method": method, **read_json(file)}, str(file)
-    return (read_json(file), str(file)) if (file := source.find(MODELOPT_SETTINGS)) else None
+        if file := find(name):
+            return {"quant_method": method, **read_json(file)}, file
+    return (read_json(file), file) if (file := find(_MODELOPT_FILE)) else (None, None)
 
 
 class SafetensorsCheckpoint:
@@ -70,7 +79,7 @@ class SafetensorsCheckpoint:
         ):
             raise InputError(
                 f"{self._title} has quantised tensors, such as {quoted(keys[0])}, but no "
-                f"quantization_config in its config.json and no {MODELOPT_SETTINGS} to say what they mean"
+                f"quantization_config in its config.json and no {_MODELOPT_FILE} to say what they mean"
             )
         if field(settings, "scale_fmt", str, settings_title) == "ue8m0":
             for key, each in self._tensors.items():

@@ -120,8 +120,9 @@ def _options_by_layer(
     found = {}
     for layer in layers:
         own = options
-        if layer.format:  # such layers narrow x to bf16
-            dtype = "fp16" if parse_dtype(options.dtype) == "fp16" else "bf16"
+        if layer.format:  # a layer narrows x to bf16 if its format does not take that type
+            dtype = parse_dtype(options.dtype).replace("tf32", "fp32")
+            dtype = dtype if dtype in RULES[parse_op(layer.format.op)].x_dtypes else "bf16"
             own = replace(options, op=layer.format.op, scale_mode=layer.format.scale_mode, dtype=dtype)
         try:
             # At one M first, so that a range which no layer can have is an error.

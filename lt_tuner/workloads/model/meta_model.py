@@ -61,7 +61,7 @@ def _from_config(source: str, local: dict[str, Any] | None, findings: Findings) 
         values["model_type"] = named.config_class.model_type
     with blaming(f"transformers cannot build {findings.name}"):
         config = config_class(values, source).from_dict(checked(values, source))
-    settings = _nested(values, "quantization_config") or _modelopt_settings(source, local is not None)
+    settings = _quantization(values, source, local is not None)
     read = cache(lambda: _formats_in(settings))  # only if they are needed
     formats = (lambda name, is_head: read()(name, is_head)) if settings else None
     return MetaModel(_built(config, findings), _nested(values, "dtype", "torch_dtype"), formats)
@@ -111,18 +111,16 @@ def _nested(values: dict[str, Any], *keys: str) -> Any:
     return next(filter(None, chain(own, inner)), None)
 
 
-def _modelopt_settings(source: str, is_local: bool) -> dict[str, Any] | None:
-    from lt_tuner.checkpoints.safetensors.checkpoint import MODELOPT_SETTINGS
+def _quantization(values: dict[str, Any], source: str, is_local: bool) -> Any:
+    from lt_tuner.checkpoints.safetensors.checkpoint import with_own_file
     from lt_tuner.checkpoints.source import Source
 
-    path = Path(source).expanduser()
-    if not is_local:
-        file = Source(source).find(MODELOPT_SETTINGS)
-    elif path.is_dir() or path.name == "config.json":
-        file = (path if path.is_dir() else path.parent) / MODELOPT_SETTINGS
-    else:
-        return None
-    return _read_json(file) if file and file.exists() else None
+    settings, path = _nested(values, "quantization_config"), Path(source).expanduser()
+    if is_local and not path.is_dir():
+        if path.name != "config.json":
+            return settings
+        path = path.parent
+    return with_own_file(settings, Source(str(path) if is_local else source).find)[0]
 
 
 def _local_config(source: str) -> dict[str, Any] | None:
