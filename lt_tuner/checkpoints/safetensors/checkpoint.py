@@ -41,7 +41,9 @@ def quantization_of(source: Source) -> tuple[Mapping[str, Any], str] | None:
         return None
     config = read_json(file)
     parts = config, field(config, "text_config", dict, str(file)) or {}
-    settings = next(filter(None, (field(each, "quantization_config", dict, str(file)) for each in parts)), {})
+    settings: Any = next(
+        filter(None, (field(each, "quantization_config", dict, str(file)) for each in parts)), {}
+    )
     whole, own = with_own_file(settings, source.find)
     return (
         (whole, f"the quantization_config of {file}" if settings else str(own)) if settings or own else None
