@@ -19,6 +19,7 @@ from lt_tuner.checkpoints.gguf.generation import generation_config_of
 from lt_tuner.checkpoints.gguf.metadata import Metadata
 from lt_tuner.checkpoints.source import Source
 from lt_tuner.errors import InputError, UnsupportedError, quoted
+from lt_tuner.formats.blocks import row_ranges
 from lt_tuner.formats.ggml import GgmlFormat, halves_in, nibbles_in
 from lt_tuner.formats.int4.standard import Groups, packed_words
 from lt_tuner.formats.table import FORMATS
@@ -32,7 +33,6 @@ _GGML = {each.spec.title: each for each in FORMATS.values() if isinstance(each, 
 _KEPT = {name: each.spec.scale_modes[0] for name, each in _GGML.items()} | {"Q4_0": "q4_0"}
 _SCALE_AT = {name: each.scale_at for name, each in _GGML.items()} | {"Q4_0": 0}
 _FLOATS = ("F32", "F16", "BF16")
-_ROWS_AT_ONCE = 4096
 
 
 class GgufCheckpoint:
@@ -183,9 +183,8 @@ def _can_be_decoded(kind: str) -> bool:
 
 def _as_int4(blocks: torch.Tensor) -> Sequence[Any]:
     """Returns int4's standard tensors for Q4_0's blocks, which are fp16 `d` and 32 nibbles."""
-    words = torch.cat(
-        [packed_words(nibbles_in(each[..., 2:]).flatten(1)) for each in blocks.split(_ROWS_AT_ONCE)]
-    )
+    parts = row_ranges(len(blocks), 32 * blocks.shape[1])
+    words = torch.cat([packed_words(nibbles_in(blocks[rows, :, 2:]).flatten(1)) for rows in parts])
     return Groups.of(words, halves_in(blocks[..., :2])[..., 0], None, None)
 
 

@@ -10,7 +10,7 @@ from lt_tuner.checkpoints.gguf.metadata import Metadata
 
 _TOKENIZER = "tokenizer.ggml."
 _NO_TOKEN = (-1, 2**32 - 1)
-_CONTROL = 3  # among the types of tokens
+UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4  # the types of token that are never cut
 
 # llama.cpp stops at the tokens that these keys name, and at those with these texts.
 _STOP_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -70,7 +70,7 @@ def _stop_ids(keys: Metadata, config: Any) -> list[int]:
     if any(pair <= known.keys() for pair in _TURN_ENDS):
         known.pop("<|end|>", None)
     # In Qwen's and Gemma's vocabularies </s> is an HTML tag, at which the original models do not stop.
-    if known.get("</s>", len(types)) < len(types) and types[known["</s>"]] != _CONTROL:
+    if known.get("</s>", len(types)) < len(types) and types[known["</s>"]] != CONTROL:
         del known["</s>"]
     named = [_stop_id(keys, f"{name}_token_id", config.vocab_size) for name in _STOP_KEYS]
     return [id for id in dict.fromkeys([config.eos_token_id, *named, *known.values()]) if id is not None]

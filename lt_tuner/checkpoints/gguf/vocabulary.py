@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
-from lt_tuner.checkpoints.gguf.generation import special_tokens
+from lt_tuner.checkpoints.gguf.generation import CONTROL, UNKNOWN, USER_DEFINED, special_tokens
 from lt_tuner.checkpoints.gguf.metadata import Metadata
 from lt_tuner.errors import InputError
 
@@ -36,7 +36,6 @@ _SPLITS = {
 }
 # These start with BOS, and take a word that is in the vocabulary whole.
 _LIKE_LLAMA3 = (*_LLAMA3, "tekken")
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # the types of token that are never cut
 
 
 def tokenizer_in(fields: Mapping[str, Any], title: str) -> Any:
@@ -53,11 +52,11 @@ def tokenizer_in(fields: Mapping[str, Any], title: str) -> Any:
             AddedToken(
                 text,
                 normalized=False,
-                special=type != _USER_DEFINED,
+                special=type != USER_DEFINED,
                 rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for text, type in zip(tokens, keys.array("token_type", int), strict=False)
-            if type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if type in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
     ids = special_tokens(fields, title, len(tokens))

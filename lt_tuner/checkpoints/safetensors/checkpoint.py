@@ -40,14 +40,11 @@ def quantization_of(source: Source) -> tuple[Mapping[str, Any], str] | None:
     if not (file := source.find("config.json")):
         return None
     config = read_json(file)
-    parts = config, field(config, "text_config", dict, str(file)) or {}
-    settings: Any = next(
-        filter(None, (field(each, "quantization_config", dict, str(file)) for each in parts)), {}
-    )
-    whole, own = with_own_file(settings, source.find)
-    return (
-        (whole, f"the quantization_config of {file}" if settings else str(own)) if settings or own else None
-    )
+    for each in (config, field(config, "text_config", dict, str(file)) or {}):
+        if settings := field(each, "quantization_config", dict, str(file)):
+            return with_own_file(settings, source.find)[0], f"the quantization_config of {file}"
+    settings, own = with_own_file(None, source.find)
+    return (settings, str(own)) if own else None
 
 
 def with_own_file(settings: Any, find: Callable[[str], Path | None]) -> tuple[Any, Path | None]:
