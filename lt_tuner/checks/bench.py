@@ -46,17 +46,22 @@ class Comparison:
     same_top_token: float | None
 
 
+@dataclass(frozen=True)
+class Report:
+    prompt: int  # tokens
+    new_tokens: int
+    answer: str | None
+    results: list[Comparison]
+
+
 def compare(
-    model: Any,
-    batches: Sequence[int],
-    prompt: int | torch.Tensor,
-    new_tokens: int,
-    note: Callable[[str], None],
-) -> list[Comparison]:
-    """Takes a count of random tokens, or one row of ids.
+    model: Any, batches: Sequence[int], given: int | str, new_tokens: int, note: Callable[[str], None]
+) -> Report:
+    """Takes a count of random tokens, or text, which is a chat's first message if the model has a template.
 
     Stock runs last, since it has 16-bit weights in place of any quantised ones, as transformers would.
     """
+    chat, prompt = _as_chat(model, given) if isinstance(given, str) else (None, given)
     length = prompt if isinstance(prompt, int) else prompt.shape[1]
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise InputError(f"{type(model).__name__} is no decoder-only language model")
@@ -79,24 +84,23 @@ def compare(
         chosen[batch] = ours[batch] and _if_it_fits(
             _our_logits, model, ids, min(new_tokens, _COMPARED_TOKENS)
         )
+    # Any earlier, it would take the compiling out of the first call's time.
+    answer = chat and _if_it_fits(partial(generate, max_new_tokens=new_tokens, do_sample=False), model, chat)
     fits = _if_it_fits(_as_stock, model)
     for batch, ids in prompts.items():
         note(f"stock, batch {batch}")
         stock = fits and _if_it_fits(timed, model, model.generate, ids, new_tokens)
         agreement = fits and (own := chosen[batch]) and _if_it_fits(_agreement, model, *own)
         found.append(Comparison(batch, stock, ours[batch], *(agreement or (None, None))))
-    return found
+    return Report(length, new_tokens, answer, found)
 
 
-def answer(model: Any, text: str, new_tokens: int) -> tuple[torch.Tensor, str]:
-    """Returns the ids of the text, as a chat's first message if the model has a template, and its answer."""
+def _as_chat(model: Any, text: str) -> tuple[Prompt, torch.Tensor]:
     from lt_tuner.checkpoints.tokenizer import tokenizer_of
 
     tokenizer = tokenizer_of(model)
     prompt: Prompt = [{"role": "user", "content": text}] if tokenizer.chat_template else text
-    return encoded(tokenizer, prompt)["input_ids"], generate(
-        model, prompt, max_new_tokens=new_tokens, do_sample=False
-    )
+    return prompt, encoded(tokenizer, prompt)["input_ids"]
 
 
 def random_prompt(model: Any, batch: int, tokens: int) -> torch.Tensor:

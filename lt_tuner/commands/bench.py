@@ -74,7 +74,7 @@ def bench(
     format, gpu = quantize and parse_format(quantize), require_gpu(device_index(device))
     require_transformers("bench")
     from lt_tuner.checkpoints.random_weights import random_model
-    from lt_tuner.checks.bench import answer, compare
+    from lt_tuner.checks.bench import compare
 
     chosen = TORCH_DTYPES[dtype] if dtype else None
     if random_weights:
@@ -84,28 +84,16 @@ def bench(
         loaded = lt_tuner.load(model, gpu, "bfloat16", gguf_file=gguf_file)
     if format:
         lt_tuner.quantize(loaded, format)
-    ids, reply = (None, None) if text is None else answer(loaded, text, count)
-    lengths = length if ids is None else ids.shape[1], count
-    found = compare(loaded, batches, length if ids is None else ids, count, say)
+    found = compare(loaded, batches, length if text is None else text, count, say)
     facts = {"model": model, "dtype": DTYPE_NAMES[loaded.dtype], "card": card(gpu.index).name}
     if as_json:
-        print_json(
-            {
-                **facts,
-                "prompt": lengths[0],
-                "new_tokens": count,
-                "answer": reply,
-                "results": list(map(asdict, found)),
-            }
-        )
+        print_json(facts | asdict(found))
         return
-    print(
-        printable("{model} in {dtype} on {card}: ".format(**facts))
-        + "{1:,} tokens after {0:,}\n".format(*lengths)
-    )
-    print_table(_HEADINGS, [row for each in found for row in _rows(each)], _HEADINGS[2:])
-    if reply is not None:
-        print("", *map(printable, reply.splitlines()), sep="\n")
+    heading = "{model} in {dtype} on {card}".format(**facts)
+    print(f"{printable(heading)}: {count:,} tokens after {found.prompt:,}\n")
+    print_table(_HEADINGS, [row for each in found.results for row in _rows(each)], _HEADINGS[2:])
+    if found.answer is not None:
+        print("", *map(printable, found.answer.splitlines()), sep="\n")
 
 
 def _count(name: str, given: str, least: int, most: int) -> int:

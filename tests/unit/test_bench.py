@@ -109,3 +109,15 @@ def test_text_is_the_prompt_and_its_answer_is_printed(on_a_cpu, command, tmp_pat
     tiny_model("llama").save_pretrained(tmp_path / "bare")
     done = command("bench", tmp_path / "bare", "--text", "sure")
     assert (done.status, "has no tokeniser" in done.err) == (2, True)
+
+
+def test_the_first_call_that_is_timed_is_the_first_of_all(on_a_cpu, command, tmp_path, monkeypatch):
+    counts, generate = [], bench.generate
+
+    def counted(*arguments, **options):
+        counts.append(options["max_new_tokens"])
+        return generate(*arguments, **options)
+
+    monkeypatch.setattr(bench, "generate", counted)
+    command("bench", gguf_with(tmp_path, "gpt2", pre="qwen2"), "--text", "sure", "--new-tokens", "4")
+    assert counts[:2] == [2, 4]

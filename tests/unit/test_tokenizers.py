@@ -94,7 +94,7 @@ def test_a_tokeniser_is_never_guessed(tmp_path, model, keys, error, message):
 
 
 @pytest.mark.parametrize("kind", ["gguf", "awq"])
-def test_text_and_chats_are_answered_with_the_checkpoints_own_tokeniser(tmp_path, kind):
+def test_text_and_chats_are_answered_with_the_checkpoints_own_tokeniser(tmp_path, monkeypatch, kind):
     tokenizer = lt_tuner.load_tokenizer(path := gguf_with(tmp_path, "gpt2", pre="qwen2"))
     if kind == "awq":
         tokenizer.save_pretrained(path := tmp_path / "awq")
@@ -105,8 +105,9 @@ def test_text_and_chats_are_answered_with_the_checkpoints_own_tokeniser(tmp_path
         new = model.generate(inputs.input_ids, max_new_tokens=4)[0, inputs.input_ids.shape[1] :]
         expected = tokenizer.decode(new, skip_special_tokens=True)
         assert lt_tuner.generate(model, prompt, max_new_tokens=4) == expected != ""
-    ids, answer = bench.answer(model, "sure", 4)
-    assert (ids.tolist(), answer) == (chat.input_ids.tolist(), expected)
+    monkeypatch.setattr(bench, "timed", lambda *arguments: None)
+    report = bench.compare(model, [1], "sure", 4, print)
+    assert (report.prompt, report.answer) == (chat.input_ids.shape[1], expected)
 
 
 def test_a_prompt_that_cannot_be_encoded_says_why(tmp_path):

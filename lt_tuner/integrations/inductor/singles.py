@@ -8,18 +8,12 @@ from torch.fx import Node
 
 from lt_tuner.adapters.pytorch.dynamo import OpOverload, at_most
 from lt_tuner.formats.spec import HALVES
-from lt_tuner.integrations.inductor.nodes import (
-    aten,
-    source_of,
-    value_of,
-)
+from lt_tuner.integrations.inductor.nodes import aten, source_of, value_of
 from lt_tuner.ops.call import Function
 from lt_tuner.ops.fused.call import SINGLES
 from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
-from lt_tuner.problems.fusion import (
-    most_fused_tokens,
-)
+from lt_tuner.problems.fusion import most_fused_tokens
 
 _OURS = {f"lt_tuner::{each.name}": each for each in (*SINGLES.values(), MATMUL, AFFINE)}
 
