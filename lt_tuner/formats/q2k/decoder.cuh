@@ -6,12 +6,12 @@ struct Q2K : Narrow<2, unsigned short, 4, true> {
     using Narrow::Narrow;
 
     __device__ static Affine prepared(LaneScales scales) {
-        // The mins stay in their nibbles, and so are 16 times too large.
-        const u32 lows = scales.own & 0x0f0f, highs = scales.own & 0xf0f0;
-        const float d = low_fp16(scales.shared), dmin = high_fp16(scales.shared) * -0.0625f;
-        const float first = d * (unsigned char)lows, second = d * (unsigned char)(lows >> 8);
+        // Left in place, a nibble is a subnormal fp16, which converts several times as fast as an integer.
+        const u32 both = permute(scales.own, 0, 0x4140), lows = both & 15 * BOTH, highs = both & 0xf0 * BOTH;
+        const float d = low_fp16(scales.shared) * 0x1p24f, dmin = high_fp16(scales.shared) * -0x1p20f;
+        const float first = d * low_fp16(lows), second = d * high_fp16(lows);
         return {each_twice(pair_of<HALF>(first, second)),
-                each_twice(pair_of<HALF>(MIDDLE * first + dmin * (unsigned char)highs,
-                                         MIDDLE * second + dmin * (unsigned char)(highs >> 8)))};
+                each_twice(pair_of<HALF>(MIDDLE * first + dmin * low_fp16(highs),
+                                         MIDDLE * second + dmin * high_fp16(highs)))};
     }
 };
