@@ -75,6 +75,7 @@ CASES = [
     ),
     Case("BERT-base", 32, 128),
     *(Case("Llama-3-8B", 1, tokens, GGUF) for tokens in (1, 2048)),
+    Case("Llama-3-8B", 1, 2048, "int4"),
     *(Case("Llama-3-8B", batch, 1, weights) for batch in (1, 32) for weights in ("q4k", "nvfp4", "fp8")),
     Case("Qwen3-30B-A3B/12", 1, 1),
 ]

@@ -21,13 +21,13 @@ RUNS = {
         (1, CACHED_TOKENS, SAMPLING),
         (8, CACHED_TOKENS, {}),
         (8, 1920, {}),
-        (32, CACHED_TOKENS, {}),
+        *((batch, CACHED_TOKENS, {}) for batch in (32, 128, 256)),
     ],
     "Llama-3.2-1B": [(batch, CACHED_TOKENS, {}) for batch in (1, 8, 32)],
-    **{
-        f"Llama-3-8B:{each}": [(batch, CACHED_TOKENS, {}) for batch in (1, 8)]
-        for each in (GGUF, "int4", DESC_ACT)
-    },
+    **{f"Llama-3-8B:{each}": [(batch, CACHED_TOKENS, {}) for batch in (1, 8)] for each in (GGUF, DESC_ACT)},
+    "Llama-3-8B:int4": [(batch, CACHED_TOKENS, {}) for batch in (1, 8, 32, 64, 128, 256)],
+    "Llama-3-8B:q4k": [(batch, CACHED_TOKENS, {}) for batch in (32, 64, 128, 256)],
+    "Llama-3-8B:fp8": [(batch, CACHED_TOKENS, {}) for batch in (8, 32, 64)],
 }
 HEADINGS = [
     "model",

@@ -166,6 +166,32 @@ EVERY_FORMAT += [
     problem("7x203x4128", op="int4_linear", dtype="bf16", scale_mode="g128_desc_act", epilogue="bias"),
     problem("150x131x2080", op="int4_linear", dtype="fp32", scale_mode="g32_desc_act"),
 ]
+# What only Hopper fuses: several tiles of tokens, each kind of scale, and siblings with an x of their own.
+WIDE = {
+    "decoding": [
+        problem("47x1000x1056", op="fused_int4_linear", dtype="bf16", fusion="residual", epilogue="bias"),
+        problem("300x406x1056", op="fused_int4_linear", scale_mode="g64_desc_act", fusion="norm addend silu"),
+        problem("130x301x288", op="fused_q8_0_linear", dtype="bf16", fusion="norm 136+72+93"),
+        problem("21x262x4352", op="fused_q2k_linear", fusion="norm gelu residual", epilogue="bias"),
+    ],
+    "mixed": [
+        problem("70x301x1280", op="fused_mixed_linear", dtype="bf16", fusion="norm 136+72+93 q4k+q4k+q6k"),
+        problem("33x266x1056", op="fused_mixed_linear", fusion="norm q8_0+g128_desc_act gelu"),
+        problem("64x262x768", op="fused_mixed_linear", dtype="bf16", fusion="q8_0+q2k silu residual"),
+        problem("150x200x768", op="fused_mixed_linear", fusion="48+40+72+40 iq4_xs+q8_0+q2k+g32 addend"),
+    ],
+    "fp8": [
+        problem("128x840x1040", op="fused_fp8_linear", scale_mode="128x128", fusion="norm 576+136+128"),
+        problem("40x770x2064", op="fused_fp8_linear", dtype="bf16", scale_mode="128x128", fusion="silu"),
+        problem("100x266x400", op="fused_fp8_linear", dtype="bf16", scale_mode="row", fusion="norm silu"),
+        problem("29x131x1040", op="fused_fp8_linear", fusion="residual", epilogue="bias"),
+    ],
+    "four_bit": [
+        problem("700x400x768", op="fused_q4k_linear", dtype="bf16", fusion="norm silu", epilogue="bias"),
+        problem("90x301x1088", op="fused_nvfp4_linear", scale_layout="tiled", fusion="norm 160+141"),
+    ],
+}
+WIDE_CASES = [(name, each) for name, problems in WIDE.items() for each in problems]
 EXPERTS = [
     experts("1x1536x2056", 40, 8, dtype="bf16"),
     experts("5x154x1001", 7, 3, fusion="gelu"),

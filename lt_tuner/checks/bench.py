@@ -85,7 +85,8 @@ def compare(
             _our_logits, model, ids, min(new_tokens, _COMPARED_TOKENS)
         )
     # Any earlier, it would take the compiling out of the first call's time.
-    answer = chat and _if_it_fits(partial(generate, max_new_tokens=new_tokens, do_sample=False), model, chat)
+    reply = partial(generate, max_new_tokens=new_tokens, do_sample=False)
+    answer = _if_it_fits(reply, model, chat) if chat else None
     fits = _if_it_fits(_as_stock, model)
     for batch, ids in prompts.items():
         note(f"stock, batch {batch}")

@@ -17,6 +17,10 @@ class Card:
     l2_bytes: int
     shared_bytes: int  # the most shared memory that one block may have
 
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == (9, 0)
+
 
 @cache
 def card(index: int) -> Card:

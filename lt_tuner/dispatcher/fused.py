@@ -1,7 +1,8 @@
-"""Products that take their neighbours into one launch, for up to 32 rows of fp16 or bf16 x.
+"""Products of fp16 or bf16 x that take their neighbours into their own launch.
 
-With quantised weights it is 16 rows. Any other call gives the same result from ordinary products. Autocast
-has no effect on them.
+That holds for up to 32 rows with 16-bit weights, 128 with FP8 and any number with other formats. On other
+cards than Hopper, quantised weights have a limit of 16. Any other call gives the same result from ordinary
+products. Autocast has no effect on them.
 """
 
 from collections.abc import Sequence

@@ -44,7 +44,12 @@ class Arguments:
             "HALF": "bf16" if problem.dtype == "bf16" else "fp16",
         }
         if not formats:
-            return macros | {"DECODER": UNQUANTISED, "FORMAT": "Unquantised"}
+            return macros | {
+                "DECODER": UNQUANTISED,
+                "FORMAT": "Unquantised",
+                "ACCESS": 16,
+                "BLOCKWISE": False,
+            }
         weights = formats[0]
         macros |= {
             "DECODER": decoder_header(weights),

@@ -39,7 +39,9 @@ def kernel(arguments: Arguments, gpu: Card) -> Kernel:
 
 
 def before(product: Plan, arguments: Arguments, gpu: Card, device: torch.device) -> Plan:
-    """Returns the plan that gathers x into the workspace, and runs the product on that."""
+    """Returns the plan that gathers x into the workspace, and runs the product on that, if it needs to."""
+    if not any(arguments.orders):
+        return product
     problem = arguments.problem
     fields = arguments.fields(defaultdict(lambda: None, a="x", scale_b="scales", norm="norm"))
     gather, multiply = kernel(arguments, gpu).launcher(device, "out", *fields), product.launch_on_parts()

@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
-from lt_tuner.problems.formats import MIXED, SPEC_OF_SCALE_MODE
+from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE
 from lt_tuner.problems.problem import Problem
 
 GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
-FUSED_MIXED = "fused_mixed_linear"
+FUSED_DENSE, FUSED_MIXED = "fused_linear", "fused_mixed_linear"
 MOST_MATRICES = 4
-MOST_TOKENS = 16  # that the skinny kernels fuse with weights of any format, and that cuBLASLt leaves to them
-MOST_DENSE_TOKENS = 32  # with 16-bit weights
+MOST_TOKENS = 16  # that every card fuses with weights of any format, and that cuBLASLt leaves to our kernels
+MOST_SKINNY_TOKENS = 32
+_MOST_FP8_TOKENS = 128  # beyond it FP8's own tensor cores are faster, though x must be rounded for them
 MOST_SIBLING_ROWS = 256  # beyond it each product fills the card, so joining them gains nothing
 WIDTH_MULTIPLE = 8  # of a result that another follows, so that all start on 16 bytes
 
@@ -83,13 +84,17 @@ def parse_fusion(value: object) -> Fusion:
     )
 
 
-def most_fused_tokens(is_dense: bool) -> int:
-    return MOST_DENSE_TOKENS if is_dense else MOST_TOKENS
+def most_fused_tokens(op: str, has_wgmma: bool = True) -> int | None:
+    """Returns the most rows that our kernels take in a fused operation, or None if they take any number."""
+    if op == FUSED_DENSE:
+        return MOST_SKINNY_TOKENS
+    if not has_wgmma:
+        return MOST_TOKENS
+    return _MOST_FP8_TOKENS if op == FORMAT_SPECS["fp8"].fused_op else None
 
 
-def is_skinny(problem: Problem) -> bool:
-    """Whether the problem has few enough rows for our fused kernels."""
-    return problem.m <= most_fused_tokens(is_dense=problem.dtype_b == problem.dtype)
+def suits_our_kernels(problem: Problem, has_wgmma: bool = True) -> bool:
+    return problem.m <= (most_fused_tokens(problem.op, has_wgmma) or problem.m)
 
 
 def suits_cublaslt(problem: Problem) -> bool:
@@ -99,7 +104,7 @@ def suits_cublaslt(problem: Problem) -> bool:
     return problem.m > MOST_TOKENS and is_aligned and is_plain
 
 
-def objection(problem: Problem) -> str | None:
+def objection(problem: Problem, has_wgmma: bool = True) -> str | None:
     """Returns why no plan computes the fused problem as a whole, if none does."""
     fusion = fusion_of(problem)
     if not problem.fusion:
@@ -122,12 +127,13 @@ def objection(problem: Problem) -> str | None:
         return "an addend takes the place of a bias"
     if problem.batch > 1:
         return "it takes no batch"
-    if not (is_skinny(problem) or suits_cublaslt(problem)):
-        if problem.dtype_b != problem.dtype:
-            return f"quantised weights are fused for up to {MOST_TOKENS} rows"
+    if not (suits_our_kernels(problem, has_wgmma) or suits_cublaslt(problem)):
+        most = most_fused_tokens(problem.op, has_wgmma)
+        if problem.op != FUSED_DENSE:
+            return f"these weights are fused for up to {most} rows"
         if fusion.norm or fusion.glu or fusion.addend:
-            return f"a norm, an addend or a GLU is fused for up to {MOST_DENSE_TOKENS} rows"
-        return f"above {MOST_DENSE_TOKENS} rows, K and every width must be multiples of {WIDTH_MULTIPLE}"
+            return f"a norm, an addend or a GLU is fused for up to {most} rows"
+        return f"above {most} rows, K and every width must be multiples of {WIDTH_MULTIPLE}"
     if problem.dtype not in ("fp16", "bf16") or problem.out_dtype != problem.dtype:
         return "it takes and gives fp16 or bf16"
     if problem.layout != "nt" or problem.activation:

@@ -453,7 +453,7 @@ RULES = {
     ),
 }
 # An operation -> the one that fuses its products. So few rows of x are never quantised.
-FUSED = {"matmul": "fused_linear"} | {each.ops[-1]: each.fused_op for each in FORMAT_SPECS.values()}
+FUSED = {"matmul": fusion.FUSED_DENSE} | {each.ops[-1]: each.fused_op for each in FORMAT_SPECS.values()}
 RULES |= {
     fused: Rule(
         partial(_fused, "linear" if single == "matmul" else single),

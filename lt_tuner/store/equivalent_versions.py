@@ -6,14 +6,14 @@ Renew a row only after comparing the two versions' SASS, and delete it otherwise
 
 # The solver, its released version, and its current one.
 EQUIVALENT_VERSIONS = {
-    ("four_bit", "1-4b5edea40a6a", "1-5317c63de206"),
-    ("four_bit", "1-9238bf518b02", "1-4a3202775553"),  # fused
-    ("fp8", "1-4b5edea40a6a", "1-b692d1c5f4bf"),
-    ("fp8", "1-9238bf518b02", "1-a4dc4e5db258"),  # fused
-    ("experts", "1-76d22dc84157", "1-007e84f489d0"),
-    ("tiled", "1-76e7ca36409f", "1-07db409c30c2"),
-    ("gemv", "1-dfa957b094fb", "1-fc033f86bfaf"),
-    ("nvfp4_gemv", "1-4b172649060e", "1-6a02438f6524"),
+    ("four_bit", "1-4b5edea40a6a", "1-fde7f80e7836"),
+    ("four_bit", "1-9238bf518b02", "1-6a739d8c8796"),  # fused
+    ("fp8", "1-4b5edea40a6a", "1-7c682b1223a9"),
+    ("fp8", "1-9238bf518b02", "1-dcc7aa9cba37"),  # fused
+    ("experts", "1-76d22dc84157", "1-838b50e50f34"),
+    ("tiled", "1-76e7ca36409f", "1-b2b19471a422"),
+    ("gemv", "1-dfa957b094fb", "1-898918588a63"),
+    ("nvfp4_gemv", "1-4b172649060e", "1-7450a09e85a1"),
 }
 
 

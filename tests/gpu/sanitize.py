@@ -29,6 +29,7 @@ from tests.kernel_cases import (
     NVFP4,
     REWRITES,
     SCAN,
+    WIDE,
     some_configs,
 )
 
@@ -44,6 +45,7 @@ GROUPS = [
     *(("fp8", FP8[at::3]) for at in range(3)),
     ("fp8_operands", FP8_OPERANDS),
     *FUSED.items(),
+    *WIDE.items(),
     *(("decoding", _DECODING[at::4]) for at in range(4)),
     *(("experts", EXPERTS[at::2]) for at in range(2)),
     ("tiled", GROUPED),

@@ -24,7 +24,7 @@ from tests.backend_cases import (
     with_lora,
 )
 from tests.checkpoint_data import IDS
-from tests.gpu.pinning import GPU
+from tests.gpu.pinning import GPU, needs_hopper
 
 HALF = torch.float16
 
@@ -88,6 +88,13 @@ def test_a_quantised_model_is_fused(compiled, capsys, tmp_path, kind):
     model, ids = quantised_llama(kind, tmp_path, GPU), IDS.to(GPU)
     assert_near(compiled(model)(ids, use_cache=False).logits, model(ids).logits)
     assert shown(capsys) == QUANTISED_FUSIONS[kind]
+
+
+@needs_hopper
+def test_a_quantised_model_is_fused_for_a_prompt_too(compiled, capsys, tmp_path):
+    model, ids = quantised_llama("gguf", tmp_path, GPU), IDS.to(GPU).repeat(4, 5)
+    assert_near(compiled(model)(ids, use_cache=False).logits, model(ids).logits)
+    assert shown(capsys) == QUANTISED_FUSIONS["gguf"]
 
 
 @pytest.mark.parametrize("kind", ["plain", "int4"])

@@ -1,6 +1,7 @@
 """The fused products through the dispatcher, and their hazards."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -46,6 +47,14 @@ def test_siblings_of_several_formats_are_one_call_untuned(dispatcher, kinds, fus
     assert calls(dispatcher) == (2, 2)
 
 
+@needs_hopper
+@pytest.mark.parametrize(("kinds", "fusion"), [*zip(FORMATS[1:], cycle(FUSIONS)), *MIXTURES], ids=str)
+def test_quantised_weights_are_one_call_at_serving_batch_sizes(dispatcher, kinds, fusion):
+    for m, dtype in ((17, torch.float16), (33, torch.bfloat16), (128, torch.bfloat16)):
+        fused_case(kinds, fusion, (m,), 1280, dtype, GPU, biased=[0]).check()
+    assert calls(dispatcher) == (3, 3)
+
+
 def test_siblings_of_more_rows_are_one_call_untuned(dispatcher):
     case = fused_case("dense", "576 136 136", (33,), device=GPU)
     for _ in range(3):
@@ -57,13 +66,15 @@ def test_siblings_of_more_rows_are_one_call_untuned(dispatcher):
     ("kinds", "fusion", "m"),
     [
         ("dense", "norm 576 135", 33),
-        ("q4k", "silu 72 72 residual", 70),
+        ("row", "silu 72 72 residual", 129),
         (["q4k", "dense", "row"], "norm 64 32 16", 3),
     ],
     ids=str,
 )
 def test_more_rows_and_mixed_formats_run_apart(dispatcher, kinds, fusion, m):
     case = fused_case(kinds, fusion, (m,), device=GPU)
+    if kinds == "row":  # which then rounds x
+        case.x.copy_(integers(*case.x.shape, device=GPU).clamp(-1, 1))
     case.check()
     assert calls(dispatcher)[1] == len(case.weights)
 
@@ -75,17 +86,18 @@ def test_x_and_the_weights_may_be_views(dispatcher, view):
     replace(case, weights=[case.weights[0], view(case.weights[1])]).check()
 
 
-def test_out_may_be_the_residual_and_nothing_is_stored_outside_it(dispatcher):
-    case = fused_case("dense", "norm 72 residual", device=GPU)
-    memory = torch.full((19, 72), 7, dtype=torch.bfloat16, device=GPU)
+@pytest.mark.parametrize(("kind", "m"), [("dense", 3), ("int4", 70)])
+def test_out_may_be_the_residual_and_nothing_is_stored_outside_it(dispatcher, kind, m):
+    case = fused_case(kind, "norm 72 residual", (m,), device=GPU)
+    memory = torch.full((m + 16, 72), 7, dtype=torch.bfloat16, device=GPU)
     stream = memory[8:-8].copy_(case.extras["residual"])
     case.check(case.run(residual=stream, out=stream))
     assert (torch.cat([memory[:8], memory[-8:]]) == 7).all()
 
 
-@pytest.mark.parametrize("kind", ["dense", "row", "q4k", "plain"])
-def test_a_norm_of_the_largest_fp16_and_of_zeros(dispatcher, kind):
-    case = fused_case(kind, "norm 72", dtype=torch.float16, device=GPU)
+@pytest.mark.parametrize(("kind", "m"), [("dense", 3), ("row", 3), ("q4k", 3), ("plain", 3), ("q4k", 40)])
+def test_a_norm_of_the_largest_fp16_and_of_zeros(dispatcher, kind, m):
+    case = fused_case(kind, "norm 72", (m,), dtype=torch.float16, device=GPU)
     case.x[0], case.x[1] = case.x[0].sign() * 65504, 0
     case.check()
 
@@ -130,6 +142,26 @@ def test_each_product_waits_for_what_the_last_kernel_wrote(dispatcher):
     assert torch.equal(x, first.roll(40, 1))
 
 
+def test_products_of_many_rows_wait_for_each_other_and_for_new_weights(dispatcher):
+    """They share a workspace, and each may start while the one before is still running."""
+    case = fused_case("int4", "norm 1024 residual", (70,), 1024, device=GPU)
+    (weight,), norm = case.weights, case.extras["norm"]
+    codes = weight.codes.clone()
+
+    def chain(between):
+        x = case.x
+        for turn in range(30):
+            if turn % 3 == 0:
+                weight.codes.zero_().copy_(codes)
+            x = dispatcher.fused_linear(x, weight, norm=norm, residual=x)
+            between()
+        return x
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(50_000_000)
+    assert torch.equal(chain(lambda: None), expected)
+
+
 def test_a_first_call_inside_a_graph_reads_its_inputs_at_each_replay(dispatcher):
     case = fused_case("128x128", "norm 264 136", (5,), device=GPU)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -166,6 +198,15 @@ def test_a_range_of_m(search, dispatcher):
     for m in range(1, 17):
         fused_case("q4k", "norm 200 128", (m,), device=GPU).check()
     assert (dispatcher.stats()["hits"], dispatcher.stats()["misses"]) == (16, 0)
+
+
+@needs_hopper
+def test_a_range_of_serving_batch_sizes(search, dispatcher):
+    outcome = search(problem("28-50x400x1024", op="fused_q4k_linear", dtype="bf16", fusion="norm silu"))
+    assert outcome.status == "tuned", outcome.failure
+    for m in (28, 32, 33, 49, 50):
+        fused_case("q4k", "norm silu 200 200", (m,), 1024, device=GPU).check()
+    assert (dispatcher.stats()["hits"], dispatcher.stats()["misses"]) == (5, 0)
 
 
 def first_of_each_way(tuned):

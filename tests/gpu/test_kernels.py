@@ -11,14 +11,15 @@ from lt_tuner.cuda import kernel, nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.kernels.grouped import launch as tiled
+from lt_tuner.kernels.tiled import wide_tiling
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.matmul.rewrites.solver import scratch_limit
 from lt_tuner.ops.verify import Verifier
 from lt_tuner.problems.problem import round_up
 from lt_tuner.tuning.worker.buffers import Buffers
-from tests.gpu.pinning import GPU, configs, pin
+from tests.gpu.pinning import GPU, configs, needs_hopper, pin
 from tests.helpers import exact_linear, integers, problem, python
-from tests.kernel_cases import AMPERE, GEMV, KERNEL_CASES, REWRITES, some_configs
+from tests.kernel_cases import AMPERE, GEMV, KERNEL_CASES, REWRITES, WIDE_CASES, some_configs
 from tests.nvfp4_data import exact_gemv, gemv_operands
 
 
@@ -34,6 +35,25 @@ def rejections(name, tuned, chosen, gates=slice(None)):
 @pytest.mark.parametrize(("name", "tuned"), KERNEL_CASES, ids=str)
 def test_a_kernels_configs_pass_every_gate(name, tuned):
     assert rejections(name, tuned, some_configs(name, tuned, card(0), 4)) == []
+
+
+@needs_hopper
+@pytest.mark.parametrize(("name", "tuned"), WIDE_CASES, ids=str)
+def test_fused_configs_for_many_rows_pass_every_gate(name, tuned):
+    assert rejections(name, tuned, some_configs(name, tuned, card(0), 5)) == []
+
+
+@needs_hopper
+@pytest.mark.parametrize("mode", ["g128", "g64_desc_act"])
+def test_a_long_prompt_is_staged_in_pieces_of_bounded_size(monkeypatch, mode):
+    monkeypatch.setattr(wide_tiling, "WORKSPACE_LIMIT", 0)
+    tuned = problem(
+        "1500x1024x544", op="fused_int4_linear", scale_mode=mode, fusion="norm addend silu residual"
+    )
+    solver = OPERATIONS[tuned.op].solvers["decoding"]
+    config = solver.guess(tuned, card(0)) | {"tokens": 96}
+    assert solver.build(tuned, config, GPU).workspace_bytes <= 2 * tuned.n * tuned.k
+    assert rejections("decoding", tuned, [config]) == []
 
 
 def with_gaps(matrix, letter):

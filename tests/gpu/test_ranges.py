@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from lt_tuner.problems.rules import over_range
+from tests.format_data import exact_weight
 from tests.four_bit_data import case_of
-from tests.gpu.pinning import GPU
+from tests.gpu.pinning import GPU, needs_hopper
 from tests.helpers import exact_linear, integers, padded, problem, torchrun
 
 
@@ -56,6 +57,20 @@ def test_a_rows_bits_depend_neither_on_m_nor_on_its_place(search, dispatcher):
         rows = torch.randperm(100, device=GPU)[:m]
         assert torch.equal(dispatcher.linear(x[rows], weight), whole[rows])
         assert torch.equal(dispatcher.linear(padded(x[rows]), weight), whole[rows])
+    assert dispatcher.stats()["misses"] == 0
+
+
+@needs_hopper
+def test_a_quantised_rows_bits_depend_neither_on_m_nor_on_its_place(search, dispatcher):
+    tuned = problem("70x264x4096", op="int4_linear", dtype="bf16")
+    outcome = search(over_range(tuned, 1, batch_invariant=True))
+    assert outcome.status == "tuned", outcome.failure
+    weight, _ = exact_weight("int4", tuned.n, tuned.k, 1.0, GPU)
+    x = torch.randn(tuned.m, tuned.k, device=GPU).bfloat16()
+    whole = dispatcher.linear(x, weight)
+    for m in range(1, tuned.m):
+        rows = torch.randperm(tuned.m, device=GPU)[:m]
+        assert torch.equal(dispatcher.linear(x[rows], weight), whole[rows])
     assert dispatcher.stats()["misses"] == 0
 
 

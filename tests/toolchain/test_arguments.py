@@ -16,7 +16,7 @@ from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import CudaError, UnsupportedError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.solvers.base import Bindings
-from tests.kernel_cases import HOPPER, KERNEL_CASES, some_configs
+from tests.kernel_cases import HOPPER, KERNEL_CASES, WIDE_CASES, some_configs
 
 GEMV = Variant.of("gemv_rows", SIBLINGS=2)
 CONSTANTS = {
@@ -106,7 +106,7 @@ def test_every_plan_hands_each_of_its_operands_to_a_kernel(monkeypatch):
     for module in [each for name, each in sys.modules.items() if name.startswith("lt_tuner.")]:
         if vars(module).get("card") is card:
             monkeypatch.setattr(module, "card", lambda index: HOPPER)
-    for name, tuned in KERNEL_CASES:
+    for name, tuned in KERNEL_CASES + WIDE_CASES:
         operation = OPERATIONS[tuned.op]
         workspace, *addresses = (at + 1 << 40 for at in range(2 + len(operation.operand_specs(tuned))))
         for config in some_configs(name, tuned, HOPPER, 1):

@@ -1,7 +1,6 @@
 """NVRTC and its disk cache. None of it needs a GPU."""
 
 import re
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,10 +14,9 @@ from lt_tuner.errors import CudaError, UnsupportedError
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.kernels import gather
 from lt_tuner.kernels.arguments import Arguments
-from lt_tuner.kernels.decoding_solver import DecodingSolver
 from lt_tuner.kernels.fp8_cublaslt import fp8_operands
 from lt_tuner.kernels.skinny.gemv import gemv_kernel
-from lt_tuner.kernels.tiled.launch import stage_kernel
+from lt_tuner.kernels.tiled import wide
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.matmul.rewrites.recipes import Copy, Rows, copy_kernel
 from lt_tuner.solvers.base import Bindings
@@ -35,6 +33,7 @@ from tests.kernel_cases import (
     problem,
     some_configs,
 )
+from tests.toolchain.sass import listing, overwritten_operands
 
 CLEAR = Variant.of("clear")
 
@@ -85,9 +84,11 @@ def test_every_kernel_compiles_with_no_warning_and_has_the_arguments_that_the_ho
         solver = OPERATIONS[tuned.op].solvers[name]
         configs = some_configs(name, tuned, card, 1)[1:]
         kernels += [each for config in configs for each in solver.kernels(tuned, card, config)]
-        if isinstance(solver, DecodingSolver) and not tuned.fusion:
-            kernels.append(stage_kernel(Arguments(tuned, Bindings()), configs[-1]))
-    assert {kernel.variant.path for kernel in kernels} == set((ROOT / "lt_tuner").rglob("*.cu"))
+    on_hopper_only = {nvrtc.source_files()[f"{wide.FILE}.cu"]} - {kernel.variant.path for kernel in kernels}
+    assert bool(on_hopper_only) == (card is not HOPPER)
+    assert {kernel.variant.path for kernel in kernels} | on_hopper_only == set(
+        (ROOT / "lt_tuner").rglob("*.cu")
+    )
 
     assertions = {kernel.variant: layout_assertions(kernel.variant) for kernel in kernels}
     texts, own = nvrtc.sources, threading.local()
@@ -106,9 +107,8 @@ def test_every_kernel_compiles_with_no_warning_and_has_the_arguments_that_the_ho
         list(pool.map(check, assertions))
 
 
-def test_no_copy_with_a_cache_hint_gets_the_descriptor_that_ptxas_miscompiles(tmp_path, monkeypatch):
+def test_no_copy_with_a_cache_hint_gets_the_descriptor_that_ptxas_miscompiles(monkeypatch):
     """The bad instruction names an odd uniform register. A warp-uniform stage invites it."""
-    nvdisasm = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
     tuned = problem("4x256x4096", op="fused_q4k_linear", fusion="128+128")
     solver = OPERATIONS[tuned.op].solvers["four_bit"]
     config = solver.guess(tuned, HOPPER) | {"rows": 80, "warps": 2, "unroll": 1, "late": 0}
@@ -120,14 +120,23 @@ def test_no_copy_with_a_cache_hint_gets_the_descriptor_that_ptxas_miscompiles(tm
             assert any(old in text for text in texts.values())
             texts = {name: text.replace(old, new) for name, text in texts.items()}
         monkeypatch.setattr(nvrtc, "sources", lambda path: texts)
-        (cubin := tmp_path / "kernel.cubin").write_bytes(nvrtc.compile_source(variant, "sm_90a")[0])
-        listing = subprocess.run([nvdisasm, cubin], capture_output=True, text=True, check=True).stdout
-        return re.findall(r"LDGSTS.*desc\[UR\d*[13579]\]", listing)
+        return re.findall(r"LDGSTS.*desc\[UR\d*[13579]\]", listing(variant))
 
     sound = {name: text for path in variant.paths for name, text in nvrtc.sources(path).items()}
     assert not miscompiled()
     if not miscompiled(("? opaque_address(", "? shared_address(")):
         pytest.skip("this NVRTC does not have the bug")
+
+
+@pytest.mark.parametrize(("op", "name"), [("fused_linear", "queued"), ("fused_int4_linear", "decoding")])
+def test_the_wide_kernel_writes_to_no_register_that_a_wgmma_is_reading(monkeypatch, op, name):
+    tuned = problem("32x4096x4096", op=op, dtype="bf16", fusion="residual")
+    config = {"kernel": f"{name}_wide", "tokens": 32, "groups": 2, "tiles": 1, "split": 2}
+    variant = OPERATIONS[op].solvers[name].kernel(tuned, HOPPER, config).variant
+    text = listing(variant)
+    assert "HGMMA" in text
+    assert overwritten_operands(text) == []
+    assert overwritten_operands(re.sub("WARPGROUP.DEPBAR.*", "", text))
 
 
 def test_an_older_card_is_refused():

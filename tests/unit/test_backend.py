@@ -63,9 +63,7 @@ def test_a_pattern_is_fused_rightly_or_left_alone(compiled, capsys, name):
     assert shown(capsys) == Counter(fusions)
 
 
-@pytest.mark.parametrize(
-    "name", ["everything", "siblings", "merged gate", "torch's norm", "NVFP4", "LoRA on q"]
-)
+@pytest.mark.parametrize("name", ["everything", "siblings", "merged gate", "torch's norm", "LoRA on q"])
 def test_dynamic_shapes_take_one_graph_for_few_rows_and_one_for_many(compiled, capsys, name):
     (function, fusions), p = PATTERNS[name], parameters(HALF, "cpu")
     p.merged, p.down, p.lift = map(torch.nn.Parameter, (p.merged, p.down, p.lift))  # whose sizes stay fixed
@@ -88,7 +86,6 @@ def test_dynamic_shapes_take_one_graph_for_few_rows_and_one_for_many(compiled, c
         ("siblings", 33, ["576+136", ""]),  # of which only the last has a bias
         ("residual in place", 33, [""]),
         ("overwritten input", 33, ["", ""]),
-        ("Q4_K", 17, ["", ""]),
     ],
     ids=str,
 )
@@ -96,6 +93,14 @@ def test_of_more_rows_only_siblings_are_joined(compiled, capsys, name, m, fusion
     function = PATTERNS[name].function
     check(compiled(function), function, inputs(m, HALF, "cpu"), parameters(HALF, "cpu"))
     assert shown(capsys) == Counter(fusions)
+
+
+def test_4_bit_weights_are_fused_at_any_size_in_one_graph(compiled, capsys):
+    function, fusions = PATTERNS["NVFP4"]
+    whole, p = compiled(function, dynamic=True), parameters(HALF, "cpu")
+    for m in (3, 40, 300):
+        check(whole, function, inputs(m, HALF, "cpu"), p)
+    assert (shown(capsys), counters["stats"]["unique_graphs"]) == (Counter(fusions), 1)
 
 
 def test_16_bit_weights_are_fused_for_up_to_32_rows(compiled, capsys):

@@ -10,10 +10,9 @@ from lt_tuner.adapters.pytorch.dynamo import OpOverload, at_most
 from lt_tuner.formats.spec import HALVES
 from lt_tuner.integrations.inductor.nodes import aten, source_of, value_of
 from lt_tuner.ops.call import Function
-from lt_tuner.ops.fused.call import SINGLES
+from lt_tuner.ops.fused.call import SINGLES, most_rows
 from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
-from lt_tuner.problems.fusion import most_fused_tokens
 
 _OURS = {f"lt_tuner::{each.name}": each for each in (*SINGLES.values(), MATMUL, AFFINE)}
 
@@ -63,9 +62,9 @@ def single_at(node: Node) -> Single | None:
 
 
 def may_fuse(single: Single) -> bool:
-    """Whether the product has few enough rows to fuse. A dynamic M gets a guard, and so two graphs."""
+    """Whether the product has few enough rows to fuse. A limit gives a dynamic M a guard, and two graphs."""
     x = value_of(single.tensors[0])
     if single.function.name not in SINGLES or (single.function is LINEAR and any(single.options)):
         return False
-    most = most_fused_tokens(is_dense=single.function is LINEAR)
-    return x.dtype in HALVES and at_most(prod(x.shape[:-1]), most)
+    most = most_rows(single.function, x.device)
+    return x.dtype in HALVES and (most is None or at_most(prod(x.shape[:-1]), most))

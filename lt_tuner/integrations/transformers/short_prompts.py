@@ -9,10 +9,10 @@ import torch
 
 from lt_tuner.integrations.transformers.graphs import Graphs
 from lt_tuner.integrations.transformers.kv_cache import KVCache
+from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS
 from lt_tuner.problems.problem import ceil_div, round_up
 
 _TOKEN_MULTIPLE, _MOST_TOKENS = 128, 1024  # of all rows together
-_FEW_TOKENS = 32  # beyond which FP8 layers round their inputs, and the skinny kernels end
 
 
 Forward = Callable[..., torch.Tensor]  # takes the ids and the model's keywords, and returns the last logits
@@ -45,7 +45,7 @@ class ShortPrompts:
             or (mask is not None and mask.shape != ids.shape)
         ):
             return None
-        few = _FEW_TOKENS // batch
+        few = MOST_SKINNY_TOKENS // batch  # beyond which FP8 layers round their inputs
         padded = min(few if length <= few else round_up(length, ceil_div(_TOKEN_MULTIPLE, batch)), room)
         if padded not in self._captured:
             self._captured[padded] = None

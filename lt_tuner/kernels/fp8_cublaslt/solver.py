@@ -22,7 +22,6 @@ from lt_tuner.solvers.cublaslt.product import Product
 from lt_tuner.solvers.cublaslt.solver import CublasLtSolver
 from lt_tuner.store.record import Config
 
-_MOST_SKINNY_TOKENS = 32
 _SMALL_TILES = ((16, 64), (32, 64), (64, 64), (128, 64))  # along N and along M
 
 
@@ -41,7 +40,7 @@ class Fp8CublasLtSolver(CublasLtSolver):
         return replace(bind(Bindings()), bind=bind)
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
-        if problem.scale_mode in TILED or (problem.m <= _MOST_SKINNY_TOKENS and skinny.takes(problem)):
+        if problem.scale_mode in TILED or skinny.takes(problem):
             return None
         # The manual asks for aligned output rows. With N = 1 and a scale for each row, the heuristic offers
         # an algorithm all the same, which writes only the first row.

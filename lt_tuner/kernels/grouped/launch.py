@@ -67,7 +67,7 @@ class GroupedProduct:
         return length * (1 if self.scales else 2), count
 
     def uses_tma(self, gpu: Card) -> bool:
-        return gpu.capability == (9, 0) and self.lines[0] % 16 == self.k % 8 == 0
+        return gpu.has_wgmma and self.lines[0] % 16 == self.k % 8 == 0
 
     def tiles(self, rows: int, tokens: int) -> int:
         """Returns the most tiles that any grouping of the rows makes."""

@@ -28,9 +28,28 @@ __device__ inline void mbarrier_wait(u32 barrier, u32 parity) {
 __device__ inline void cluster_arrive_relaxed() {
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 __device__ inline void cluster_sync() {
     asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+}
+
+// Reads the same place in the shared memory of the cluster's block `rank`, or with no CLUSTER its own. The
+// result is undefined unless it is `wanted`.
+template <bool CLUSTER> __device__ Pack<float, 4> load_in_cluster(const float* slot, u32 rank, bool wanted) {
+    Pack<float, 4> four;
+    u32 address = shared_address(slot);
+#define LOAD_FOUR(SPACE)                                                                                  \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld." SPACE ".v4.f32 {%0, %1, %2, %3}, [%4]; }" \
+                 : "=f"(four.at[0]), "=f"(four.at[1]), "=f"(four.at[2]), "=f"(four.at[3])                 \
+                 : "r"(address), "r"(u32(wanted)))
+    if constexpr (CLUSTER) {
+        asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+        LOAD_FOUR("shared::cluster");
+    } else {
+        LOAD_FOUR("shared");
+    }
+    return four;
 }
 
 // Writes to the same place in the shared memory of the cluster's block `rank`.

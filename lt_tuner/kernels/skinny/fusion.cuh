@@ -1,4 +1,4 @@
-// What a product with few tokens can do besides multiplying, in the same launch:
+// What a product can do besides multiplying, in the same launch:
 //   SIBLINGS weight matrices share x. Each block takes rows of one, and their results follow each other.
 //   With a GATE there are two. Half of a block's warps take each, and the result is gate(first) * second.
 //   With NORM, x is normalised. With RESIDUAL, one is added before the result is rounded.

@@ -30,12 +30,6 @@ using Four = Pack<float, 4>;
 // The padding keeps the tokens that a warp writes at once in different banks.
 using WarpSums = Four[BLOCK_TOKENS][BLOCK_ROWS / 4 + 1];
 
-template <class A, class B, bool = (sizeof(Stage<A>) >= sizeof(Stage<B>))> struct Larger {
-    using Format = A;
-};
-template <class A, class B> struct Larger<A, B, false> : Larger<B, A> {};
-using Largest = Larger<Larger<FORMAT, FORMAT1>::Format, Larger<FORMAT2, FORMAT3>::Format>::Format;
-
 union Shared {
     Stage<Largest> stages[WARPS][UNROLL];
     WarpSums sums[WARPS];

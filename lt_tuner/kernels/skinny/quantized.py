@@ -24,7 +24,7 @@ from lt_tuner.kernels.skinny.schedule import (
     skinny_kernel,
 )
 from lt_tuner.problems.formats import MIXED
-from lt_tuner.problems.fusion import fusion_of
+from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS, fusion_of
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below, summary_of
@@ -42,7 +42,6 @@ FIELDS = {
     "norm": "norm",
     "residual": "residual",
 }
-_MOST_TOKENS = 32
 _ROWS, _FUSED_ROWS = tuple(range(16, 129, 16)), tuple(range(16, 225, 16))
 _MOST_CONVERTED_TOKENS = 8
 _WARPS, _UNROLLS = (1, 2, 4, 8, 12, 16), (1, 2)
@@ -87,7 +86,7 @@ def is_narrow(weights: WeightFormat) -> bool:
 
 def takes(problem: Problem) -> bool:
     whole_vectors = problem.k % format_of(problem).spec.skinny_k == 0
-    return problem.m <= _MOST_TOKENS and problem.dtype in ("fp16", "bf16", *FP8) and whole_vectors
+    return problem.m <= MOST_SKINNY_TOKENS and problem.dtype in ("fp16", "bf16", *FP8) and whole_vectors
 
 
 def choices(problem: Problem, gpu: Card) -> Choices:
@@ -214,7 +213,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
 
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
     launch = kernel(arguments, gpu, settings).launcher(device, None, "out", *arguments.fields(FIELDS))
-    return Plan.of_launch(launch, device, summary_of(settings))
+    return gather.before(Plan.of_launch(launch, device, summary_of(settings)), arguments, gpu, device)
 
 
 def _tokens(problem: Problem) -> int:

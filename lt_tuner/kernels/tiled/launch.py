@@ -1,4 +1,4 @@
-"""The host's side of quantised_stage.cu and quantised_tiled.cu: how a problem is cut up, and the launches."""
+"""The host's side of quantised_tiled.cu: how a problem is cut up, and the launches."""
 
 from dataclasses import replace
 from itertools import accumulate, product
@@ -15,7 +15,9 @@ from lt_tuner.formats.base import STEP
 from lt_tuner.formats.operands import matrices_of, weights_of
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
 from lt_tuner.formats.table import format_of
+from lt_tuner.kernels import gather
 from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.kernels.tiled import stage
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE
 from lt_tuner.solvers.base import Plan
@@ -23,7 +25,6 @@ from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
 from lt_tuner.solvers.kernel import Choices, Settings, summary_of
 
 FILE = "quantised_tiled"
-STAGE = "quantised_stage"
 _X_FIELDS = {"a": "x", "scale_a": "scales"}
 _OTHER_FIELDS = {
     "b": "codes[0]",
@@ -34,7 +35,6 @@ _OTHER_FIELDS = {
     "alpha_b2": "device_alphas[1]",
     "bias": "bias",
 }
-_STAGE_THREADS = 256
 _TOKENS = (16, 32, 64, 96, 128, 192, 256)
 _GROUPS, _TILES, _UNROLLS, _STAGES = (1, 2, 3), (1, 2), (1, 2, 4), (3, 4, 6)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -87,7 +87,7 @@ class Grid(NamedTuple):
 
 
 def choices(problem: Problem, gpu: Card) -> Choices:
-    offered = [tokens for tokens in _TOKENS if tokens <= 128 or _has_wgmma(gpu)]
+    offered = [tokens for tokens in _TOKENS if tokens <= 128 or gpu.has_wgmma]
     enough = next((tokens for tokens in offered if tokens >= problem.m), offered[-1])
     return {
         "kernel": (f"{format_of(problem).solver}_tiled",),
@@ -118,7 +118,7 @@ def guess(problem: Problem, gpu: Card) -> Settings:
     offered, matrices = choices(problem, gpu), len(weights_of(problem))
     ranked = []
     for tokens, groups, tiles, unroll in product(map(int, offered["tokens"]), _GROUPS, _TILES, _UNROLLS):
-        whole = Tiling(tokens, groups, tiles, unroll, 1, 3 if tokens > 128 or not _has_wgmma(gpu) else 4)
+        whole = Tiling(tokens, groups, tiles, unroll, 1, 3 if tokens > 128 or not gpu.has_wgmma else 4)
         grid = Grid.of(problem, whole, matrices)
         for split in _SPLITS:
             if objection(problem, tiling := whole._replace(split=split), grid, gpu):
@@ -150,35 +150,12 @@ def _nanoseconds(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> flo
 def _registers(problem: Problem, tiling: Tiling, gpu: Card) -> int:
     sums = tiling.tokens if problem.scale_mode in BLOCKWISE else tiling.tokens // 2
     weights = 4 * ceil_div(format_of(problem).step_bytes, 16) * tiling.unroll
-    return tiling.tiles * (sums + weights + 8) + (40 if _has_wgmma(gpu) else 80)
-
-
-def _has_wgmma(gpu: Card) -> bool:
-    return gpu.capability == (9, 0)
+    return tiling.tiles * (sums + weights + 8) + (40 if gpu.has_wgmma else 80)
 
 
 def stage_kernel(arguments: Arguments, settings: Settings) -> Kernel:
-    problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
-    # An fp32 row's largest value must be known first, so one block takes all of it.
-    blocks_a_token = 1 if problem.dtype == "fp32" else ceil_div(grid.steps * STEP, 8 * _STAGE_THREADS)
-    stride_x, stride_scales = arguments.strides("a", "scale_a")
-    return Kernel(
-        Variant.of(STAGE, THREADS=_STAGE_THREADS, **arguments.decoder),
-        blocks=problem.batch * problem.m * blocks_a_token,
-        threads=_STAGE_THREADS,
-        constants={
-            "m": problem.m,
-            "k": problem.k,
-            "stride_x": stride_x,
-            "stride_scales": stride_scales,
-            "tile_tokens": tiling.tokens,
-            "token_tiles": grid.token_tiles,
-            "steps": grid.steps,
-            "blocks_a_token": blocks_a_token,
-            "arrival_count": _arrivals(tiling, grid),
-            "grid": arguments.grid("scale_a"),
-        },
-    )
+    tiling, grid = _cut(arguments, settings)
+    return stage.kernel(arguments, tiling.tokens, grid.steps, _arrivals(tiling, grid))
 
 
 def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
@@ -222,7 +199,7 @@ def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.devi
     problem = arguments.problem
     could_quantize_x = format_of(problem).scales_sums and problem.dtype not in FP8
     if not could_quantize_x or problem.m * problem.k <= WORKSPACE_LIMIT // 2:
-        return _plan(arguments, gpu, settings, device)
+        return gather.before(_plan(arguments, gpu, settings, device), arguments, gpu, device)
     # In two halves, the staged x takes no more memory than a quantised one.
     head = min(round_up(ceil_div(problem.m, 2), settings["tokens"]), problem.m)
     sizes = filter(None, (head, problem.m - head))
@@ -241,12 +218,12 @@ def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.dev
     x = arguments.fields(dict.fromkeys(_OTHER_FIELDS) | _X_FIELDS)
     others = arguments.fields(dict.fromkeys(_X_FIELDS) | _OTHER_FIELDS)
     multiply = kernel(arguments, gpu, settings).launcher(device, "out", *shared, "parts", *others)
-    stage = stage_kernel(arguments, settings).launcher(device, *shared, *x)
+    lay_out = stage_kernel(arguments, settings).launcher(device, *shared, *x)
     gains, arrivals, parts, workspace_bytes = _workspace_ends(arguments, settings)
 
     def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
         staged = workspace, workspace + gains, workspace + arrivals
-        stage(stream, *staged, *operands)
+        lay_out(stream, *staged, *operands)
         multiply(stream, out, *staged, workspace + parts, *operands)
 
     return Plan.of_launch(launch, device, summary_of(settings), workspace_bytes)

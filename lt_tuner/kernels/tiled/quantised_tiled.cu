@@ -25,18 +25,16 @@ struct Arguments {
 
 constexpr int LANE_ROWS = 2 * TILES, LANE_COLUMNS = LANE_ROWS / MATRICES,
               COLUMNS = THREADS / 4 * LANE_COLUMNS;
-constexpr u32 BAND = 8, PAST_ANY_K = 1 << 30;
+constexpr u32 PAST_ANY_K = 1 << 30;
 
-// Blocks that run together share a band of a few tiles of tokens, which then stays in L2.
 struct Tile {
     u32 index, part, batch, token_tile, first_column, first_step, steps;
 
     __device__ Tile(const Arguments& given) {
         const u32 split = given.split, down = given.token_tiles, across = given.column_tiles;
         index = blockIdx.x / split, part = blockIdx.x % split, batch = index / (down * across);
-        const u32 in_batch = index % (down * across), above = in_batch / across / BAND * BAND;
-        const u32 in_band = in_batch - above * across, height = min(down - above, BAND);
-        token_tile = above + in_band % height, first_column = in_band / height * COLUMNS;
+        const TilePlace place(index % (down * across), down, across);
+        token_tile = place.tokens, first_column = place.column * COLUMNS;
         const u32 turns = given.steps / UNROLL;
         first_step = turns * part / split * UNROLL;
         steps = turns * (part + 1) / split * UNROLL - first_step;

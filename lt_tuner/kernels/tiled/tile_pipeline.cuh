@@ -1,5 +1,5 @@
 // The two halves of quantised_tiled's main loop: with TMA and wgmma on Hopper, and with cp.async and mma.sync
-// elsewhere.
+// elsewhere. quantised_wide has its own ring, and shares the rest.
 //
 // A Ring brings a block's staged steps of x through STAGES slots of shared memory. For each step in turn,
 // every thread calls `acquire`, then `release_last` once it has finished with the step before, and then
@@ -20,6 +20,19 @@ constexpr u32 THREADS = 128 * GROUPS, PLANE_BYTES = BLOCK_TOKENS * 128, SLOT_BYT
 
 // The swizzle is a function of the address, and repeats each 1,024 bytes.
 extern __shared__ __align__(1024) char slots[];
+
+// Which tile of tokens and of columns a block has. Blocks that run together share a band of a few tiles of
+// tokens, which then stays in L2.
+struct TilePlace {
+    static constexpr u32 BAND = 8;
+    u32 tokens, column;
+
+    __device__ TilePlace(u32 index, u32 down, u32 across) {
+        const u32 above = index / across / BAND * BAND;
+        const u32 in_band = index - above * across, height = min(down - above, u32(BAND));
+        tokens = above + in_band % height, column = in_band / height;
+    }
+};
 
 #if __CUDA_ARCH__ == 900
 // TMA fills the slots. A warp set aside to drive it would cost the others a third of their
@@ -72,9 +85,10 @@ struct Ring {
     }
 };
 
+__device__ inline u32 word_offset(int word) { return word / 2 * PLANE_BYTES + word % 2 * 64; }
+
 template <class Decoded>
-__device__ void multiply(float (&acc)[TILES][ACC_COUNT], Decoded decoded, u32 slot, int word) {
-    const u64 descriptor = wgmma_descriptor(slot, word / 2 * PLANE_BYTES + word % 2 * 64);
+__device__ void multiply_at(float (&acc)[TILES][ACC_COUNT], Decoded decoded, u64 descriptor) {
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
         Vector upper = decoded(2 * tile), lower = decoded(2 * tile + 1);
@@ -85,6 +99,11 @@ __device__ void multiply(float (&acc)[TILES][ACC_COUNT], Decoded decoded, u32 sl
         wgmma_commit();
         wgmma_wait<1>();  // this pair runs while the next is decoded
     }
+}
+
+template <class Decoded>
+__device__ void multiply(float (&acc)[TILES][ACC_COUNT], Decoded decoded, u32 slot, int word) {
+    multiply_at(acc, decoded, wgmma_descriptor(slot, word_offset(word)));
 }
 
 __device__ inline void wait_for_products(float (&acc)[TILES][ACC_COUNT]) {

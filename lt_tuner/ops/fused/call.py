@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lt_tuner.adapters import pytorch
+from lt_tuner.cuda.device import card
 from lt_tuner.errors import InputError
 from lt_tuner.formats.arguments import check_tensors, check_together
 from lt_tuner.ops.call import Call, Function, Request, Tensors
@@ -21,14 +22,16 @@ from lt_tuner.ops.quantized import LINEARS
 from lt_tuner.problems import Problem
 from lt_tuner.problems.formats import FORMAT_SPECS, MIXED
 from lt_tuner.problems.fusion import (
+    FUSED_DENSE,
     FUSED_MIXED,
     GLUS,
     MIXING_MODES,
     MOST_MATRICES,
     MOST_TOKENS,
     Fusion,
-    is_skinny,
+    most_fused_tokens,
     objection,
+    suits_our_kernels,
 )
 from lt_tuner.problems.rules import FUSED
 from lt_tuner.solvers.base import Bindings, Operands
@@ -167,10 +170,9 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
     apart = Call(through_torch=partial(unfused.compute, _in_torch), composed=unfused.compute, parts=singles)
     if len(singles) < len(calls):
         return replace(apart, is_counted=False)
-    if (problem := _fused_problem(unfused, singles)) is None:
-        if not unfused.with_addends and _fused_problem(
-            _Unfused.of(core := unfused.core_options(options)), singles
-        ):
+    fused = partial(_fused_problem, singles=singles, device=tensors[0].device)
+    if (problem := fused(unfused)) is None:
+        if not unfused.with_addends and fused(_Unfused.of(core := unfused.core_options(options))):
             apart = replace(apart, composed=partial(unfused.around_core, core))
         return replace(apart, is_counted=False)
     bindings = [call.bindings or Bindings() for call in calls]
@@ -192,8 +194,8 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
         dtype=tensors[0].dtype,
         arrange=partial(_arrange, unfused, calls),
         ready=extras_are_ready and all(call.ready for call in calls),
-        # A copy of a few rows is one launch, where the products apart are several.
-        worth_copying=only_x_is_padded and is_skinny(problem),
+        # A copy of x is one launch, where the products apart are several.
+        worth_copying=only_x_is_padded and suits_our_kernels(problem),
         bindings=Bindings(
             {**numbers, "eps": float(unfused.eps), "offset": float(unfused.offset)},
             specs=joined([each.specs for each in bindings]),
@@ -249,9 +251,25 @@ def _said(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype} {tuple(tensor.shape)}"
 
 
-def _fused_problem(unfused: _Unfused, singles: Sequence[Problem]) -> Problem | None:
+def most_rows(single: Function, device: torch.device) -> int | None:
+    """Returns how many rows our kernels fuse for one of `SINGLES`, or None if any number."""
+    return most_fused_tokens(_FUSED_BY.get(single.name, FUSED_DENSE), _has_wgmma(device))
+
+
+def _has_wgmma(device: torch.device) -> bool:
+    """A meta tensor stands in for one on the current card. With no card, problems are listed for Hopper."""
+    if device.type == "cpu" or not torch.cuda.is_available():
+        return True
+    return card(device.index if device.type == "cuda" else torch.cuda.current_device()).has_wgmma
+
+
+def _fused_problem(unfused: _Unfused, singles: Sequence[Problem], device: torch.device) -> Problem | None:
     """Returns the problem of the products together, or None if no plan could compute it."""
-    if singles[0].m > MOST_TOKENS and len({each.has_bias for each in singles}) > 1:
+    if (
+        singles[0].op == "matmul"
+        and singles[0].m > MOST_TOKENS
+        and len({each.has_bias for each in singles}) > 1
+    ):
         return None  # only our kernels can skip a bias
     fusion = Fusion(
         tuple(each.n for each in singles),
@@ -269,7 +287,7 @@ def _fused_problem(unfused: _Unfused, singles: Sequence[Problem]) -> Problem | N
     problem, *unlike = {
         replace(each, **{"op": _FUSED_BY[each.op], **shared}, fusion=str(fusion)) for each in singles
     }
-    return None if unlike or objection(problem) else problem
+    return None if unlike or objection(problem, _has_wgmma(device)) else problem
 
 
 def _arrange(unfused: _Unfused, calls: Sequence[Call], *tensors: torch.Tensor) -> Operands:

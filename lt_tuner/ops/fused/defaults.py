@@ -132,7 +132,7 @@ def for_decoding(problem: Problem, gpu: Card) -> Iterator[Settings]:
 def _decoding_queue(problem: Problem, rows: int, steps: int) -> tuple[int, int]:
     """Returns a block's warps, and the steps that each has in flight."""
     has_8_bits = skinny.code_bits(problem) == 8
-    if has_8_bits and problem.m > 8:  # more warps would leave too few registers
+    if problem.m > (8 if has_8_bits else MOST_TOKENS):  # more warps would leave too few registers
         return 8, 1
     if rows > 32 or fusion_of(problem).norm or steps < 16:
         return 12 if steps >= 24 else 8, 1

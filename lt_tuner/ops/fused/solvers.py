@@ -1,4 +1,4 @@
-"""The skinny kernels, compiled with the options of fusion.cuh."""
+"""The skinny and the wide kernels, compiled with the options of fusion.cuh."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,16 +6,18 @@ from dataclasses import dataclass
 import torch
 
 from lt_tuner.cuda.device import Card
+from lt_tuner.errors import UnsupportedError
 from lt_tuner.kernels.arguments import Arguments, Fields
 from lt_tuner.kernels.decoding_solver import DecodingSolver
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.gemv import GemvSolver, gemv_kernel
+from lt_tuner.kernels.tiled import stage, wide
 from lt_tuner.ops.base import Operation
 from lt_tuner.ops.fused import defaults
 from lt_tuner.ops.fused.operands import of_single, operand_specs, singles_of
 from lt_tuner.problems import Problem
 from lt_tuner.problems.formats import MIXED
-from lt_tuner.problems.fusion import fusion_of, is_skinny
+from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS, fusion_of, most_fused_tokens, suits_our_kernels
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
 
@@ -64,7 +66,7 @@ class FusedGemvSolver(GemvSolver):
         self._singles = singles
 
     def takes(self, problem: Problem) -> bool:
-        return is_skinny(problem)
+        return suits_our_kernels(problem)
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
         settings, fusion = super().guess(problem, gpu), fusion_of(problem)
@@ -85,19 +87,22 @@ class FusedGemvSolver(GemvSolver):
 
 
 class FusedDecodingSolver(DecodingSolver):
-    files = (skinny.FILE,)
+    files = (skinny.FILE, wide.FILE, stage.FILE)
 
     def __init__(self, singles: Singles, name: str) -> None:
         super().__init__(name)
         self._singles = singles
 
     def takes(self, problem: Problem) -> bool:
-        return is_skinny(problem)
+        return suits_our_kernels(problem)
 
-    def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
-        return [skinny.choices(problem, gpu)]
+    def other_choices(self, problem: Problem, gpu: Card) -> list[Choices]:
+        if not suits_our_kernels(problem, gpu.has_wgmma):
+            most = most_fused_tokens(problem.op, gpu.has_wgmma)
+            raise UnsupportedError(f"on this card these weights are fused for up to {most} rows")
+        return [skinny.choices(problem, gpu)] if problem.m <= MOST_SKINNY_TOKENS else []
 
-    def guess(self, problem: Problem, gpu: Card) -> Settings:
+    def other_guess(self, problem: Problem, gpu: Card) -> Settings:
         return next(each for each in defaults.for_decoding(problem, gpu) if self.fits(problem, gpu, each))
 
     def arguments(self, problem: Problem, bindings: Bindings) -> Arguments:
@@ -105,12 +110,12 @@ class FusedDecodingSolver(DecodingSolver):
 
 
 class QueuedSolver(FusedDecodingSolver):
-    """Runs 16-bit weights through the quantised kernel, whose tall blocks suit many tokens."""
+    """Runs 16-bit weights through the quantised kernels, whose tall blocks suit many tokens."""
 
     def takes(self, problem: Problem) -> bool:
-        return is_skinny(problem) and problem.m > _FEW_TOKENS and problem.k % 8 == 0
+        return suits_our_kernels(problem) and problem.m > _FEW_TOKENS and problem.k % 8 == 0
 
-    def guess(self, problem: Problem, gpu: Card) -> Settings:
+    def other_guess(self, problem: Problem, gpu: Card) -> Settings:
         return next(each for each in defaults.for_queues(problem, gpu) if self.fits(problem, gpu, each))
 
     def beats_torch(self, problem: Problem) -> bool:

@@ -10,19 +10,20 @@ import torch
 from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import TORCH_DTYPES
+from lt_tuner.formats.table import format_of
 from lt_tuner.integrations.inductor.launches import find_launches
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.quantized import LINEARS
 from lt_tuner.problems import Problem, ProblemOptions, make_problem
-from lt_tuner.problems.fusion import MOST_DENSE_TOKENS, MOST_SIBLING_ROWS, MOST_TOKENS
+from lt_tuner.problems.fusion import MOST_SIBLING_ROWS, MOST_SKINNY_TOKENS, MOST_TOKENS, most_fused_tokens
 from lt_tuner.problems.problem import FP4
 from lt_tuner.problems.rules import FUSED, over_range
 from lt_tuner.problems.spelling import parse_dtype
 from lt_tuner.workloads.model.layers import Layer
 from lt_tuner.workloads.model.trial import decode_graph
 
-# The backend fuses alike at every M between two of these.
-_EDGES = (0, MOST_TOKENS, MOST_DENSE_TOKENS, MOST_SIBLING_ROWS, 2**63)
+# The backend fuses alike at every M between two of these, unless its weights have a limit of their own.
+_EDGES = (0, MOST_TOKENS, MOST_SKINNY_TOKENS, MOST_SIBLING_ROWS, 2**63)
 
 
 def fused_problems(
@@ -32,13 +33,15 @@ def fused_problems(
     if (dtype := parse_dtype(x_dtype or "fp8")) not in ("fp16", "bf16"):
         raise InputError(f"the backend fuses only fp16 and bf16 products, not {dtype}: pass --dtype")
     model.to(TORCH_DTYPES[dtype])
+    edges = set(_EDGES)
     for layer, options in layers.items():
         problem = make_problem((1, layer.n, layer.k), options)
         if problem.op not in (*FUSED, *LINEARS):
             raise InputError(f"the backend does not fuse {problem.op}, so --fused cannot go with it")
         if problem.op != "matmul":
             _multiply_as_quantized(model.get_submodule(layer.name), problem)
-    for low, high in pairwise(_EDGES):
+            edges.add(most_fused_tokens(format_of(problem).spec.fused_op) or 0)
+    for low, high in pairwise(sorted(edges)):
         parts = [
             part for rows in tokens if (part := range(max(rows.start, low + 1), min(rows.stop, high + 1)))
         ]

@@ -1,0 +1,49 @@
+"""The host's side of quantised_stage.cu, which lays x out for the tiled and the wide kernel."""
+
+from lt_tuner.cuda.kernel import Kernel
+from lt_tuner.cuda.nvrtc import Variant
+from lt_tuner.formats.base import STEP
+from lt_tuner.kernels import gather
+from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.kernels.skinny.schedule import norm_numbers
+from lt_tuner.problems.fusion import fusion_of
+from lt_tuner.problems.problem import ceil_div
+
+FILE = "quantised_stage"
+
+
+def kernel(
+    arguments: Arguments,
+    tile_tokens: int,
+    steps: int,
+    arrivals: int = 0,
+    copies: int = 1,
+    early: bool = False,
+) -> Kernel:
+    """Also clears so many of split-K's `arrivals`. Each of the `copies` is in one sibling's order."""
+    problem, norm = arguments.problem, fusion_of(arguments.problem).norm
+    threads = 512 if norm and problem.k >= 8 * 512 else 256
+    # A row's norm, or an fp32 row's largest value, must be known first, so one block takes all of it.
+    blocks_a_token = 1 if norm or problem.dtype == "fp32" else ceil_div(steps * STEP, 8 * threads)
+    if problem.fusion:
+        stride_x = stride_scales = gather.copy_bytes(problem) * any(arguments.orders)
+    else:
+        stride_x, stride_scales = arguments.strides("a", "scale_a")
+    return Kernel(
+        Variant.of(FILE, THREADS=threads, NORM=norm, EARLY=early, **arguments.decoder),
+        blocks=copies * problem.batch * problem.m * blocks_a_token,
+        threads=threads,
+        constants={
+            "m": problem.m,
+            "k": problem.k,
+            "stride_x": stride_x,
+            "stride_scales": stride_scales,
+            "tile_tokens": tile_tokens,
+            "token_tiles": ceil_div(problem.m, tile_tokens),
+            "steps": steps,
+            "blocks_a_token": blocks_a_token,
+            "arrival_count": arrivals,
+            "grid": arguments.siblings[0].grid("scale_a"),
+            **norm_numbers(arguments.bindings),
+        },
+    )
