@@ -1,6 +1,6 @@
 """Products of fp16 or bf16 x that take their neighbours into their own launch.
 
-That holds for up to 32 rows with 16-bit weights, 128 with FP8 and any number with other formats. On other
+That holds for up to 32 rows with 16-bit weights, 384 with FP8 and any number with other formats. On other
 cards than Hopper, quantised weights have a limit of 16. Any other call gives the same result from ordinary
 products. Autocast has no effect on them.
 """

@@ -66,6 +66,12 @@ class Arguments:
         return macros
 
     @property
+    def fastest_decoder(self) -> dict[str, int | str]:
+        """As `decoder`, for a kernel that can rescale bf16 x. FP8 decodes to fp16 in a fifth of the work."""
+        is_fused = self.problem.fusion or self.problem.top_k
+        return self.decoder | {"HALF": "fp16"} if is_fused and self.scales_sums else self.decoder
+
+    @property
     def scales_sums(self) -> bool:
         return any(each.scales_sums for each in formats_of(self.problem))
 

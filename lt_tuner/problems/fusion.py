@@ -13,7 +13,7 @@ FUSED_DENSE, FUSED_MIXED = "fused_linear", "fused_mixed_linear"
 MOST_MATRICES = 4
 MOST_TOKENS = 16  # that every card fuses with weights of any format, and that cuBLASLt leaves to our kernels
 MOST_SKINNY_TOKENS = 32
-_MOST_FP8_TOKENS = 128  # beyond it FP8's own tensor cores are faster, though x must be rounded for them
+_MOST_FP8_TOKENS = 384  # beyond it FP8's own tensor cores are faster, though x must be rounded for them
 MOST_SIBLING_ROWS = 256  # beyond it each product fills the card, so joining them gains nothing
 WIDTH_MULTIPLE = 8  # of a result that another follows, so that all start on 16 bytes
 

@@ -452,7 +452,7 @@ RULES = {
         implied={"layout": ""},
     ),
 }
-# An operation -> the one that fuses its products. So few rows of x are never quantised.
+# An operation -> the one that fuses its products. That never quantises x.
 FUSED = {"matmul": fusion.FUSED_DENSE} | {each.ops[-1]: each.fused_op for each in FORMAT_SPECS.values()}
 RULES |= {
     fused: Rule(

@@ -6,10 +6,10 @@ Renew a row only after comparing the two versions' SASS, and delete it otherwise
 
 # The solver, its released version, and its current one.
 EQUIVALENT_VERSIONS = {
-    ("four_bit", "1-4b5edea40a6a", "1-fde7f80e7836"),
-    ("four_bit", "1-9238bf518b02", "1-6a739d8c8796"),  # fused
-    ("fp8", "1-4b5edea40a6a", "1-7c682b1223a9"),
-    ("fp8", "1-9238bf518b02", "1-dcc7aa9cba37"),  # fused
+    ("four_bit", "1-4b5edea40a6a", "1-17c837838fc2"),
+    ("four_bit", "1-9238bf518b02", "1-3e4dd391f03e"),  # fused
+    ("fp8", "1-4b5edea40a6a", "1-be0cf5edfeed"),
+    ("fp8", "1-9238bf518b02", "1-575625c6d2f7"),  # fused
     ("experts", "1-76d22dc84157", "1-838b50e50f34"),
     ("tiled", "1-76e7ca36409f", "1-b2b19471a422"),
     ("gemv", "1-dfa957b094fb", "1-898918588a63"),

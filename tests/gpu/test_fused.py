@@ -66,7 +66,7 @@ def test_siblings_of_more_rows_are_one_call_untuned(dispatcher):
     ("kinds", "fusion", "m"),
     [
         ("dense", "norm 576 135", 33),
-        ("row", "silu 72 72 residual", 129),
+        ("row", "silu 72 72 residual", 385),
         (["q4k", "dense", "row"], "norm 64 32 16", 3),
     ],
     ids=str,
@@ -110,10 +110,11 @@ def test_fp16_tokens_and_steps_of_any_size_keep_their_precision_under_a_norm(dis
     case.check()
 
 
+@pytest.mark.parametrize("m", [8, 40])
 @pytest.mark.parametrize("fusion", ["72 residual", "40 32"])
-def test_bf16_tokens_of_any_size_keep_their_range_beside_fp8_weights(dispatcher, fusion):
-    case = fused_case("row", fusion, (8,), 1024, device=GPU)
-    case.x.mul_(torch.logspace(-100, 100, 8, base=2, device=GPU)[:, None])[:, 128:384].mul_(2**-6)
+def test_bf16_tokens_of_any_size_keep_their_range_beside_fp8_weights(dispatcher, fusion, m):
+    case = fused_case("row", fusion, (m,), 1024, device=GPU)
+    case.x.mul_(torch.logspace(-100, 100, m, base=2, device=GPU)[:, None])[:, 128:384].mul_(2**-6)
     case.check()
 
 

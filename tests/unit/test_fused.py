@@ -77,7 +77,7 @@ def test_16_bit_weights_are_one_problem_for_up_to_32_rows(recorded, fusion):
     assert (tuned.m, fusion_of(tuned).norm) == (32, "norm" in fusion)
 
 
-@pytest.mark.parametrize(("kind", "m"), [("q4k", 17), ("int4", 600), ("row", 128)])
+@pytest.mark.parametrize(("kind", "m"), [("q4k", 17), ("int4", 600), ("row", 384)])
 def test_quantised_weights_are_one_problem_for_many_rows(recorded, kind, m):
     (tuned,) = recorded(fused_case(kind, "norm 64 32", rows=(m,), biased=[0]))
     assert (tuned.m, tuned.fusion) == (m, "norm 64+32")
@@ -96,7 +96,7 @@ def test_other_cards_than_hopper_leave_many_rows_unfused(recorded, monkeypatch):
         ("dense", "norm 64", {"rows": (33,)}),
         ("dense", "64 36", {"rows": (33,)}),
         ("dense", "64 32", {"rows": (17,), "biased": [0]}),
-        ("row", "norm 64 32", {"rows": (129,)}),
+        ("row", "norm 64 32", {"rows": (385,)}),
         ("dense", "norm 60 32", {}),
         ("dense", "norm silu 64 64 residual", {"dtype": torch.float32}),
         (["q4k", "dense", "row"], "norm 64 32 16", {}),
@@ -236,7 +236,7 @@ def fused(shape, fusion, **options):
         (lambda: fused("1x64x64", "60+4"), "multiple of 8"),
         (lambda: fused("1x64x64", "32+32 residual"), "a single result"),
         (lambda: fused("33x64x64", "norm"), "up to 32 rows"),
-        (lambda: fused("129x64x256", "32+32", op="fused_fp8_linear"), "up to 128 rows"),
+        (lambda: fused("385x64x256", "32+32", op="fused_fp8_linear"), "up to 384 rows"),
         (lambda: fused("33x64x60", "32+32"), "K and every width must be multiples of 8"),
         (lambda: fused("1x64x64", "norm", dtype="fp32"), "fp16 or bf16"),
         (lambda: fused("1x64x64", "norm", layout="nn"), "layout nt"),
@@ -330,7 +330,7 @@ def test_every_fused_product_has_a_default_that_its_solver_accepts(m, widths, k,
 @given(sizes(13), sizes(8).map(lambda blocks: 256 * blocks), st.sampled_from(WIDE_CASES), st.integers(4, 132))
 def test_many_rows_have_a_default_on_any_share_of_a_hopper(m, k, example, sm_count):
     name, like = example
-    tuned = replace(like, m=min(m, 128) if name == "fp8" else m, k=k)
+    tuned = replace(like, m=min(m, 384) if name == "fp8" else m, k=k)
     kernel = guessed_kernel(name, tuned, replace(HOPPER, sm_count=sm_count))
     assert kernel.blocks % kernel.cluster == 0
 

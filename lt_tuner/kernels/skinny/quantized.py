@@ -172,9 +172,8 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     is_fused, is_gathered = problem.fusion or problem.top_k, any(arguments.orders)
     if reason := _objection(problem, gpu, settings):
         raise UnsupportedError(reason)
-    decoder = {**arguments.decoder, "BLOCKWISE": False}  # it scales every step, so all modes share a binary
-    if is_fused and arguments.scales_sums and problem.m <= _MOST_CONVERTED_TOKENS:
-        decoder["HALF"] = "fp16"  # to which FP8 decodes in a fifth of the instructions
+    decoder = arguments.fastest_decoder if problem.m <= _MOST_CONVERTED_TOKENS else arguments.decoder
+    decoder["BLOCKWISE"] = False  # it scales every step, so all modes share a binary
     is_batch = problem.batch > 1 or problem.top_k
     stride_x, stride_codes, stride_scales = arguments.strides("a", "b", "scale_b") if is_batch else (0, 0, 0)
     launch = skinny_kernel(

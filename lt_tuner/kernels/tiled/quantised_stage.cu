@@ -1,8 +1,9 @@
 // Writes x as quantised_tiled and quantised_wide want it in shared memory: of type HALF, in the decoder's
-// order, padded with zeros along K, and in one range of memory for each step of each tile of tokens. IN is
-// HALF, fp32, Nvfp4 or FP8, whose scales go to `token_gains` as (tile, step, token). With NORM, x is
-// normalised, and `scales` are the norm's weights. Siblings of different formats may each have a batch, in
-// their own order.
+// order, padded with zeros along K, and in one range of memory for each step of each tile of tokens. IN has
+// 16 or 32 bits, or is Nvfp4 or FP8, whose scales go to `token_gains` as (tile, step, token). Where IN has
+// more range than HALF, each token gets a power of two, and its gain undoes that. With NORM, x is normalised,
+// and `scales` are the norm's weights. Siblings of different formats may each have a batch, in their own
+// order.
 //
 // A step is two planes of (tokens, 128 bytes), with the tensor cores' 128-byte swizzle. Vector 4w + p of a
 // token holds pair p of word w of each of the four lanes that share a row.
@@ -29,18 +30,39 @@ __device__ inline int headroom(const char* row, u32 k) {
     return fp16_headroom(block_max(largest));
 }
 
-__device__ inline float norm_gain(const char* row, u32 k, float eps) {
+constexpr bool RESCALED = SAME<IN, bf16> && !IS_BF16;
+
+// Eight values of 16 bits, and those times the norm's weights.
+template <class X> struct Eight {
+    Pack<float, 8> plain, weighted;
+
+    __device__ Eight(const Matrix& x, u32 token, u32 at, float offset)
+        : plain(widen_all<X>(load<16>(x.codes + (u64(token) * x.k + at) * 2, 1))), weighted(plain) {
+        const auto weights = widen_all<X>(load<16>(x.scales + 2 * u64(at), NORM));
+#pragma unroll
+        for (int own = 0; NORM && own < 8; ++own) weighted.at[own] *= weights.at[own] + offset;
+    }
+};
+
+// What a token's weighted values are multiplied by.
+template <class X> __device__ float factor_of(const Arguments& given, const Matrix& x, u32 token) {
     __shared__ float of_warps[THREADS / 32];
-    float squares[1] = {}, total = 0;
-#pragma unroll 2
-    for (u32 at = threadIdx.x; at < k / 8; at += THREADS)
+    float squares[1] = {}, largest = 0, total = 0;
+#pragma unroll 4
+    for (u32 at = 8 * threadIdx.x; at < x.k; at += 8 * THREADS) {
+        const Eight<X> eight(x, token, at, given.offset);
 #pragma unroll
-        for (float value : widen_all<HALF>(load<16>(row + u64(at) * 16, 1)).at) squares[0] += value * value;
-    lane_sums<32>(squares, [](int, float sum) { of_warps[threadIdx.x / 32] = sum; });
-    __syncthreads();
+        for (int own = 0; own < 8; ++own)
+            squares[0] += eight.plain.at[own] * eight.plain.at[own],
+                largest = fmaxf(largest, fabsf(eight.weighted.at[own]));
+    }
+    if (NORM) lane_sums<32>(squares, [](int, float sum) { of_warps[threadIdx.x / 32] = sum; });
+    const int power = RESCALED ? fp16_headroom(block_max(__float_as_uint(largest))) : (__syncthreads(), 0);
 #pragma unroll
-    for (float sum : of_warps) total += sum;
-    return rsqrtf(total / float(k) + eps);
+    for (int warp = 0; NORM && warp < THREADS / 32; ++warp) total += of_warps[warp];
+    const float gain = NORM ? rsqrtf(total / float(x.k) + float(given.eps)) : 1;
+    if (RESCALED && threadIdx.x == 0) given.token_gains[token] = gain * two_to_the(-power);
+    return RESCALED ? two_to_the(power) : gain;
 }
 
 // The four pairs for the eight values at K = `at`.
@@ -48,21 +70,16 @@ template <class X>
 __device__ Vector pairs_at(const Matrix& x, u32 token, u32 at, float factor, float offset) {
     const u64 first = u64(token) * x.k + at;
     const int valid = min(x.k - at, 8);
-    if constexpr (SAME<X, fp32>) {
-        const auto wide = *reinterpret_cast<const Pack<float, 8>*>(x.codes + first * 4);
+    if constexpr (SAME<X, fp32> || NORM || RESCALED) {
+        Pack<float, 8> wide;
+        if constexpr (SAME<X, fp32>)
+            wide = *reinterpret_cast<const Pack<float, 8>*>(x.codes + first * 4);
+        else
+            wide = Eight<X>(x, token, at, offset).weighted;
         Vector pairs;
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair)
             pairs.at[pair] = pair_of<HALF>(wide.at[2 * pair] * factor, wide.at[2 * pair + 1] * factor);
-        return Decoder::arranged(pairs);
-    } else if constexpr (NORM) {
-        const auto values = widen_all<HALF>(load<16>(x.codes + first * 2, 1)),
-                   weights = widen_all<HALF>(load<16>(x.scales + 2 * u64(at), 1));
-        const auto normalised = [&](int own) { return values.at[own] * factor * (weights.at[own] + offset); };
-        Vector pairs;
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair)
-            pairs.at[pair] = pair_of<HALF>(normalised(2 * pair), normalised(2 * pair + 1));
         return Decoder::arranged(pairs);
     } else if constexpr (SAME<X, HALF>) {
         return Decoder::arranged(load<(ACCESS < 8 ? 2 * ACCESS : 16)>(x.codes + first * 2, 2 * valid));
@@ -96,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         factor = two_to_the(power);
         if (threadIdx.x == 0) given.token_gains[line] = two_to_the(-power);
     }
-    if constexpr (NORM) factor = norm_gain(x.codes + u64(token) * x.k * 2, x.k, given.eps);  // likewise
+    if constexpr (NORM || RESCALED) factor = factor_of<IN>(given, x, token);  // likewise
 
     __shared__ Vector turned[THREADS];
     constexpr u32 STEPS_A_TURN = THREADS / 16;

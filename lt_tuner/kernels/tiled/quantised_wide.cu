@@ -12,6 +12,7 @@
 
 struct Arguments {
     OUT* out;
+    const float* token_gains;
     const char *staged, *codes[SIBLINGS], *scales[SIBLINGS];
     const BIAS* bias[SIBLINGS];
     const float* device_alpha[SIBLINGS];
@@ -24,6 +25,7 @@ struct Arguments {
 };
 
 constexpr u32 ROWS = 16 * TILES * WARPS, COLUMNS = ROWS / SIDES, SLOT_COPIES = GATE ? COPIES : 1;
+constexpr bool RESCALED = !SAME<IN, HALF>;  // so that each token has a gain
 // All start with an equal share of an SM's, which has 512 for each lane of a group.
 constexpr int REGISTERS = GROUPS == 1 ? CONSUMER_REGISTERS : 512 / (GROUPS + 1) / 8 * 8,
               PRODUCER_REGISTERS = REGISTERS * (GROUPS + 1) - CONSUMER_REGISTERS * GROUPS;
@@ -41,6 +43,7 @@ struct Shared {
         float sums[BLOCK_TOKENS][ROWS + 4];
     };
     Pack<float, 4> factors[ROWS / 4], biases[ROWS / 4];
+    float token_gains[BLOCK_TOKENS];
     u64 full[STAGES], empty[STAGES];
 
     template <class Format> __device__ Quarter<Format>& quarter(u32 place, u32 index) {
@@ -54,6 +57,7 @@ struct Work {
     const Arguments& given;
     const TilePlace tile{blockIdx.x / SPLIT, u32(given.token_tiles), u32(given.column_tiles)};
     const Sibling sibling{given.n, COLUMNS, tile.column};
+    const u32 first_token = tile.tokens * BLOCK_TOKENS;  // among those staged
     const u32 k = given.k, all_steps = (k + STEP - 1) / STEP, rank = blockIdx.x % SPLIT;
     const u32 first_step = all_steps * rank / SPLIT, steps = all_steps * (rank + 1) / SPLIT - first_step;
 
@@ -121,6 +125,8 @@ __device__ inline void fetch_factors_and_biases(Shared& shared, const Work& work
                 : GAIN<Decoder> * alpha_of(given.device_alpha[index], given.alpha[index]);
         shared.biases[own / 4].at[own % 4] = !ADDEND && given.bias[index] ? widen(given.bias[index][row]) : 0;
     }
+    for (u32 own = threadIdx.x % 128; RESCALED && own < BLOCK_TOKENS; own += 128)
+        shared.token_gains[own] = given.token_gains[work.first_token + own];
 }
 
 template <class Format>
@@ -155,8 +161,7 @@ __device__ void consume(float (&acc)[TILES][ACC_COUNT], Shared& shared, const Wo
             };
             multiply_at(sums, decoded, descriptor + word_offset(word) / 16);
         }
-        // It costs nothing. Without it, ptxas may load the next weights into registers that a wgmma still
-        // reads.
+        // Without this, ptxas may load the next weights into registers that a wgmma is still reading.
         wait_for_products(sums);
         if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(shared.empty + place));
         __syncwarp();
@@ -226,10 +231,11 @@ struct Epilogue {
 #pragma unroll
             for (int at = 0; at < 4; ++at) total.at[at] = rank ? total.at[at] + part.at[at] : part.at[at];
         }
+        const float gain = RESCALED ? shared.token_gains[min(own_token + turn * APART, BLOCK_TOKENS - 1)] : 1;
 #pragma unroll
         for (int at = 0; at < 4; ++at)
-            total.at[at] =
-                total.at[at] * factors[side].at[at] + (ADDEND ? widen(addends.at[at]) : biases[side].at[at]);
+            total.at[at] = total.at[at] * gain * factors[side].at[at] +
+                           (ADDEND ? widen(addends.at[at]) : biases[side].at[at]);
         return total;
     }
 
@@ -285,7 +291,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS) quantised_wide(const __grid_co
                    [threadIdx.x / 32 * (16 * TILES) + row + threadIdx.x % 32 / 4] = acc[own / ACC_COUNT][at];
     }
     if (SPLIT > 1) cluster_arrive();
-    Epilogue epilogue{given, work.sibling, u32(given.first_token) + work.tile.tokens * BLOCK_TOKENS};
+    Epilogue epilogue{given, work.sibling, u32(given.first_token) + work.first_token};
     epilogue.load(shared);
     SPLIT > 1 ? cluster_wait() : sync_consumers();
     epilogue.store(shared);

@@ -10,6 +10,7 @@ from lt_tuner.problems.fusion import fusion_of
 from lt_tuner.problems.problem import ceil_div
 
 FILE = "quantised_stage"
+_FEW_TOKENS = 512  # whose blocks all run at once, even if they are large
 
 
 def kernel(
@@ -22,15 +23,17 @@ def kernel(
 ) -> Kernel:
     """Also clears so many of split-K's `arrivals`. Each of the `copies` is in one sibling's order."""
     problem, norm = arguments.problem, fusion_of(arguments.problem).norm
-    threads = 512 if norm and problem.k >= 8 * 512 else 256
-    # A row's norm, or an fp32 row's largest value, must be known first, so one block takes all of it.
-    blocks_a_token = 1 if norm or problem.dtype == "fp32" else ceil_div(steps * STEP, 8 * threads)
+    decoder = arguments.fastest_decoder
+    # A row's norm, or its largest value, must be known first, so one block takes all of it.
+    takes_a_row = norm or (decoder["IN"], decoder["HALF"]) == ("bf16", "fp16")
+    threads = 512 if takes_a_row and problem.k >= 8 * 512 and problem.m <= _FEW_TOKENS else 256
+    blocks_a_token = 1 if takes_a_row or problem.dtype == "fp32" else ceil_div(steps * STEP, 8 * threads)
     if problem.fusion:
         stride_x = stride_scales = gather.copy_bytes(problem) * any(arguments.orders)
     else:
         stride_x, stride_scales = arguments.strides("a", "scale_a")
     return Kernel(
-        Variant.of(FILE, THREADS=threads, NORM=norm, EARLY=early, **arguments.decoder),
+        Variant.of(FILE, THREADS=threads, NORM=norm, EARLY=early, **decoder),
         blocks=copies * problem.batch * problem.m * blocks_a_token,
         threads=threads,
         constants={

@@ -86,7 +86,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings, rows: range | No
             WHOLE=not any(width % 4 for width in work.fusion.widths),
             EVICT_FIRST=problem.m <= tiling.tokens,
             **fusion_macros(work.fusion),
-            **arguments.decoder,
+            **arguments.fastest_decoder,
             **arguments.epilogue,
         ),
         blocks=down * across * tiling.split,
@@ -129,15 +129,18 @@ def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.dev
     problem = arguments.problem
     of_x = arguments.fields(defaultdict(lambda: None, a="x", norm="scales"))
     of_weights = arguments.fields(skinny.FIELDS | {"a": None, "norm": None})
-    lay_out = stage_kernel(arguments, settings, rows).launcher(device, "staged", *of_x)
-    multiply = kernel(arguments, gpu, settings, rows).launcher(device, "staged", "out", *of_weights)
+    lay_out = stage_kernel(arguments, settings, rows).launcher(device, "staged", "token_gains", *of_x)
+    multiply = kernel(arguments, gpu, settings, rows).launcher(
+        device, "staged", "token_gains", "out", *of_weights
+    )
+    tokens = round_up(len(rows), _tiling(problem, settings).tokens)
+    gains = tokens * Work.of(problem).token_bytes
 
     def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
-        lay_out(stream, workspace, *operands)
-        multiply(stream, workspace, out, *operands)
+        lay_out(stream, workspace, workspace + gains, *operands)
+        multiply(stream, workspace, workspace + gains, out, *operands)
 
-    staged_bytes = round_up(len(rows), _tiling(problem, settings).tokens) * Work.of(problem).token_bytes
-    product = Plan.of_launch(launch, device, summary_of(settings), staged_bytes)
+    product = Plan.of_launch(launch, device, summary_of(settings), gains + 4 * tokens)
     return gather.before(product, _of_rows(arguments, rows), gpu, device)
 
 

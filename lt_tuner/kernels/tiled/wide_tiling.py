@@ -83,12 +83,15 @@ class Work:
         return x_bytes + tiling.rows * self.step_bytes + 16
 
     def stages(self, tiling: Tiling, gpu: Card) -> int:
-        """Returns how many fit beside each row's factor and bias."""
-        return min((gpu.shared_bytes - 8 * tiling.rows) // self.stage_bytes(tiling), _MOST_STAGES)
+        """Returns how many fit beside each row's factor and bias, and each token's gain."""
+        return min(
+            (gpu.shared_bytes - 8 * tiling.rows - 4 * tiling.tokens) // self.stage_bytes(tiling), _MOST_STAGES
+        )
 
     def piece(self, tiling: Tiling) -> int:
         """Returns the rows of x staged at once: no more bytes than the decoded weights, or 32 MiB."""
-        problem, tile_bytes = self.problem, tiling.tokens * self.token_bytes * (1 + self.is_gathered)
+        problem = self.problem
+        tile_bytes = tiling.tokens * (self.token_bytes + 4) * (1 + self.is_gathered)  # with each token's gain
         most = max(max(2 * problem.n * problem.k, WORKSPACE_LIMIT) // tile_bytes, 1)
         down = ceil_div(problem.m, tiling.tokens)
         return ceil_div(down, ceil_div(down, most)) * tiling.tokens
