@@ -1,1 +1,1 @@
-"""The kernel for quantised weights and any number of tokens."""
+"""The kernels for quantised weights and any number of tokens."""
