@@ -12,7 +12,7 @@
 //   arranged(eight neighbouring values of x) -> the four pairs that go with them
 // The tiled kernel loads weights straight into registers:
 //   load(at) -> Packed, for the step at K = at; zero weights past the end of K
-// The skinny kernel copies them into a stage of shared memory first:
+// The skinny and the wide kernel copy them into a stage of shared memory first:
 //   ROW_VECTORS of codes in a row's step, which start at codes_at(matrix, row, at)
 //   codes_after(matrix, vectors, at), in bytes, to so many vectors further down a step's rows
 //   either SIDE_WORDS beside the codes of a row's step, which lie together for all rows from

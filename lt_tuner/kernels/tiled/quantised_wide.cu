@@ -163,6 +163,7 @@ __device__ void consume(float (&acc)[TILES][ACC_COUNT], Shared& shared, const Wo
         }
         // Without this, ptxas may load the next weights into registers that a wgmma is still reading.
         wait_for_products(sums);
+        __syncwarp();  // so that one lane's arrival stands for the reads of all
         if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(shared.empty + place));
         __syncwarp();
         if constexpr (BLOCKWISE) {
