@@ -1,7 +1,7 @@
 """The macros, constants and operands that the launches of the decoding kernels share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import gcd
 
 from lt_tuner.formats.base import STEP, WeightFormat
@@ -29,6 +29,10 @@ class Arguments:
 
     problem: Problem
     bindings: Bindings = field(default_factory=Bindings)
+
+    def at(self, m: int) -> "Arguments":
+        """Returns those of the same call on so many rows of x."""
+        return replace(self, problem=self.problem.at(m))
 
     @property
     def siblings(self) -> Sequence["Arguments"]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
 from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE
-from lt_tuner.problems.problem import Problem
+from lt_tuner.problems.problem import Problem, ceil_div
 
 GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
 FUSED_DENSE, FUSED_MIXED = "fused_linear", "fused_mixed_linear"
@@ -47,6 +47,10 @@ class Fusion(NamedTuple):
     def sides(self) -> int:
         """The number of products in each result."""
         return 2 if self.glu else 1
+
+    def row_blocks(self, rows: int) -> int:
+        """Returns how many blocks of so many rows cover all results. No block spans two."""
+        return sum(ceil_div(width, rows) for width in self.results)
 
     def __str__(self) -> str:
         siblings = "+".join(map(str, self.results)) if len(self.results) > 1 else ""

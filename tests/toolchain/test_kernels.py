@@ -84,11 +84,10 @@ def test_every_kernel_compiles_with_no_warning_and_has_the_arguments_that_the_ho
         solver = OPERATIONS[tuned.op].solvers[name]
         configs = some_configs(name, tuned, card, 1)[1:]
         kernels += [each for config in configs for each in solver.kernels(tuned, card, config)]
-    on_hopper_only = {nvrtc.source_files()[f"{wide.FILE}.cu"]} - {kernel.variant.path for kernel in kernels}
-    assert bool(on_hopper_only) == (card is not HOPPER)
-    assert {kernel.variant.path for kernel in kernels} | on_hopper_only == set(
-        (ROOT / "lt_tuner").rglob("*.cu")
-    )
+    expected = set((ROOT / "lt_tuner").rglob("*.cu"))
+    if card is not HOPPER:
+        expected.remove(nvrtc.source_files()[f"{wide.FILE}.cu"])
+    assert {kernel.variant.path for kernel in kernels} == expected
 
     assertions = {kernel.variant: layout_assertions(kernel.variant) for kernel in kernels}
     texts, own = nvrtc.sources, threading.local()
@@ -129,7 +128,7 @@ def test_no_copy_with_a_cache_hint_gets_the_descriptor_that_ptxas_miscompiles(mo
 
 
 @pytest.mark.parametrize(("op", "name"), [("fused_linear", "queued"), ("fused_int4_linear", "decoding")])
-def test_the_wide_kernel_writes_to_no_register_that_a_wgmma_is_reading(monkeypatch, op, name):
+def test_the_wide_kernel_writes_to_no_register_that_a_wgmma_is_reading(op, name):
     tuned = problem("32x4096x4096", op=op, dtype="bf16", fusion="residual")
     config = {"kernel": f"{name}_wide", "tokens": 32, "groups": 2, "tiles": 1, "split": 2}
     variant = OPERATIONS[op].solvers[name].kernel(tuned, HOPPER, config).variant

@@ -65,7 +65,7 @@ def has_clusters(gpu: Card) -> bool:
 
 def row_blocks(problem: Problem, rows: int) -> int:
     """Returns the blocks of one batch before split-K. A GLU's block has `rows` of both matrices."""
-    return sum(ceil_div(width, rows) for width in fusion_of(problem).results)
+    return fusion_of(problem).row_blocks(rows)
 
 
 def norm_numbers(bindings: Bindings) -> dict[str, float]:

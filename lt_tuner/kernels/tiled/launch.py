@@ -1,6 +1,5 @@
 """The host's side of quantised_tiled.cu: how a problem is cut up, and the launches."""
 
-from dataclasses import replace
 from itertools import accumulate, product
 from math import hypot
 from typing import NamedTuple
@@ -203,7 +202,7 @@ def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.devi
     # In two halves, the staged x takes no more memory than a quantised one.
     head = min(round_up(ceil_div(problem.m, 2), settings["tokens"]), problem.m)
     sizes = filter(None, (head, problem.m - head))
-    plans = [_plan(replace(arguments, problem=problem.at(m)), gpu, settings, device) for m in sizes]
+    plans = [_plan(arguments.at(m), gpu, settings, device) for m in sizes]
     launches = [(each.launch_on_parts(), half * head) for half, each in enumerate(plans)]
 
     def launch(stream: int, workspace: int, out: int, x: int, *others: int) -> None:

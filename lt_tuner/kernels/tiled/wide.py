@@ -1,7 +1,6 @@
 """The host's side of quantised_wide.cu, which Hopper runs after quantised_stage.cu."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 import torch
 
@@ -59,7 +58,7 @@ def guess(problem: Problem, gpu: Card) -> Settings:
 
 def stage_kernel(arguments: Arguments, settings: Settings, rows: range | None = None) -> Kernel:
     problem = arguments.problem
-    work, own = Work.of(problem), _of_rows(arguments, rows or range(problem.m))
+    work, own = Work.of(problem), arguments.at(len(rows) if rows else problem.m)
     return stage.kernel(own, _tiling(problem, settings).tokens, work.steps, copies=work.copies, early=True)
 
 
@@ -141,11 +140,7 @@ def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.dev
         multiply(stream, workspace, workspace + gains, out, *operands)
 
     product = Plan.of_launch(launch, device, summary_of(settings), gains + 4 * tokens)
-    return gather.before(product, _of_rows(arguments, rows), gpu, device)
-
-
-def _of_rows(arguments: Arguments, rows: range) -> Arguments:
-    return replace(arguments, problem=arguments.problem.at(len(rows)))
+    return gather.before(product, arguments.at(len(rows)), gpu, device)
 
 
 def _tiling(problem: Problem, settings: Settings) -> Tiling:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lt_tuner.cuda.device import Card
 from lt_tuner.formats.base import STEP
 from lt_tuner.formats.table import formats_of
+from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.problems.fusion import Fusion, fusion_of
 from lt_tuner.problems.problem import Problem, ceil_div, round_up
@@ -63,8 +64,7 @@ class Work:
 
     @classmethod
     def of(cls, problem: Problem) -> "Work":
-        formats = formats_of(problem)
-        is_gathered = any(each.order_at(1, problem.k) for each in formats)
+        formats, is_gathered = formats_of(problem), any(Arguments(problem).orders)
         differ = is_gathered or len({each.bits == 8 for each in formats}) > 1
         sizes = ceil_div(problem.k, STEP), skinny.step_bytes(problem), skinny.code_bits(problem)
         return cls(problem, fusion_of(problem), *sizes, is_gathered, len(formats) if differ else 1)
@@ -75,7 +75,7 @@ class Work:
         return 2 * STEP * self.steps * self.copies
 
     def across(self, tiling: Tiling) -> int:
-        return sum(ceil_div(width, tiling.rows // self.fusion.sides) for width in self.fusion.results)
+        return self.fusion.row_blocks(tiling.rows // self.fusion.sides)
 
     def stage_bytes(self, tiling: Tiling) -> int:
         """Returns the size of a step's x and weights, with their two barriers."""
@@ -114,6 +114,7 @@ class Work:
         return None
 
     def fastest(self, gpu: Card) -> Tiling:
+        # Of those that are alike at this M, the one with the fewest tokens is kept.
         every = reversed(list(map(Tiling._make, product(*CHOICES.values()))))
         distinct = {each.for_rows(self.problem.m): each for each in every}
         fitting = (each for each in distinct if not self.objection(each, gpu))
