@@ -11,7 +11,7 @@ from lt_tuner.cuda import kernel, nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.kernels.grouped import launch as tiled
-from lt_tuner.kernels.tiled import wide_tiling
+from lt_tuner.kernels.tiled import stage
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.matmul.rewrites.solver import scratch_limit
 from lt_tuner.ops.verify import Verifier
@@ -45,13 +45,16 @@ def test_fused_configs_for_many_rows_pass_every_gate(name, tuned):
 
 @needs_hopper
 @pytest.mark.parametrize("mode", ["g128", "g64_desc_act"])
-def test_a_long_prompt_is_staged_in_pieces_of_bounded_size(monkeypatch, mode):
-    monkeypatch.setattr(wide_tiling, "WORKSPACE_LIMIT", 0)
-    tuned = problem(
-        "1500x1024x544", op="fused_int4_linear", scale_mode=mode, fusion="norm addend silu residual"
-    )
+@pytest.mark.parametrize(
+    ("dtype", "fusion"), [("bf16", "norm addend silu residual"), ("bf16", ""), ("fp32", "")]
+)
+def test_a_long_prompt_is_staged_in_pieces_of_bounded_size(monkeypatch, mode, dtype, fusion):
+    monkeypatch.setattr(stage, "WORKSPACE_LIMIT", 0)
+    op, others = ("fused_int4_linear", {"fusion": fusion}) if fusion else ("int4_linear", {})
+    tuned = problem("1500x1024x544", op=op, dtype=dtype, scale_mode=mode, **others)
     solver = OPERATIONS[tuned.op].solvers["decoding"]
-    config = solver.guess(tuned, card(0)) | {"tokens": 96}
+    config = solver.guess(tuned, card(0)) | {"tokens": 96, "split": 1}
+    assert config["kernel"] == ("decoding_wide" if fusion else "decoding_tiled")
     assert solver.build(tuned, config, GPU).workspace_bytes <= 2 * tuned.n * tuned.k
     assert rejections("decoding", tuned, [config]) == []
 

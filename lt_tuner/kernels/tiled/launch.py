@@ -17,7 +17,7 @@ from lt_tuner.formats.table import format_of
 from lt_tuner.kernels import gather
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.tiled import stage
-from lt_tuner.problems.problem import FP8, Problem, ceil_div, round_up
+from lt_tuner.problems.problem import FP4, FP8, Problem, ceil_div, itemsize, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE
 from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
@@ -195,21 +195,17 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
 
 
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
-    problem = arguments.problem
-    could_quantize_x = format_of(problem).scales_sums and problem.dtype not in FP8
-    if not could_quantize_x or problem.m * problem.k <= WORKSPACE_LIMIT // 2:
-        return gather.before(_plan(arguments, gpu, settings, device), arguments, gpu, device)
-    # In two halves, the staged x takes no more memory than a quantised one.
-    head = min(round_up(ceil_div(problem.m, 2), settings["tokens"]), problem.m)
-    sizes = filter(None, (head, problem.m - head))
-    plans = [_plan(arguments.at(m), gpu, settings, device) for m in sizes]
-    launches = [(each.launch_on_parts(), half * head) for half, each in enumerate(plans)]
+    problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
 
-    def launch(stream: int, workspace: int, out: int, x: int, *others: int) -> None:
-        for half, row in launches:
-            half(stream, workspace, out + 2 * row * problem.n, x + 2 * row * problem.k, *others)
+    def plan_of(rows: range) -> Plan:
+        own = arguments.at(len(rows))
+        return gather.before(_plan(own, gpu, settings, device), own, gpu, device)
 
-    return Plan.of_launch(launch, device, summary_of(settings), plans[0].workspace_bytes)
+    if problem.batch > 1 or problem.dtype in (*FP8, FP4):  # whose rows or scales are no one range of memory
+        return plan_of(range(problem.m))
+    token_bytes = 2 * STEP * grid.steps + 4 + gather.copy_bytes(problem.at(1)) * any(arguments.orders)
+    piece = stage.piece(problem, tiling.tokens, token_bytes)
+    return stage.in_pieces(problem, piece, plan_of, problem.n * itemsize(problem.out_dtype), device)
 
 
 def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:

@@ -1,5 +1,9 @@
 """The host's side of quantised_stage.cu, which lays x out for the tiled and the wide kernel."""
 
+from collections.abc import Callable
+
+import torch
+
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.formats.base import STEP
@@ -7,7 +11,9 @@ from lt_tuner.kernels import gather
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.skinny.schedule import norm_numbers
 from lt_tuner.problems.fusion import fusion_of
-from lt_tuner.problems.problem import ceil_div
+from lt_tuner.problems.problem import FP8, Problem, ceil_div, itemsize
+from lt_tuner.solvers.base import Plan
+from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
 
 FILE = "quantised_stage"
 _FEW_TOKENS = 512  # whose blocks all run at once, even if they are large
@@ -50,3 +56,31 @@ def kernel(
             **norm_numbers(arguments.bindings),
         },
     )
+
+
+def piece(problem: Problem, tile_tokens: int, token_bytes: int) -> int:
+    """Returns the rows of x staged at once: no more bytes than the decoded weights, or 32 MiB."""
+    # With FP8 weights, nor more than x would take in FP8.
+    rows = min(2 * problem.n, problem.m) if problem.dtype_b in FP8 else 2 * problem.n
+    most = max(max(rows * problem.k, WORKSPACE_LIMIT) // (tile_tokens * token_bytes), 1)
+    down = ceil_div(problem.m, tile_tokens)
+    return ceil_div(down, ceil_div(down, most)) * tile_tokens
+
+
+def in_pieces(
+    problem: Problem, rows: int, plan_of: Callable[[range], Plan], out_row_bytes: int, device: torch.device
+) -> Plan:
+    """Joins the plans for each so many rows. Each gets its own rows of x, and of an `out` with that pitch."""
+    plans = {
+        first: plan_of(range(first, min(first + rows, problem.m))) for first in range(0, problem.m, rows)
+    }
+    if len(plans) == 1:
+        return plans[0]
+    launches = [(each.launch_on_parts(), first) for first, each in plans.items()]
+    x_row_bytes = problem.k * itemsize(problem.dtype)
+
+    def launch(stream: int, workspace: int, out: int, x: int, *others: int) -> None:
+        for of_piece, first in launches:
+            of_piece(stream, workspace, out + first * out_row_bytes, x + first * x_row_bytes, *others)
+
+    return Plan.of_launch(launch, device, plans[0].summary, plans[0].workspace_bytes)

@@ -1,6 +1,7 @@
 """The host's side of quantised_wide.cu, which Hopper runs after quantised_stage.cu."""
 
 from collections import defaultdict
+from functools import partial
 
 import torch
 
@@ -110,17 +111,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings, rows: range | No
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
     problem = arguments.problem
     piece = Work.of(problem).piece(_tiling(problem, settings))
-    plans = {
-        first: _plan(arguments, gpu, settings, device, range(first, min(first + piece, problem.m)))
-        for first in range(0, problem.m, piece)
-    }
-    launches = [(each.launch_on_parts(), 2 * first * problem.k) for first, each in plans.items()]
-
-    def launch(stream: int, workspace: int, out: int, x: int, *others: int) -> None:
-        for of_piece, before in launches:
-            of_piece(stream, workspace, out, x + before, *others)
-
-    return Plan.of_launch(launch, device, summary_of(settings), plans[0].workspace_bytes)
+    return stage.in_pieces(problem, piece, partial(_plan, arguments, gpu, settings, device), 0, device)
 
 
 def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device, rows: range) -> Plan:

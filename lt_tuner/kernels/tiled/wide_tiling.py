@@ -9,10 +9,10 @@ from lt_tuner.formats.base import STEP
 from lt_tuner.formats.table import formats_of
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.skinny import quantized as skinny
+from lt_tuner.kernels.tiled import stage
 from lt_tuner.problems.fusion import Fusion, fusion_of
 from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE
-from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
 
 CONSUMER_REGISTERS = {1: 248, 2: 232, 3: 160, 4: 112}  # by the number of groups
 _MOST_STAGES = 6
@@ -89,12 +89,8 @@ class Work:
         )
 
     def piece(self, tiling: Tiling) -> int:
-        """Returns the rows of x staged at once: no more bytes than the decoded weights, or 32 MiB."""
-        problem = self.problem
-        tile_bytes = tiling.tokens * (self.token_bytes + 4) * (1 + self.is_gathered)  # with each token's gain
-        most = max(max(2 * problem.n * problem.k, WORKSPACE_LIMIT) // tile_bytes, 1)
-        down = ceil_div(problem.m, tiling.tokens)
-        return ceil_div(down, ceil_div(down, most)) * tiling.tokens
+        with_gains = (self.token_bytes + 4) * (1 + self.is_gathered)
+        return stage.piece(self.problem, tiling.tokens, with_gains)
 
     def objection(self, tiling: Tiling, gpu: Card) -> str | None:
         sums = tiling.tokens // (1 if self.problem.scale_mode in BLOCKWISE else 2)
