@@ -28,7 +28,7 @@ def kernel(arguments: Arguments, gpu: Card) -> Kernel:
     if _row_bytes(problem) > gpu.shared_bytes:
         raise UnsupportedError("a row of x does not fit in shared memory")
     # Every block of a row reads all of it, so several long rows get fewer blocks.
-    threads = 1024 if problem.m > 2 and _row_bytes(problem) > 16 * 512 else 512
+    threads = 256 if problem.m <= 2 else 1024 if _row_bytes(problem) > 16 * 512 else 512
     return Kernel(
         Variant.of(FILE, IN=problem.dtype, THREADS=threads, SIBLINGS=len(orders), NORM=norm),
         blocks=len(orders) * (problem.m + norm) * ceil_div(_row_bytes(problem), 16 * threads),

@@ -1,6 +1,6 @@
 // Copies x once for each of SIBLINGS weight matrices, with its columns in the order that the matrix has them.
 // A block takes one row through shared memory. With NORM, the norm's weights are one more row.
-#include "common.cuh"
+#include "cp_async.cuh"
 
 struct Arguments {
     IN* out;
@@ -33,8 +33,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (given.order_at[sibling] && at < vectors) order = reinterpret_cast<const decltype(order)*>(orders)[at];
     const auto* const source =
         reinterpret_cast<const Values*>(token < given.m ? given.x + token * given.k : given.norm);
-#pragma unroll 8
-    for (u32 each = threadIdx.x; each < vectors; each += THREADS) row[each] = source[each];
+    for (u32 each = threadIdx.x; each < vectors; each += THREADS)
+        cp_async(shared_address(row + each), source + each);
+    cp_async_wait_all();
     __syncthreads();
     if (at >= vectors) return;
     Values gathered;

@@ -163,9 +163,7 @@ __device__ void consume(float (&acc)[TILES][ACC_COUNT], Shared& shared, const Wo
         }
         // Without this, ptxas may load the next weights into registers that a wgmma is still reading.
         wait_for_products(sums);
-        __syncwarp();  // so that one lane's arrival stands for the reads of all
-        if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(shared.empty + place));
-        __syncwarp();
+        mbarrier_arrive(shared_address(shared.empty + place));
         if constexpr (BLOCKWISE) {
             const float factor = matrix.grid.value(scale);
 #pragma unroll
@@ -265,7 +263,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS) quantised_wide(const __grid_co
     const Work work{given};
     if (threadIdx.x < STAGES) {
         mbarrier_init<128 + SLOT_COPIES>(shared_address(shared.full + threadIdx.x));
-        mbarrier_init<WARPS>(shared_address(shared.empty + threadIdx.x));
+        mbarrier_init<THREADS>(shared_address(shared.empty + threadIdx.x));
         fence_proxy_async();
     }
 #pragma unroll
