@@ -12,6 +12,7 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     BertConfig,
+    GptOssConfig,
     LlamaConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -44,6 +45,8 @@ CONFIGS = {
     "Qwen3-30B-A3B/12": Qwen3MoeConfig(
         num_hidden_layers=4, vocab_size=12661, head_dim=128, norm_topk_prob=True
     ),
+    "Qwen3-30B-A3B": Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True),
+    "gpt-oss-20b": GptOssConfig(num_hidden_layers=24, num_local_experts=32),
 }
 
 Step = Callable[[], torch.Tensor]
@@ -98,7 +101,8 @@ def build(name: str, weights: str, share: float) -> PreTrainedModel:
         router.get_parameter("weight").mul_(4)
     if weights == DESC_ACT:
         return _with_scattered_groups(lt_tuner.quantize(model, "int4"))
-    return lt_tuner.quantize(model, weights) if weights else model
+    layers = "*.experts" if isinstance(config, GptOssConfig) else None  # as in its checkpoint
+    return lt_tuner.quantize(model, weights, layers=layers) if weights else model
 
 
 def _with_scattered_groups(model: PreTrainedModel) -> PreTrainedModel:

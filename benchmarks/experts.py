@@ -1,5 +1,6 @@
 """Times a layer of experts beside transformers and a read: `python -m benchmarks.experts`."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
@@ -11,34 +12,45 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from benchmarks import harness, limits
 from benchmarks.harness import Rival
 from benchmarks.kernels import no_records, tune_as_asked
-from lt_tuner import Problem, dispatcher
+from lt_tuner import Problem
+from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.routings import even
-from lt_tuner.problems.experts import expert_size, experts_problem, slots
+from lt_tuner.problems.experts import FP8_EXPERTS, expert_size, experts_problem, may_round, slots, stacks_of
 from lt_tuner.solvers.base import Operands
 
-# Experts, those of a token, H and I.
-LAYERS = {"Qwen3-30B-A3B": (128, 8, 2048, 768), "Mixtral-8x7B": (8, 2, 4096, 14336)}
+# Experts, those of a token, H and I; and the scale modes of the layer's usual 4-bit checkpoint.
+LAYERS = {
+    "Qwen3-30B-A3B": (128, 8, 2048, 768, ("q4_k",) * 3),
+    "Mixtral-8x7B": (8, 2, 4096, 14336, ("g128",) * 3),
+    "gpt-oss-20b": (32, 4, 2880, 2880, ("mxfp4",) * 2),
+}
 FEW, MANY = (1, 16, 128), 2048
-MODES = ("none", "row", "128x128")
+KINDS = {"bf16": "none", "4 bits": None, "FP8, row": "row", "FP8, blocks": "128x128"}
+_FILE_BITS = {"none": 16, "row": 8, "128x128": 8, "q4_k": 4.5, "g128": 4.15625, "mxfp4": 4.25}
 _MOST_COPIED_BYTES = 16 * 2**30  # by batched_mm, which copies an expert for each slot
 _COLUMNS = ("read", "grouped_mm", "batched_mm", "untuned", "tuned")
 
 
 def main() -> None:
-    tuned = tune_as_asked(__doc__, [problem_of(name, MANY, "none") for name in LAYERS])
+    tuned = tune_as_asked(__doc__, [problem_of(name, MANY, "bf16") for name in LAYERS])
     times = {}
-    for name, mode in product(LAYERS, MODES):
-        stacks = weights_of(problem_of(name, 1, mode))
+    for name, kind in product(LAYERS, KINDS):
+        if name == "gpt-oss-20b" and kind.startswith("FP8"):
+            continue
+        stacks = weights_of(problem_of(name, 1, kind))
         for m in (*FEW, MANY):
-            problem = problem_of(name, m, mode)
-            times[name, mode, m] = measure(problem, stacks, problem in tuned)
+            problem = problem_of(name, m, kind)
+            times[name, kind, m] = measure(problem, stacks, problem in tuned)
     report(times)
 
 
-def problem_of(name: str, m: int, mode: str) -> Problem:
-    experts, top_k, hidden, inner = LAYERS[name]
-    return experts_problem(m, 2 * inner, hidden, "bf16", experts, top_k, "silu", mode)
+def problem_of(name: str, m: int, kind: str) -> Problem:
+    experts, top_k, hidden, inner, modes = LAYERS[name]
+    is_gpt_oss, modes = name == "gpt-oss-20b", (KINDS[kind],) * 2 if KINDS[kind] else modes
+    glu = "swiglu_oai" if is_gpt_oss else "silu"
+    problem = experts_problem((m, 2 * inner, hidden), "bf16", experts, top_k, glu, modes, is_gpt_oss)
+    return replace(problem, op=FP8_EXPERTS) if may_round(problem) else problem
 
 
 def weights_of(problem: Problem) -> list[Operands]:
@@ -56,24 +68,22 @@ def measure(problem: Problem, stacks: list[Operands], is_tuned: bool) -> dict[st
     ids = even(problem.m, problem.top_k, problem.experts, generator)
     weights = torch.randn(ids.shape, generator=generator, device="cuda").softmax(1).bfloat16()
 
+    routed = {"a": x[None], "ids": ids, "weights": weights}
+    calls = [OPERATIONS[problem.op].example(problem, {**each, **routed}) for each in stacks]
+
     def ours(launch: int) -> torch.Tensor:
-        own = stacks[launch % len(stacks)]
-        gate_up, down = (
-            dispatcher.FP8Weight(own[name], own[f"scale_{name}"]) if f"scale_{name}" in own else own[name]
-            for name in ("gate_up", "down")
-        )
-        return dispatcher.experts(x, gate_up, down, ids, weights)
+        return DISPATCHER.dispatch(*calls[launch % len(calls)], None)
 
     def theirs(name: str, launch: int) -> torch.Tensor:
         return ALL_EXPERTS_FUNCTIONS[name](as_module(stacks[launch % len(stacks)]), x, ids, weights)
 
-    expert_bytes = expert_size(problem) * stacks[0]["down"].element_size()
+    expert_bytes = int(expert_size(problem) * _FILE_BITS[stacks_of(problem)[0].scale_mode]) // 8
     size = len(ids.unique()) * expert_bytes
     same_bytes = [torch.randint(256, (size,), dtype=torch.uint8, device="cuda") for _ in stacks]
     rivals: dict[str, Rival] = {"read": limits.read(same_bytes), "untuned": ours}
     if is_tuned:
         rivals["tuned"] = ours
-    if problem.scale_mode == "none":
+    if problem.scale_mode == "none" and not problem.has_bias:
         names = ["grouped_mm", *["batched_mm"] * (slots(problem) * expert_bytes <= _MOST_COPIED_BYTES)]
         rivals |= {name: partial(theirs, name) for name in names}
         expected = theirs("grouped_mm", 0).float()
@@ -98,19 +108,26 @@ def as_module(operands: Operands) -> SimpleNamespace:
 
 
 def report(times: dict[tuple[str, str, int], dict[str, float]]) -> None:
-    def row(name: str, mode: str, m: int) -> list[object]:
-        each = times[name, mode, m]
+    def row(name: str, kind: str, m: int) -> list[object]:
+        each = times[name, kind, m]
         theirs = min((each[rival] for rival in ("grouped_mm", "batched_mm") if rival in each), default=None)
-        ratios = each["untuned"] / each["read"], theirs and theirs / each.get("tuned", each["untuned"])
-        return [name, "bf16" if mode == "none" else f"FP8, {mode}", m, *map(each.get, _COLUMNS), *ratios]
+        ratios = (each["untuned"] / other for other in (each["read"], times[name, "bf16", m]["untuned"]))
+        return [
+            name,
+            kind,
+            m,
+            *map(each.get, _COLUMNS),
+            *ratios,
+            theirs and theirs / each.get("tuned", each["untuned"]),
+        ]
 
     print(f"\n{harness.machine()}; times in microseconds\n")
-    headings = ["layer", "weights", "tokens", *_COLUMNS, "untuned / read", "over transformers"]
+    headings = ["layer", "weights", "tokens", *_COLUMNS, "untuned / read", "/ bf16", "over transformers"]
     harness.print_table(headings, (row(*key) for key in times))
     print()
-    for mode in MODES:
-        few = [times[name, mode, m] for name in LAYERS for m in FEW]
-        harness.summarise(f"scales {mode}, {FEW} tokens, over read", [t["untuned"] / t["read"] for t in few])
+    for kind in KINDS:
+        few = [each for (_, own, m), each in times.items() if own == kind and m in FEW]
+        harness.summarise(f"{kind}, {FEW} tokens, over read", [t["untuned"] / t["read"] for t in few])
 
 
 if __name__ == "__main__":

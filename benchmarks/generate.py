@@ -28,6 +28,10 @@ RUNS = {
     "Llama-3-8B:int4": [(batch, CACHED_TOKENS, {}) for batch in (1, 8, 32, 64, 128, 256)],
     "Llama-3-8B:q4k": [(batch, CACHED_TOKENS, {}) for batch in (32, 64, 128, 256)],
     "Llama-3-8B:fp8": [(batch, CACHED_TOKENS, {}) for batch in (8, 32, 64)],
+    **{
+        name: [(batch, CACHED_TOKENS, {}) for batch in (1, 8)]
+        for name in (f"Qwen3-30B-A3B:{GGUF}", "gpt-oss-20b:mxfp4")
+    },
 }
 HEADINGS = [
     "model",

@@ -26,6 +26,7 @@ _FACTORS = {
     Kind.IQ4_XS: (0, (1.5e-5,)),
     Kind.Q3_K: (108, (5e-4,)),
     Kind.Q2_K: (80, (1.5e-3, 2.2e-3)),
+    Kind.MXFP4: (0, ()),
     Kind.IQ3_S: (0, (1.5e-4,)),
 }
 _MERGES_A_TOKEN = 2.2  # as in Llama 3
@@ -49,7 +50,32 @@ _KEYS = {
     ".embedding_scale": "embedding_multiplier",
     ".residual_scale": "residual_multiplier",
     ".logit_scale": "logits_scaling",
+    ".expert_used_count": "num_experts_per_tok",
+    ".expert_feed_forward_length": "moe_intermediate_size",
+    ".expert_shared_feed_forward_length": "shared_expert_intermediate_size",
 }
+_DEEPSEEK_KEYS = {
+    ".leading_dense_block_count": "first_k_dense_replace",
+    ".attention.kv_lora_rank": "kv_lora_rank",
+    ".attention.key_length_mla": "qk_head_dim",
+    ".attention.value_length_mla": "v_head_dim",
+    ".attention.value_length": "kv_lora_rank",
+    ".expert_shared_count": "n_shared_experts",
+    ".expert_group_count": "n_group",
+    ".expert_group_used_count": "topk_group",
+    ".expert_weights_scale": "routed_scaling_factor",
+    ".expert_weights_norm": "norm_topk_prob",
+}
+_ARCHITECTURES = {
+    "gemma3_text": "gemma3",
+    "mixtral": "llama",
+    "qwen2_moe": "qwen2moe",
+    "qwen3_moe": "qwen3moe",
+    "gpt_oss": "gpt-oss",
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), "deepseek2"),
+}
+# Where the converter renames a tensor before gguf's table does.
+_RENAMED = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias", "self_attn.sinks": "attn_sinks.weight"}
 _SCALING_KEYS = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
@@ -92,7 +118,7 @@ def write(
 
 
 def _architecture(config: PreTrainedConfig) -> str:
-    return config.model_type.removesuffix("_text")
+    return _ARCHITECTURES.get(config.model_type, config.model_type)
 
 
 def _metadata(config: PreTrainedConfig) -> dict[str, object]:
@@ -105,6 +131,21 @@ def _metadata(config: PreTrainedConfig) -> dict[str, object]:
         ".rope.freq_base_swa": config.rope_parameters.get("sliding_attention", {}).get("rope_theta"),
         ".rope.dimension_count": int(_head_size(config) * rope.get("partial_rotary_factor", 1)),
     }
+    if hasattr(config, "num_experts_per_tok"):
+        keys[".expert_count"] = getattr(config, "num_local_experts", None) or config.num_experts
+    if config.model_type == "gpt_oss":
+        keys[".expert_feed_forward_length"] = config.intermediate_size
+    if config.model_type in ("qwen2_moe", "qwen3_moe"):
+        del keys[".attention.sliding_window"]
+    if hasattr(config, "kv_lora_rank"):
+        keys |= {key: getattr(config, name, None) for key, name in _DEEPSEEK_KEYS.items()} | {
+            ".attention.head_count_kv": 1,
+            ".attention.q_lora_rank": config.q_lora_rank or 0,
+            ".attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+            ".attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
+            ".expert_gating_func": 1 + (config.model_type == "deepseek_v3"),
+            ".rope.scaling.yarn_log_multiplier": rope.get("mscale_all_dim", 0) / 10 or None,
+        }
     if rope["rope_type"] in ("linear", "yarn"):
         keys |= {".rope.scaling.type": rope["rope_type"]}
         keys |= {f".rope.scaling.{key}": rope.get(name) for key, name in _SCALING_KEYS.items()}
@@ -112,7 +153,7 @@ def _metadata(config: PreTrainedConfig) -> dict[str, object]:
 
 
 def _head_size(config: PreTrainedConfig) -> int:
-    return getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def named_parameters(model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
@@ -120,7 +161,13 @@ def named_parameters(model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor
     config, architecture = model.config, _architecture(model.config)
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    for key, values in model.named_parameters():
+    buffers = [each for each in model.named_buffers() if each[0].endswith(tuple(_RENAMED))]
+    for key, values in (*model.named_parameters(), *buffers):
+        if key.startswith("model.layers.") and (
+            parts := _parts(config, key.split(".", 3)[3], values.detach())
+        ):
+            yield from ((f"blk.{key.split('.')[2]}.{name}", each) for name, each in parts.items())
+            continue
         name = names.get_name(key, (".weight", ".bias")) or names.get_name(
             key.partition(".")[2], (".weight", ".bias")
         )
@@ -133,6 +180,28 @@ def named_parameters(model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor
         yield name, values.detach()
 
 
+def _parts(config: PreTrainedConfig, key: str, values: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Returns the file's tensors for one of a mixture's layer that the converter splits or reshapes."""
+    is_gpt_oss, member = config.model_type == "gpt_oss", "bias" if key.endswith("bias") else "weight"
+    if key.startswith("mlp.experts."):
+        values = values.mT if is_gpt_oss and values.dim() == 3 else values
+        if "down" in key:
+            return {f"ffn_down_exps.{member}": values}
+        gate, up = (values[:, ::2], values[:, 1::2]) if is_gpt_oss else values.chunk(2, 1)
+        return {f"ffn_gate_exps.{member}": gate, f"ffn_up_exps.{member}": up}
+    if "kv_b_proj" in key:
+        heads = values.unflatten(0, (config.num_attention_heads, -1))
+        return {
+            "attn_k_b.weight": heads[:, : config.qk_nope_head_dim].mT,
+            "attn_v_b.weight": heads[:, config.qk_nope_head_dim :],
+        }
+    if "shared_expert_gate" in key:
+        return {"ffn_gate_inp_shexp.weight": values[0]}
+    if is_gpt_oss and "post_attention" in key:
+        return {"post_attention_norm.weight": values}
+    return {_RENAMED[key]: values} if key in _RENAMED else {}
+
+
 def float_tensors(model: PreTrainedModel) -> list[Tensor]:
     return [(name, values.contiguous().numpy(), None) for name, values in named_parameters(model)]
 
@@ -141,7 +210,7 @@ def q4_k_m(name: str, layers: int) -> Kind:
     """llama.cpp's mix, where K is a multiple of 256 and the head is not tied."""
     if name == "output.weight":
         return Kind.Q6_K
-    if ".attn_v." not in name and ".ffn_down." not in name:
+    if ".attn_v." not in name and ".ffn_down" not in name:
         return Kind.Q4_K
     layer, eighth = int(name.split(".")[1]), layers // 8
     return Kind.Q6_K if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2 else Kind.Q4_K
@@ -155,10 +224,12 @@ def random_tensors(
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     for name, values in named_parameters(model):
-        if values.dim() == 1:
+        if (
+            values.dim() == 1 or name.endswith("bias") or "_gate_inp" in name
+        ):  # which llama.cpp never quantises
             yield (
                 name,
-                generator.normal(name.endswith("weight"), 0.1, len(values)).astype(numpy.float32),
+                generator.normal(name.endswith("norm.weight"), 0.1, values.shape).astype(numpy.float32),
                 None,
             )
             continue
@@ -166,4 +237,6 @@ def random_tensors(
         (weights, size), (at, factors) = gguf.GGML_QUANT_SIZES[kind], _FACTORS[kind]
         blocks = generator.integers(0, 256, (values.numel() // weights, size), numpy.uint8)
         blocks[:, at : at + 2 * len(factors)] = numpy.array(factors, numpy.float16).view(numpy.uint8)
-        yield name, blocks.reshape(len(values), -1), kind
+        if kind == Kind.MXFP4:
+            blocks[:, 0] = 119 + blocks[:, 0] % 3
+        yield name, blocks.reshape(*values.shape[:-1], -1), kind

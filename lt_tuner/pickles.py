@@ -30,7 +30,7 @@ def _upgrading(upgrade: Callable[[Any, State], None], name: str) -> type:
 def _upgrade_layer(layer: Any, state: State) -> None:
     format, headers = getattr(type(layer), "format", "fp8"), state.pop("_headers", None)
     state.pop("_mode", None)
-    extras = dict.fromkeys(layer.prefixes.values(), headers)
+    extras = dict.fromkeys(layer.prefixes[min(layer.prefixes)].values(), headers)
     layer.__setstate__({"format": format, "quantize_x": format == "fp8", "_extras": extras, **state})
 
 

@@ -31,6 +31,7 @@ OPTIONS = {
         "addend",
         "siblings",
         "norm g128_desc_act+q8_0 silu",
+        "q4_k+q5_0+g64 swiglu_oai",
         *ATTENTIONS,
     ),
     "batch": (3,),

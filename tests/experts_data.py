@@ -39,11 +39,17 @@ def in_fp8(stack, mode):
     return dispatcher.FP8Weight(stack.to(E4M3), grid), values.to(stack.dtype)
 
 
-def expected_layer(x, gate_up, down, ids, weights, activation=F.silu):
+def swiglu_oai(limit, alpha, gate, up):
+    gate = gate.clamp(max=limit)
+    return gate / (1 + (-alpha * gate).exp()) * (up.clamp(-limit, limit) + 1)
+
+
+def expected_layer(x, gate_up, down, ids, weights, glu=lambda gate, up: F.silu(gate) * up, biases=None):
     total = torch.zeros_like(x, dtype=torch.float64)
     for expert in set(ids.flatten().tolist()) & set(range(len(down))):
-        gate, up = (x.double() @ gate_up[expert].double().T).chunk(2, -1)
-        result = ((activation(gate) * up).to(x.dtype).double() @ down[expert].double().T).to(x.dtype).double()
+        first, last = (each[expert] for each in biases) if biases else (0, 0)
+        hidden = glu(*(x.double() @ gate_up[expert].double().T + first).chunk(2, -1)).to(x.dtype)
+        result = (hidden.double() @ down[expert].double().T + last).to(x.dtype).double()
         for slot in range(ids.shape[-1]):
             total += (result * weights[..., slot, None]).where(ids[..., slot, None] == expert, 0)
     return total.to(x.dtype)
@@ -99,4 +105,23 @@ def assert_logits_near(result, expected):
 
 
 def problems_run(dispatcher, op):
-    return sum(count for key, count in dispatcher.stats()["problems"].items() if key.startswith(op))
+    return sum(
+        count
+        for key, count in dispatcher.stats()["problems"].items()
+        if key.removeprefix("fp8_" * op.startswith("experts")).startswith(op)
+    )
+
+
+def with_experts_of(model, quantised):
+    """Gives the model's experts the values of their quantised forms."""
+    for theirs, ours in zip(model.model.layers, quantised.model.layers, strict=True):
+        gate_up, down = ours.mlp.experts.dequantize()
+        if model.config.model_type == "gpt_oss":
+            gate_up, down = torch.stack(gate_up.mT.chunk(2, -1), -1).flatten(-2), down.mT
+        for weight, values in (
+            (theirs.mlp.experts.gate_up_proj, gate_up),
+            (theirs.mlp.experts.down_proj, down),
+        ):
+            assert (weight - values).norm() < 0.13 * weight.norm()
+            weight.copy_(values)
+    return model

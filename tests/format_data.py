@@ -68,6 +68,10 @@ def decoded_by_owner(format, stored):
         return _by_gguf(format, stored[0].flatten(1)).double()
     if format.spec.name == "int4":
         return int4_values(*stored)
+    if format.spec.name == "mxfp4":  # as GGML's blocks, in whose bytes values lie 16 apart
+        codes = torch.stack([stored[0] & 15, stored[0] >> 4], -1).view(len(stored[0]), -1, 2, 16)
+        blocks = torch.cat([stored[1][..., None], codes[:, :, 0] | codes[:, :, 1] << 4], -1)
+        return _by_gguf(format, blocks.flatten(1)).double()
     if format.has_alpha:
         return decode(*stored[:2]) * stored[2].double()
     return stored[0].double() * stored[1].double()

@@ -2,11 +2,13 @@
 
 import random
 from functools import partial
-from itertools import islice, product
+from itertools import cycle, islice, product
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.formats.table import FORMATS, format_of
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.problems.formats import FORMAT_SPECS
+from lt_tuner.problems.problem import round_up
 from tests.helpers import problem
 
 HOPPER = Card("Hopper", (9, 0), 132, 50 * 2**20, 227 * 2**10)
@@ -19,7 +21,7 @@ def scan(shape, dtype, out_dtype=None):
 
 
 def experts(shape, count, top_k, **options):
-    return problem(shape, op="experts", experts=count, top_k=top_k, **options)
+    return problem(shape, **{"op": "experts", **options}, experts=count, top_k=top_k)
 
 
 def grouped(shape, groups, **options):
@@ -204,6 +206,32 @@ EXPERTS = [
     experts("300x768x400", 6, 2, scale_mode="128x128"),
     experts("260x160x272", 5, 3, dtype="bf16", scale_mode="row"),
     experts("3x74x131", 5, 2, dtype="bf16", scale_mode="row"),
+    experts("2x208x328", 6, 3, dtype="bf16", fusion="swiglu_oai", epilogue="bias"),
+    experts("9x224x272", 5, 2, scale_mode="row", fusion="swiglu_oai", epilogue="bias"),
+    experts("330x768x400", 6, 2, op="fp8_experts", scale_mode="128x128"),
+    experts("500x160x1040", 5, 3, op="fp8_experts", dtype="bf16", scale_mode="row"),
+]
+# Every format, then tiles of every width, and then stacks that cannot share a launch or an order of columns.
+QUANTIZED_EXPERTS = [
+    *(
+        experts(
+            (3, 2 * round_up(160, each.skinny_k), round_up(1056, each.skinny_k)),
+            5,
+            2,
+            dtype=dtype,
+            scale_mode=each.scale_modes[0],
+        )
+        for (name, each), dtype in zip(FORMAT_SPECS.items(), cycle(("bf16", "fp16")))
+        if name != "fp8"
+    ),
+    experts("4x704x352", 9, 4, dtype="bf16", scale_mode="mxfp4_wide", fusion="swiglu_oai", epilogue="bias"),
+    experts("600x576x352", 7, 3, scale_mode="mxfp4", fusion="swiglu_oai", epilogue="bias"),
+    experts("450x1536x512", 40, 8, dtype="bf16", fusion="q4_k+q4_k+q6_k silu"),
+    experts("5x512x768", 6, 3, fusion="q8_0+q5_k+nvfp4 gelu", epilogue="bias"),
+    experts("7x448x416", 4, 2, dtype="bf16", scale_mode="g64_desc_act"),
+    experts("70x320x288", 5, 2, fusion="g32_desc_act+g32_desc_act+g128_desc_act gelu_tanh", epilogue="bias"),
+    experts("6x512x272", 3, 2, dtype="bf16", fusion="128x128+row silu"),
+    experts("90x288x208", 4, 2, fusion="nvfp4+row+128x128 swiglu_oai"),
 ]
 GROUPED = [
     grouped("1000x520x264", 5, dtype="bf16", layout="nt"),
@@ -266,7 +294,7 @@ KERNEL_CASES = [
     *(("fp8", each) for each in FP8),
     *((name, each) for name, problems in FUSED.items() for each in problems),
     *((format_of(each).solver, each) for each in EVERY_FORMAT),
-    *(("experts", each) for each in EXPERTS),
+    *(("experts", each) for each in EXPERTS + QUANTIZED_EXPERTS),
     *(("tiled", each) for each in GROUPED),
     *(("attention", each) for each in ATTENTION),
 ]

@@ -52,7 +52,22 @@ MIXTURES = {
         "kv_lora_rank": 32,
     },
 }
-_SIZES = FAMILIES | MIXTURES | {"gpt_oss": {**_DECODER, **_EXPERTS, "head_dim": 32}}
+_SIZES = (
+    FAMILIES
+    | MIXTURES
+    | {
+        "gpt_oss": {**_DECODER, **_EXPERTS, "head_dim": 32},
+        "qwen2_moe": {
+            **_DECODER,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "shared_expert_intermediate_size": 128,
+        },
+        "deepseek_v2": MIXTURES["deepseek_v3"]
+        | {"n_group": 1, "q_lora_rank": None, "routed_scaling_factor": 1.5},
+    }
+)
 
 
 def tiny_model(family, **changes):

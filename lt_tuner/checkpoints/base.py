@@ -2,8 +2,9 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -14,7 +15,7 @@ from lt_tuner.adapters.huggingface import conv1d
 from lt_tuner.errors import InputError, LtTunerWarning
 from lt_tuner.formats.weight import QuantizedWeight
 from lt_tuner.nn.embedding import is_embedding
-from lt_tuner.nn.module import QuantizedModule
+from lt_tuner.nn.module import QuantizedModule, unstacked
 
 
 class StoredWeight(NamedTuple):
@@ -43,6 +44,33 @@ class StoredWeight(NamedTuple):
         return weight
 
 
+class StoredStack(NamedTuple):
+    """A projection's weights for all experts, which go to the device one expert at a time."""
+
+    format: str
+    matrices: Callable[[], Iterable[StoredWeight]]
+    quantize_x: bool = False
+
+    @classmethod
+    def of_stacked(
+        cls, format: str, keys: tuple[str, ...], read: Callable[[], Sequence[Any]]
+    ) -> "StoredStack":
+        """Takes a function that reads stacks of the standard tensors onto the CPU."""
+
+        def moved(tensors: Sequence[Any], device: torch.device) -> list[Any]:
+            return [None if each is None else each.to(device) for each in tensors]
+
+        return cls(
+            format, lambda: (StoredWeight(format, keys, partial(moved, each)) for each in unstacked(read()))
+        )
+
+    def load(self, layer: type[QuantizedModule], device: torch.device) -> QuantizedWeight:
+        return QuantizedWeight.stack(each.load(QuantizedModule, device) for each in self.matrices())
+
+
+Stored = StoredWeight | StoredStack
+
+
 @dataclass(frozen=True)
 class Computed:
     """A plain tensor that is made when transformers reads it."""
@@ -57,7 +85,7 @@ class Contents(NamedTuple):
     """A checkpoint's tensors under the model's names, before any has been read."""
 
     tensors: Mapping[str, Any]  # for transformers, which reads each with `[...]`
-    layers: Mapping[str, tuple[StoredWeight, ...]]  # by the names of their modules. Tied ones are equal
+    layers: Mapping[str, tuple[Stored, ...]]  # by the names of their modules. Tied ones are equal
 
 
 class Checkpoint(Protocol):

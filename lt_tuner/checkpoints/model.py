@@ -13,18 +13,19 @@ from torch import nn
 from transformers.utils.logging import tqdm
 
 from lt_tuner.adapters.huggingface import dtype_plan, is_experts
-from lt_tuner.checkpoints.base import Checkpoint, Contents, StoredWeight
+from lt_tuner.checkpoints.base import Checkpoint, Contents, Stored
 from lt_tuner.checkpoints.configs import blaming, model_class
 from lt_tuner.checkpoints.gguf.checkpoint import PART, GgufCheckpoint
 from lt_tuner.checkpoints.no_fetching import no_hub_kernels
 from lt_tuner.checkpoints.quantizer import QuantizationConfig
 from lt_tuner.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint, quantization_of
-from lt_tuner.checkpoints.safetensors.files import has_safetensors
+from lt_tuner.checkpoints.safetensors.files import has_safetensors, kept_open
 from lt_tuner.checkpoints.source import Origin, Source
 from lt_tuner.errors import InputError
 from lt_tuner.formats.damage import value_range
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.nn.embedding import QuantizedEmbedding
+from lt_tuner.nn.experts import shape_of
 from lt_tuner.nn.linear import QuantizedLinear, linear_layer
 from lt_tuner.nn.module import QuantizedModule
 from lt_tuner.nn.quantize import untie_quantized
@@ -156,15 +157,16 @@ def _widen_fp32_layers(model: Any, contents: Contents, dtype: torch.dtype) -> No
 
 
 def _add_layers(model: nn.Module, contents: Contents, title: str, device: torch.device) -> None:
-    made: dict[tuple[StoredWeight, ...], Any] = {}
+    made: dict[tuple[Stored, ...], Any] = {}
     for name, stored in tqdm(contents.layers.items(), desc="Loading quantised layers"):
         module: Any = model.get_submodule(name)
         try:
-            layer = made[stored] = made.get(stored) or _layer_for(module, stored, device)
+            with kept_open():
+                layer = made[stored] = made.get(stored) or _layer_for(module, stored, device)
         except InputError as error:
             raise InputError(f"{name} of {title}: {error}") from None
-        wanted = tuple((module.gate_up_proj if is_experts(module) else matrix_of(module)).shape)
-        if (found := tuple(layer.quantized_weights[0].shape)) != wanted:
+        wanted = shape_of(module, "down_proj") if is_experts(module) else tuple(matrix_of(module).shape)
+        if (found := tuple(layer.quantized_weights[-1].shape)) != wanted:
             raise InputError(f"{name} of {title} has weights of {found}, where the config gives {wanted}")
         if is_experts(module) or getattr(module, "bias", None) is not None:
             layer.take_place_of(module)
@@ -175,7 +177,8 @@ def _add_layers(model: nn.Module, contents: Contents, title: str, device: torch.
             model.set_submodule(name, layer)
 
 
-def _layer_for(module: nn.Module, stored: tuple[StoredWeight, ...], device: torch.device) -> Any:
+def _layer_for(module: nn.Module, stored: tuple[Stored, ...], device: torch.device) -> Any:
     if is_experts(module):
-        return QuantizedExperts(*(each.load(QuantizedExperts, device) for each in stored))
+        gate, *up, down = (each.load(QuantizedExperts, device) for each in stored)
+        return QuantizedExperts((gate, up[0]) if up else gate, down)
     return linear_layer(stored[0].load(QuantizedLinear, device))

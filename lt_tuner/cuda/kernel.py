@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -34,6 +34,12 @@ class Kernel:
     def __post_init__(self) -> None:
         if self.blocks > MOST_BLOCKS:
             raise UnsupportedError(f"the kernel would need {self.blocks:,} blocks, more than CUDA allows")
+
+    def amended(self, constants: Mapping[str, Constant], **defines: int | str) -> "Kernel":
+        """Returns the launch with these constants and macros, beside or in place of its own."""
+        return replace(
+            self, variant=self.variant.with_defines(**defines), constants={**self.constants, **constants}
+        )
 
     def launcher(self, device: torch.device, *names: str | None) -> Callable[..., None]:
         """Returns a function of (stream, *addresses), which go to the fields with these names.

@@ -43,7 +43,7 @@ class Variant(NamedTuple):
         return cls(source_files()[f"{name}.cu"], tuple(sorted(plain.items())))
 
     def with_defines(self, **defines: int | str) -> "Variant":
-        return self.of(self.path.stem, **dict(self.defines), **defines)
+        return self.of(self.path.stem, **{**dict(self.defines), **defines})
 
     @property
     def paths(self) -> list[Path]:

@@ -17,6 +17,7 @@ from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.arguments import check_tensors
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.call import Function, Tensors, torch_only
+from lt_tuner.ops.experts import router
 
 
 def _trace(
@@ -148,7 +149,19 @@ def _register(function: Function) -> None:
     )
 
 
+def _choose_experts(
+    logits: torch.Tensor, bias: torch.Tensor | None, *tail: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return router.choose_experts(logits, bias, router.Tail(*tail))
+
+
 _library = torch.library.Library("lt_tuner", "DEF")
 for _function in dict.fromkeys(each for operation in OPERATIONS.values() for each in operation.functions):
     _register(_function)
+_define(
+    "choose_experts(Tensor logits, Tensor? bias, str scoring, ScalarType score_dtype, int top_k, "
+    "bool softmax, float? eps, float scale, ScalarType dtype) -> (Tensor, Tensor)",
+    _choose_experts,
+    lambda logits, bias, *tail: router.in_torch(logits, bias, router.Tail(*tail)),
+)
 DISPATCHER.trace = _trace

@@ -95,7 +95,11 @@ class Plans:
             # Copying a is the price of a row's bits not depending on its layout either.
             row_major = replace(problem, layout=f"n{problem.layout[1]}")
             problem = row_major if self.catalog.keeps_invariant(row_major) else problem
-        return self._first_that_holds(problem) if self.catalog.holds(problem) else Miss.NO_RECORD
+        found = self._first_that_holds(problem) if self.catalog.holds(problem) else Miss.NO_RECORD
+        if isinstance(found, Miss) and (stricter := self._operations[problem.op].stricter_form(problem)):
+            loaded = self.on_record(stricter)
+            return replace(loaded, problem=problem) if isinstance(loaded, LoadedPlan) else found
+        return found
 
     def in_any_layout(self, problem: Problem) -> LoadedPlan | None:
         found = (self.on_record(replace(problem, layout=layout)) for layout in ("nt", "nn", "tn", "tt"))

@@ -41,7 +41,7 @@ class WeightFormat(ABC):
     has_alpha = False
     has_quantizer = False
     largest_weight = torch.finfo(torch.float32).max  # that the quantiser always takes
-    has_experts = False  # whether the experts' kernels read it
+    packs_stacks = False  # whether `pack` and `unpack` take a whole stack of matrices
     scales_sums = False  # whether kernels apply its scales to the fp32 sums, and not to the weights
     is_rounded = False  # whether kernels round its weights to 16 bits
 
@@ -67,6 +67,10 @@ class WeightFormat(ABC):
         """Returns the shape of a row of the first standard tensor."""
         return (k * self.bits // 8,)
 
+    def alike(self, matrices: Sequence[Packed]) -> Sequence[Packed]:
+        """Returns the matrices in one scale mode, where `pack` chooses that by their values."""
+        return matrices
+
     def check_values(self, packed: Packed, keys: Sequence[str]) -> None:  # noqa: B027
         """Raises InputError for damage that `pack` lets through. `keys` name the standard tensors."""
 
@@ -76,7 +80,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def shape(self, codes: torch.Tensor) -> tuple[int, ...]:
-        """Returns (N, K), after the size of any batch."""
+        """Returns (N, K), after the size of any stack."""
 
     def check(self, codes: torch.Tensor, scales: torch.Tensor, scale_layout: str) -> str:
         """Returns the scale mode of a call's tensors, and raises InputError if they do not go together."""
@@ -98,7 +102,9 @@ class WeightFormat(ABC):
         """Returns the layout of scales that differ from their spec, if plans can read them in place."""
         return None
 
-    def as_given(self, codes: torch.Tensor, scales: torch.Tensor, layout: str, batches: slice) -> Packed:
+    def as_given(
+        self, codes: torch.Tensor, scales: torch.Tensor, layout: str, batches: slice | int
+    ) -> Packed:
         """Views a plan's codes and scales in the shapes that a call gives them."""
         return Packed(codes, scales)
 
@@ -118,6 +124,11 @@ class WeightFormat(ABC):
     def factors(self, scales: torch.Tensor) -> torch.Tensor:
         """Views the floating-point values to which all weights are proportional."""
         return scales
+
+    def scale_rows(self, packed: Packed, rows: slice, power: int) -> None:
+        """Multiplies those rows of one matrix of test data by a power of two."""
+        factors = self.factors(packed.scales)[..., rows, :]
+        factors.copy_(factors.float() * 2.0**power)
 
 
 def indices(part: Rows, device: torch.device) -> torch.Tensor:

@@ -18,6 +18,7 @@ class GgmlFormat(WeightFormat):
     """By default the device layout is (K / STEP, N, ...), so that a step's rows lie together."""
 
     block_bytes: int
+    packed_dimensions = 3  # of a matrix's codes
     scale_at = 0  # the byte of a block at which its fp16 scale starts
     largest_weight = 2**14  # so that a group's scale and offset stay within fp16
     is_rounded = True
@@ -91,10 +92,10 @@ class GgmlFormat(WeightFormat):
         return (blocks.flatten(1),)
 
     def shape(self, codes: torch.Tensor) -> tuple[int, ...]:
-        return codes.shape[1], codes.shape[0] * STEP
+        return *codes.shape[:-3], codes.shape[-2], codes.shape[-3] * STEP
 
     def check(self, codes: torch.Tensor, scales: torch.Tensor, scale_layout: str) -> str:
-        specs = self.packed_specs(*self.shape(codes)) if codes.dim() > 1 else ()
+        specs = self.packed_specs(*self.shape(codes)) if codes.dim() == self.packed_dimensions else ()
         if [(each.shape, each.dtype) for each in specs] != [
             (each.shape, each.dtype) for each in (codes, scales)
         ]:

@@ -52,8 +52,8 @@ template <class Step, u32 COUNT> struct KQuant {
     }
 
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
-        for (u32 ahead = threadIdx.x / 32 * STEP; threadIdx.x % 32 == 0 && ahead < length;
-             ahead += blockDim.x / 32 * STEP) {
+        for (u32 ahead = prefetcher() / 32 * STEP; threadIdx.x % 32 == 0 && ahead < length;
+             ahead += prefetchers() / 32 * STEP) {
             ::prefetch(codes_at(matrix, first_row, at + ahead), count * 16 * ROW_VECTORS);
             ::prefetch(scales_at(matrix, first_row, at + ahead, 0), count * 16);
         }

@@ -101,8 +101,8 @@ template <int BITS, class Own, int OWNS = 4, bool SHARED = false> struct Narrow 
     }
 
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
-        for (u32 ahead = threadIdx.x / 32 * STEP; threadIdx.x % 32 == 0 && ahead < length;
-             ahead += blockDim.x / 32 * STEP) {
+        for (u32 ahead = prefetcher() / 32 * STEP; threadIdx.x % 32 == 0 && ahead < length;
+             ahead += prefetchers() / 32 * STEP) {
             ::prefetch(codes_at(matrix, first_row, at + ahead), count * pitch(matrix.k, at + ahead));
             ::prefetch(side_at(matrix, first_row, at + ahead), count * 4 * SIDE_WORDS);
         }

@@ -37,8 +37,8 @@ class NarrowLayout(NamedTuple):
         side = ceil_div(k, STEP), round_up(n, 4), self._side_words
         return Spec.dense((n, k * self._code_bytes // STEP), torch.uint8), Spec.dense(side, torch.int32)
 
-    def shape(self, codes: torch.Tensor) -> tuple[int, int]:
-        return codes.shape[0], codes.shape[1] * STEP // self._code_bytes
+    def shape(self, codes: torch.Tensor) -> tuple[int, ...]:
+        return *codes.shape[:-1], codes.shape[-1] * STEP // self._code_bytes
 
     def scales(self, side: torch.Tensor) -> torch.Tensor:
         return side[..., self.bits % 2 * 4 :]

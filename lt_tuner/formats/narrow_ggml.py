@@ -32,6 +32,7 @@ class NarrowGgml(GgmlFormat):
     """A weight is `scale * level - min`, with both of a `group`. A code's level is itself less `zero`."""
 
     own_bytes: int
+    packed_dimensions = 2
     group, zero = LANE, 0
     is_iq4 = False  # whether the levels are IQ4's table
 

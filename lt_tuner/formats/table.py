@@ -27,13 +27,13 @@ def is_quantized(problem: Problem) -> bool:
 
 
 def format_of(problem: Problem) -> WeightFormat:
-    return _format_in(problem.scale_mode)
+    return format_in(problem.scale_mode)
 
 
 def formats_of(problem: Problem) -> list[WeightFormat]:
     """Returns the format of each of a product's weight matrices, or nothing if they are not quantised."""
-    return [_format_in(mode) for mode in scale_modes_of(problem) if mode in SPEC_OF_SCALE_MODE]
+    return [format_in(mode) for mode in scale_modes_of(problem) if mode in SPEC_OF_SCALE_MODE]
 
 
-def _format_in(scale_mode: str) -> WeightFormat:
+def format_in(scale_mode: str) -> WeightFormat:
     return FORMATS[SPEC_OF_SCALE_MODE[scale_mode].name].in_mode(scale_mode)

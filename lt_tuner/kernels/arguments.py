@@ -6,7 +6,7 @@ from math import gcd
 
 from lt_tuner.formats.base import STEP, WeightFormat
 from lt_tuner.formats.fp8.scale_grid import SCALE_DTYPES, grid_specs
-from lt_tuner.formats.operands import operand_specs, weights_of
+from lt_tuner.formats.operands import matrices_of, operand_specs, weights_of
 from lt_tuner.formats.table import formats_of
 from lt_tuner.problems.formats import MIXED
 from lt_tuner.problems.fusion import MOST_MATRICES, fusion_of
@@ -119,6 +119,11 @@ class Arguments:
     def fields(self, by_operand: Fields) -> list[str | None]:
         """Returns the field for each operand's address, in a launch's order. A number has no address."""
         return [by_operand[name] for name in operand_specs(self.problem) if name not in self.bindings.numbers]
+
+    @property
+    def matrix_strides(self) -> list[int]:
+        """The strides of each weight matrix's codes, and then of their scales."""
+        return self.strides(*matrices_of(self.problem))
 
     def strides(self, *names: str) -> list[int]:
         """Returns the bytes from one batch to the next in each of these operands."""

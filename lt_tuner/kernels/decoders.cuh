@@ -21,7 +21,7 @@
 //     2), and scales_below(matrix, row, count) is the bytes to those of `count` rows further down
 //   from_stage(codes, scales, member) -> Packed, where codes(i) is vector i of the row's step, and scales()
 //     refers to the first of its side words, or to number `member` of its four Scales
-//   prefetch(matrix, first row, rows, at, length), shared out among the block's threads
+//   prefetch(matrix, first row, rows, at, length), shared out among the `prefetchers`
 // A decoder may specialise GAIN and SCALES_SUMS. If x can have its format too, it has:
 //   pairs_at(x, token, at) -> the four pairs of the eight values at K = at
 #pragma once
@@ -97,10 +97,19 @@ __device__ inline u32 from_e4m3(unsigned short two) {
 #endif
 }
 
+// The threads that share out a prefetch: a whole block, unless only each PREFETCHERS have the same matrix.
+#ifdef PREFETCHERS
+__device__ inline u32 prefetchers() { return PREFETCHERS; }
+__device__ inline u32 prefetcher() { return threadIdx.x % PREFETCHERS; }
+#else
+__device__ inline u32 prefetchers() { return blockDim.x; }
+__device__ inline u32 prefetcher() { return threadIdx.x; }
+#endif
+
 // For a format that keeps each row together.
 __device__ inline void prefetch_rows(const char* first, u64 pitch, u32 count, u32 bytes) {
-    const u32 warps = blockDim.x / 32;
-    for (u32 row = threadIdx.x % 32 * warps + threadIdx.x / 32; row < count; row += blockDim.x)
+    const u32 warps = prefetchers() / 32;
+    for (u32 row = threadIdx.x % 32 * warps + prefetcher() / 32; row < count; row += prefetchers())
         prefetch(first + row * pitch, bytes);
 }
 

@@ -3,7 +3,12 @@
 #include "common.cuh"
 
 enum Activation : i64 { NONE, RELU, GELU_TANH };  // in the order of ACTIVATIONS in problems/problem.py
-enum class Gate { NONE, SILU, GELU, GELU_TANH };  // in the order of GLUS in problems/fusion.py
+enum class Gate { NONE, SILU, GELU, GELU_TANH, SWIGLU_OAI };  // as EXPERT_GLUS in problems/fusion.py
+
+// The numbers of gpt-oss's GLU.
+struct Swiglu {
+    double limit, alpha;
+};
 
 __device__ inline float activate(float value, Activation activation) {
     if (activation == RELU) return value < 0 ? 0 : value;  // keeps NaN, as torch does
@@ -13,7 +18,13 @@ __device__ inline float activate(float value, Activation activation) {
 
 __device__ inline float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
 
-__device__ inline float gated(Gate kind, float gate, float up) {
+__device__ inline float gated(Gate kind, float gate, float up, const Swiglu& numbers = {}) {
+    if (kind == Gate::SWIGLU_OAI) {  // which keeps NaN, as torch's clamp does
+        const float limit = numbers.limit, capped = gate > limit ? limit : gate;
+        return __fdividef(capped, 1 + __expf(-float(numbers.alpha) * capped)) * (1 + (up > limit    ? limit
+                                                                                      : up < -limit ? -limit
+                                                                                                    : up));
+    }
     if (kind == Gate::SILU) return silu(gate) * up;
     if (kind == Gate::GELU) return 0.5f * gate * erfcf(-0.7071067812f * gate) * up;
     return activate(gate, GELU_TANH) * up;

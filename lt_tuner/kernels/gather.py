@@ -11,7 +11,7 @@ from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.problems import Problem
-from lt_tuner.problems.fusion import fusion_of
+from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS, fusion_of
 from lt_tuner.problems.problem import ceil_div, itemsize, round_up
 from lt_tuner.solvers.base import Plan
 
@@ -27,8 +27,9 @@ def kernel(arguments: Arguments, gpu: Card) -> Kernel:
     problem, orders, norm = arguments.problem, arguments.orders, fusion_of(arguments.problem).norm
     if _row_bytes(problem) > gpu.shared_bytes:
         raise UnsupportedError("a row of x does not fit in shared memory")
-    # Every block of a row reads all of it, so several long rows get fewer blocks.
-    threads = 256 if problem.m <= 2 else 1024 if _row_bytes(problem) > 16 * 512 else 512
+    # Every block of a row reads all of it, so several rows get fewer blocks.
+    is_short = problem.m > MOST_SKINNY_TOKENS and _row_bytes(problem) <= 16 * 512
+    threads = 256 if problem.m <= 2 else 512 if is_short else 1024
     return Kernel(
         Variant.of(FILE, IN=problem.dtype, THREADS=threads, SIBLINGS=len(orders), NORM=norm),
         blocks=len(orders) * (problem.m + norm) * ceil_div(_row_bytes(problem), 16 * threads),

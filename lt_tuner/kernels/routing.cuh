@@ -21,3 +21,9 @@ __device__ inline bool is_expert(i64 id) { return u64(id) < EXPERTS; }
 template <class T> __device__ float add_weighted(float total, float weight, T result) {
     return fmaf(weight, widen(result), total);
 }
+
+// Places of one expert that a block multiplies. Slots are sorted into places, and each expert's start at a
+// multiple of eight, with which the tensor cores' swizzle repeats.
+struct alignas(16) ExpertTile {
+    u32 expert, first_place, tokens;
+};

@@ -23,17 +23,32 @@ def _looks_plain(kind: WeightFormat) -> bool:
     return kind.row_shape(kind.spec.block) == (kind.spec.block,)
 
 
+def stored_names(weight: str, format: str) -> list[str]:
+    """Returns the keys of the standard tensors of a weight of that name, the optional ones last."""
+    return [name.replace("weight", weight) for name in FORMATS[format].stored + FORMATS[format].optional]
+
+
+def unstacked(stored: Sequence[Any]) -> list[list[Any]]:
+    """Returns each matrix's standard tensors, from stacks of them."""
+    counts = {each.shape[:1] if torch.is_tensor(each) else () for each in stored if each is not None}
+    if len(counts) != 1 or not (count := counts.pop()):
+        raise InputError("a stack's tensors must each have the same number of experts as their first size")
+    return [[None if each is None else each[at] for each in stored] for at in range(count[0])]
+
+
 class QuantizedModule(nn.Module):
-    """A layer whose buffers are the tensors of one or more `QuantizedWeight`s in one format.
+    """A layer whose buffers are the tensors of one or more `QuantizedWeight`s.
 
     Conversions of type change its parameters and `dtype`, and never a code or a scale.
     """
 
-    prefixes: ClassVar[Mapping[str, str]] = {"weight": ""}  # of each weight's buffers, by its stored name
+    # For each number of weights, the prefix of each one's buffers, by its stored name.
+    prefixes: ClassVar[Mapping[int, Mapping[str, str]]] = {1: {"weight": ""}}
     replaced: ClassVar[tuple[str, ...]] = ("weight",)  # the parameters of the plain layer
     dimensions: ClassVar[int] = 2  # of each weight
 
-    format: str
+    format: str  # of the first weight
+    _formats: dict[str, str]  # of each, by its prefix
     quantize_x: bool  # whether a plan may round x to the weights' type, where the format has such plans
     codes: torch.Tensor
     scales: torch.Tensor
@@ -41,16 +56,18 @@ class QuantizedModule(nn.Module):
     def __init__(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype) -> None:
         nn.Module.__init__(self)  # nn.Linear's would make a weight
         mark_when_saving(QuantizedModule)
-        for name, weight in zip(self.prefixes, weights, strict=True):
+        prefixes = self.prefixes[len(weights)]
+        for name, weight in zip(prefixes, weights, strict=True):
             if not isinstance(weight, QuantizedWeight):
                 raise InputError(f"{name} must be a QuantizedWeight, not {type(weight).__name__}")
             if len(weight.shape) != self.dimensions:
                 raise InputError(f"{name} must have {self.dimensions} dimensions, not {tuple(weight.shape)}")
-        vars(self).update(format=weights[0].format, quantize_x=weights[0].quantize_x)
+        formats = {prefix: each.format for prefix, each in zip(prefixes.values(), weights, strict=True)}
+        vars(self).update(format=weights[0].format, quantize_x=weights[0].quantize_x, _formats=formats)
         self.dtype, self._extras = dtype, dict[str, Any]()
-        for prefix, weight in zip(self.prefixes.values(), weights, strict=True):
+        for prefix, weight in zip(prefixes.values(), weights, strict=True):
             if isinstance(weight, FP8Weight | NVFP4Weight):  # whose tensors nothing has checked yet
-                weight = QuantizedWeight.from_stored(weight.format, *weight.stored())
+                weight = self.weight_from(weight.format, weight.stored())
             self._extras[prefix] = weight.extra
             for name in ("codes", "scales", "alpha"):
                 if (tensor := getattr(weight, name)) is not None:
@@ -58,20 +75,25 @@ class QuantizedModule(nn.Module):
                     self.register_buffer(prefix + name, tensor, persistent=False)
 
     @classmethod
-    def stored_names(cls, format: str) -> list[list[str]]:
-        """Returns the keys of each weight's standard tensors in a `state_dict`, the optional ones last."""
-        names = FORMATS[format].stored + FORMATS[format].optional
-        return [[name.replace("weight", own) for name in names] for own in cls.prefixes]
+    def stored_names(cls, *formats: str) -> list[list[str]]:
+        """Returns the keys of each weight's standard tensors in a `state_dict`."""
+        return [
+            stored_names(own, each) for own, each in zip(cls.prefixes[len(formats)], formats, strict=True)
+        ]
 
     @classmethod
-    def misfits(cls, format: str) -> list[str]:
+    def misfits(cls, *formats: str) -> list[str]:
         """Names what is saved as an empty tensor, so that a plain model refuses the `state_dict`."""
-        return [name for name in cls.replaced[-1:] if name not in cls.stored_names(format)[-1]]
+        return [name for name in cls.replaced[-1:] if name not in cls.stored_names(*formats)[-1]]
 
     @classmethod
     def weight_from(cls, format: str, stored: Sequence[Any]) -> QuantizedWeight:
         """Makes one weight from its tensors in a `state_dict` or a checkpoint."""
         (first, *others), kind = stored, FORMATS[format]
+        if cls.dimensions > 2 and not kind.packs_stacks:
+            return QuantizedWeight.stack(
+                QuantizedModule.weight_from(format, each) for each in unstacked(stored)
+            )
         if (
             len(row := kind.row_shape(kind.spec.block)) > 1
             and tuple(getattr(first, "shape", ()))[2:] != row[1:]
@@ -86,7 +108,7 @@ class QuantizedModule(nn.Module):
     @property
     def quantized_weights(self) -> list[QuantizedWeight]:
         """The layer's weights, which share its buffers."""
-        weights = [self._operand(prefix) for prefix in self.prefixes.values()]
+        weights = list(map(self._operand, self._formats))
         for weight, extra in zip(weights, self._extras.values(), strict=True):
             weight.extra = extra
         return weights
@@ -95,13 +117,18 @@ class QuantizedModule(nn.Module):
         """Returns a weight without its `extra`, on which torch.compile would put guards."""
         buffers: Any = self._buffers  # Module.__getattr__ takes longer than all the rest
         weight = QuantizedWeight(
-            self.format, buffers[prefix + "codes"], buffers[prefix + "scales"], buffers.get(prefix + "alpha")
+            self._formats[prefix] if prefix else self.format,
+            buffers[prefix + "codes"],
+            buffers[prefix + "scales"],
+            buffers.get(prefix + "alpha"),
         )
         weight.quantize_x = self.quantize_x
         return weight
 
     def _is_read_only(self, name: str) -> bool:
-        return name in self.replaced or any(name in each for each in self.stored_names(self.format))
+        return name in self.replaced or any(
+            name in each for each in self.stored_names(*self._formats.values())
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._is_read_only(name):
@@ -134,27 +161,37 @@ class QuantizedModule(nn.Module):
         return {**super().__getstate__(), "_buffers": {**self._buffers, **as_bytes}, "_fp8": fp8}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_formats": dict.fromkeys(state["_extras"], state["format"]), **state})
         mark_when_saving(QuantizedModule)
         for name in vars(self).pop("_fp8"):
             setattr(self, name, self.get_buffer(name).view(torch.float8_e4m3fn))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for names, weight in zip(self.stored_names(self.format), self.quantized_weights, strict=True):
+        for names, weight in zip(
+            self.stored_names(*self._formats.values()), self.quantized_weights, strict=True
+        ):
             first, *others = weight.stored()
             tensors = first[None] if _looks_plain(weight.kind) else first, *others
             destination.update(
                 {prefix + name: each for name, each in zip(names, tensors, strict=True) if each is not None}
             )
-        destination.update({prefix + name: self.scales.new_empty(0) for name in self.misfits(self.format)})
+        destination.update(
+            {prefix + name: self.scales.new_empty(0) for name in self.misfits(*self._formats.values())}
+        )
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         local_metadata, _strict, missing_keys, _unexpected_keys, error_msgs = others
-        keys = [[prefix + name for name in names] for names in self.stored_names(self.format)]
+        formats = list(self._formats.values())
+        keys = [[prefix + name for name in names] for names in self.stored_names(*formats)]
         given = {key: state_dict.pop(key) for own in keys for key in own if key in state_dict}
-        absent = [key for own in keys for key in own[: len(FORMATS[self.format].stored)] if key not in given]
-        for key in (prefix + name for name in self.misfits(self.format)):
+        absent = [
+            key
+            for own, format in zip(keys, formats, strict=True)
+            for key in own[: len(FORMATS[format].stored)]
+            if key not in given
+        ]
+        for key in (prefix + name for name in self.misfits(*formats)):
             if key in state_dict and not state_dict[key].numel():
                 del state_dict[key]
         # Plain weights, or an adapter that PEFT could not attach, as to experts. They are errors even if not
@@ -170,7 +207,10 @@ class QuantizedModule(nn.Module):
         elif given:
             given = {key: each if assign else each.to(self.codes.device) for key, each in given.items()}
             try:
-                weights = [self.weight_from(self.format, list(map(given.get, own))) for own in keys]
+                weights = [
+                    self.weight_from(format, list(map(given.get, own)))
+                    for own, format in zip(keys, formats, strict=True)
+                ]
                 self._copy(weights, assign)
             except InputError as error:
                 error_msgs.append(f"{keys[0][0]}: {error}")
@@ -197,4 +237,5 @@ class QuantizedModule(nn.Module):
         vars(layer).update({name: each for name, each in vars(self).items() if name not in plain})
         layer.__class__ = type(self)
         for name, tensor in self.named_buffers():
+            vars(layer).pop(name, None)  # gpt-oss's experts have an alpha of their own
             layer.register_buffer(name, tensor, persistent=False)

@@ -18,7 +18,7 @@ from lt_tuner.nn import experts, roles
 from lt_tuner.nn.accelerate import restore, stock_class
 from lt_tuner.nn.linear import linear_layer
 from lt_tuner.nn.module import QuantizedModule
-from lt_tuner.nn.quantized_experts import QuantizedExperts, stacked
+from lt_tuner.nn.quantized_experts import QuantizedExperts
 from lt_tuner.nn.survey import is_a_product, layers_of, matrix_of, multiplied_by_owners, warn_of, weight_names
 from lt_tuner.problems import spelling
 
@@ -26,7 +26,6 @@ Model = TypeVar("Model", bound=nn.Module)
 Choice = str | Sequence[str] | Callable[[str, nn.Module], bool]
 
 _CHOICES = {name: "" for name, each in FORMATS.items() if each.has_quantizer}
-_FOR_EXPERTS = " or ".join(f'"{name}"' for name in _CHOICES if FORMATS[name].has_experts)
 
 
 def parse_format(value: object) -> str:
@@ -34,9 +33,9 @@ def parse_format(value: object) -> str:
 
 
 def quantize(model: Model, format: str, *, layers: Choice | None = None, quantize_x: bool = True) -> Model:
-    """Converts the model's linear layers to a format such as "int4", "q4k", "nvfp4" or "fp8", in place.
+    """Converts the model's linear layers to a format such as "int4", "q4k", "mxfp4" or "fp8", in place.
 
-    "fp8" also converts transformers' layers of experts.
+    It converts transformers' layers of experts too.
     `layers` chooses them: by patterns of their names, such as "*.mlp.*", or by a function of (name, layer).
     By default it is all but the output head. Routers, adapters and what transformers keeps in fp32 are
     always left. An `LtTunerWarning` names the layers that are left, and why.
@@ -101,8 +100,6 @@ def _obstacle(kind: WeightFormat, layer: Any) -> str:
     if isinstance(layer, QuantizedModule) or experts.is_fp8(layer):
         return "it is quantised already"
     if is_experts(layer):
-        if not kind.has_experts:
-            return f"experts take only {_FOR_EXPERTS}"
         if reason := experts.other_formula(layer):
             return reason
     elif stock_class(layer) not in (nn.Linear, conv1d()):
@@ -114,8 +111,12 @@ def _obstacle(kind: WeightFormat, layer: Any) -> str:
         return "its weight is no plain floating-point parameter"
     if not weight.numel():
         return "it is empty"
-    matrices = _weights_of(layer) if is_experts(layer) else [matrix_of(layer)]
-    if any(each.shape[-1] % kind.spec.block for each in matrices):
+    shapes = (
+        [experts.shape_of(layer, name) for name in weight_names(layer)]
+        if is_experts(layer)
+        else [matrix_of(layer).shape]
+    )
+    if any(each[-1] % kind.spec.block for each in shapes):
         return f"its number of inputs is no multiple of {kind.spec.block}"
     return ""
 
@@ -129,16 +130,21 @@ def _check_values(kind: WeightFormat, name: str, weight: Any) -> None:
         raise InputError(f"{name} has weights that are NaN or beyond {largest:.5g}, so nothing was converted")
 
 
-def _quantized_stack(kind: WeightFormat, matrices: torch.Tensor) -> QuantizedWeight:
-    stored = stacked(map(kind.quantize, matrices.detach()), len(matrices))
-    return QuantizedWeight.from_stored(kind.spec.name, *stored)
+def _quantized_stack(kind: WeightFormat, layer: nn.Module, name: str) -> QuantizedWeight:
+    matrices = (
+        experts.usual_form(layer, name, each)[0] for each in layer.get_parameter(name).detach().split(1)
+    )
+    return QuantizedWeight.stack(
+        QuantizedWeight.quantize(each.contiguous(), kind.spec.name) for each in matrices
+    )
 
 
 def _convert(kind: WeightFormat, name: str, layer: nn.Module, quantize_x: bool) -> None:
     quantized: QuantizedModule
     try:
         if is_experts(layer):
-            quantized = QuantizedExperts(*(_quantized_stack(kind, each) for each in _weights_of(layer)))
+            gate_up, down = (_quantized_stack(kind, layer, each) for each in weight_names(layer))
+            quantized = QuantizedExperts(gate_up, down)
         else:
             quantized = linear_layer(QuantizedWeight.quantize(matrix_of(layer), kind.spec.name))
     except torch.OutOfMemoryError:

@@ -60,7 +60,7 @@ def _as_compressed_tensors(model: Any, layers: dict[str, Any]) -> dict[str, Any]
     modules, targets = dict(model.named_modules(remove_duplicate=False)), defaultdict[Any, list[str]](list)
     for name, layer in layers.items():
         was_linear = not (hasattr(layer, "nf") or isinstance(modules[name.rpartition(".")[0]], nn.Embedding))
-        if layer.format != "int4" or not was_linear:
+        if layer.format != "int4" or layer.dimensions > 2 or not was_linear:
             return None
         targets[tuple(scheme_of(layer.quantized_weights[0].packed).items())].append(name)
     groups = {

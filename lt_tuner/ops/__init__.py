@@ -6,7 +6,7 @@ from lt_tuner.ops.attention.op import DecodeAttention
 from lt_tuner.ops.base import Operation
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.cumsum.op import Cumsum
-from lt_tuner.ops.experts.op import Experts
+from lt_tuner.ops.experts.op import Experts, RoundingExperts
 from lt_tuner.ops.fused.op import FusedProduct
 from lt_tuner.ops.grouped.op import GroupedMatmul
 from lt_tuner.ops.matmul.aten import WITH_AN_ADDEND, unrouted
@@ -25,7 +25,8 @@ _FUSED = (
     FusedProduct(FUSED_MIXED, [each for each in _PRODUCTS if each.name in _MIXING]),
 )
 OPERATIONS: dict[str, Operation] = {
-    each.name: each for each in (*_PRODUCTS, *_FUSED, Experts(), DecodeAttention(), Cumsum())
+    each.name: each
+    for each in (*_PRODUCTS, *_FUSED, Experts(), RoundingExperts(), DecodeAttention(), Cumsum())
 }
 
 # torch's operators that a function of ours computes, and then all of those that multiply with cuBLASLt.

@@ -94,6 +94,10 @@ class Operation(ABC):
         """Returns the problem whose default plan serves this one, on copies if the layouts differ."""
         return problem
 
+    def stricter_form(self, problem: Problem) -> Problem | None:
+        """Returns a problem on the same operands whose records serve this one too, if there is one."""
+        return None
+
     def through_torch(self, problem: Problem, operands: Operands, out: torch.Tensor) -> object:
         """Runs torch's own operation, or raises UnsupportedError if it has none."""
         raise UnsupportedError(f"torch has no {self.name}")

@@ -7,6 +7,7 @@ _FLOATS = (*_HALVES, "fp32")
 DESC_ACT = "_desc_act"  # ends the scale mode of weights whose columns are sorted by their groups
 MIXED = "mixed"  # the scale mode and the `dtype_b` of fused siblings whose formats differ
 _INT4_MODES = ("g128", "g64", "g32")
+_WIDE_MXFP4 = "mxfp4_wide"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class FormatSpec:
     @property
     def mixes(self) -> bool:
         """Whether it shares a launch with siblings of other formats."""
-        return not (self.has_tiles or self.plain_op)
+        return self.dtype.startswith("int")
 
 
 def _ggml(name: str, title: str, bits: int, block: int) -> FormatSpec:
@@ -69,6 +70,7 @@ FORMAT_SPECS = {
         _ggml("q8_0", "Q8_0", 8, 32),
         _ggml("iq4_nl", "IQ4_NL", 4, 32),
         _ggml("iq4_xs", "IQ4_XS", 4, 256),
+        FormatSpec("mxfp4", "MXFP4", "fp4_e2m1", ("mxfp4", _WIDE_MXFP4), block=32, skinny_k=32),
         FormatSpec("nvfp4", "NVFP4", "fp4_e2m1", ("nvfp4",), block=16, has_tiles=True),
         FormatSpec(
             "fp8", "FP8", "fp8_e4m3", ("tensor", "row", "128x128"), 1, skinny_k=16, plain_op="w8a16_linear"
@@ -77,3 +79,12 @@ FORMAT_SPECS = {
 }
 SPEC_OF_SCALE_MODE = {mode: each for each in FORMAT_SPECS.values() for mode in each.scale_modes}
 SPEC_OF_SCALE_MODE["1x128"] = FORMAT_SPECS["fp8"]  # which only `scaled_matmul` takes
+
+
+def type_objection(scale_mode: str, dtype: str) -> str | None:
+    """Returns why no kernel multiplies such weights by x of a type that their format takes, if none does."""
+    return (
+        f"the scales of {scale_mode} need x in bf16"
+        if scale_mode == _WIDE_MXFP4 and dtype != "bf16"
+        else None
+    )

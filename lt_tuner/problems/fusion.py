@@ -9,6 +9,8 @@ from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE
 from lt_tuner.problems.problem import Problem, ceil_div
 
 GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
+SWIGLU_OAI = "swiglu_oai"  # gpt-oss's GLU, which only experts have
+EXPERT_GLUS = (*GLUS, SWIGLU_OAI)
 FUSED_DENSE, FUSED_MIXED = "fused_linear", "fused_mixed_linear"
 MOST_MATRICES = 4
 MOST_TOKENS = 16  # that every card fuses with weights of any format, and that cuBLASLt leaves to our kernels
@@ -23,9 +25,11 @@ _WORDS = {
     "silu": "swiglu",
     "gelu": "geluerf",
     "gelu_tanh": "",
+    SWIGLU_OAI: "",
     "addend": "",
 }
-MIXING_MODES = {mode: "" for mode, each in SPEC_OF_SCALE_MODE.items() if each.mixes}
+MIXING_MODES = {mode for mode, each in SPEC_OF_SCALE_MODE.items() if each.mixes}
+_MODES = {mode: "" for each in FORMAT_SPECS.values() for mode in each.scale_modes}
 
 
 class Fusion(NamedTuple):
@@ -73,13 +77,11 @@ def scale_modes_of(problem: Problem) -> tuple[str, ...]:
 def parse_fusion(value: object) -> Fusion:
     """Parses a fusion such as `norm,4096+1024+1024`, with widths only where they are written."""
     parts = re.findall(r"[^\s,]+", re.sub(r"\s*\+\s*", "+", " ".join(str(value).split())))
-    sums = [part for part in parts if part[0].isdigit()]
+    sums = [part for part in parts if part[0].isdigit() and not part.startswith("128x128")]
     named = [part for part in parts if "+" in part and part not in sums and not part.startswith("norm")]
-    modes = tuple(
-        spelling.choose("scale mode", each, MIXING_MODES) for part in named for each in part.split("+")
-    )
+    modes = tuple(spelling.choose("scale mode", each, _MODES) for part in named for each in part.split("+"))
     words = [spelling.choose("fusion", part, _WORDS) for part in parts if part not in (*sums, *named)]
-    glus = [word for word in words if word in GLUS]
+    glus = [word for word in words if word in EXPERT_GLUS]
     if len(sums) + len(glus) > 1:
         raise InputError("a fusion has one activation or one list of widths, such as 4096+1024+1024, at most")
     widths = tuple(spelling.parse_size("each width", each) for part in sums for each in part.split("+"))
@@ -127,6 +129,10 @@ def objection(problem: Problem, has_wgmma: bool = True) -> str | None:
         len(set(fusion.modes)) < 2 or len(fusion.modes) != len(fusion.widths)
     ):
         return "its fusion must list each weight's scale mode, as in q4_k+q4_k+q5_k, and they must differ"
+    if not MIXING_MODES.issuperset(fusion.modes):
+        return f"{min(set(fusion.modes) - MIXING_MODES)} shares no launch with other formats"
+    if fusion.glu not in GLUS:
+        return f"only experts have {fusion.glu}"
     if fusion.addend and problem.has_bias:
         return "an addend takes the place of a bias"
     if problem.batch > 1:

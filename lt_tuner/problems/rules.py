@@ -7,7 +7,7 @@ from math import prod
 
 from lt_tuner.errors import InputError, quoted
 from lt_tuner.problems import attention, experts, fusion, spelling
-from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE, FormatSpec
+from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE, FormatSpec, type_objection
 from lt_tuner.problems.limits import MAX_RANGE_M, MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import (
     BITS,
@@ -215,6 +215,8 @@ def _quantized(format: FormatSpec, op: str, sizes: Sequence[int], options: Probl
         raise InputError(f"{op} takes the scale modes {', '.join(format.scale_modes)}, not {mode}")
     _check_sizes(*sizes, batch)
     dtype = _x_dtype(op, options)
+    if reason := type_objection(mode, dtype):
+        raise InputError(reason)
     has_bias = dtype != FP4 and _given(options.epilogue, spelling.parse_epilogue, "none") == "bias"
     return _with_nothing_ignored(quantized_problem(op, sizes, dtype, mode, batch, has_bias, layout), options)
 
@@ -237,16 +239,21 @@ def _mixed(sizes: Sequence[int], options: ProblemOptions) -> Problem:
     return problem
 
 
-def _experts(sizes: Sequence[int], options: ProblemOptions) -> Problem:
-    mode = _given(options.scale_mode, spelling.parse_scale_mode, "none")
-    if mode not in ("none", *FP8_LINEAR_MODES):
-        raise InputError(f"experts take the scale modes {', '.join(FP8_LINEAR_MODES)} for FP8, not {mode}")
-    count, top_k = (_required("experts", name, getattr(options, name)) for name in ("experts", "top_k"))
-    glu = _spelled_fusion(options.fusion or "silu")
-    m, n, k = _three(sizes)
-    return _stacked(
-        experts.experts_problem(m, n, k, _x_dtype("experts", options), count, top_k, glu, mode), options
+def _experts(op: str, sizes: Sequence[int], options: ProblemOptions) -> Problem:
+    mode = _given(
+        options.scale_mode, spelling.parse_scale_mode, "none" if op == experts.EXPERTS else "tensor"
     )
+    if mode != "none" and not any(mode in each.scale_modes for each in FORMAT_SPECS.values()):
+        raise InputError(f"experts take the scale modes of the weight formats, not {mode}")
+    count, top_k = (_required(op, name, getattr(options, name)) for name in ("experts", "top_k"))
+    own = fusion.parse_fusion(options.fusion or "")
+    own = own._replace(glu=own.glu or "silu")
+    has_bias = _given(options.epilogue, spelling.parse_epilogue, "none") == "bias"
+    problem = experts.experts_problem(
+        _three(sizes), _x_dtype(op, options), count, top_k, str(own.glu), own.modes or [mode] * 2, has_bias
+    )
+    spelled = str(own._replace(modes=fusion.fusion_of(problem).modes))
+    return _stacked(replace(problem, op=op, fusion=spelled), replace(options, fusion=None))
 
 
 def _grouped_matmul(sizes: Sequence[int], options: ProblemOptions) -> Problem:
@@ -441,7 +448,10 @@ RULES = {
     **{op: _linear_rule(each, op) for each in FORMAT_SPECS.values() for op in each.ops},
     "nvfp4_matmul": _nvfp4_rule("nvfp4_matmul", "nvfp4gemm"),
     "nvfp4_dual_gemm": _nvfp4_rule("nvfp4_dual_gemm", "dualgemm"),
-    "experts": Rule(_experts, "moe", x_dtypes=("fp16", "bf16"), has_experts=True, has_top_k=True),
+    **{
+        op: Rule(partial(_experts, op), aliases, x_dtypes=("fp16", "bf16"), has_experts=True, has_top_k=True)
+        for op, aliases in ((experts.EXPERTS, "moe"), (experts.FP8_EXPERTS, ""))
+    },
     "grouped_matmul": Rule(_grouped_matmul, "groupedmm", x_dtypes=("fp16", "bf16"), has_experts=True),
     "decode_attention": Rule(
         _decode_attention,

@@ -33,8 +33,7 @@ _SCALE_MODES = {
     "1x128": "",
     "128x128": "",
     "mxfp8": "",
-    "nvfp4": "",
-    **dict.fromkeys(FORMAT_SPECS["int4"].scale_modes, ""),
+    **{mode: "" for each in FORMAT_SPECS.values() if each.block > 1 for mode in each.scale_modes},
 }
 _LAYOUTS = dict.fromkeys(("nn", "nt", "tn", "tt"), "")
 _SCALE_LAYOUTS = {"plain": "", "tiled": "swizzled blocked"}

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 import lt_tuner
 from lt_tuner.ops.experts.solver import ExpertsSolver
-from tests.experts_data import ROUTINGS, expected_groups, expected_layer, in_fp8, layer_inputs
+from tests.experts_data import ROUTINGS, expected_groups, expected_layer, in_fp8, layer_inputs, swiglu_oai
+from tests.format_data import decoded_by_owner
 from tests.gpu.pinning import GPU, needs_hopper, pin
 from tests.helpers import exact_linear, integers, offset, problem
 from tests.kernel_cases import experts, grouped
@@ -48,9 +49,68 @@ def test_fp8_weights_under_every_routing(dispatcher, m, mode):
     for name, change in ROUTINGS.items():
         change(*(given := layer_inputs(m, 272, 256, 6, 3, BF16, GPU)))
         (gate_up, first), (down, second) = (in_fp8(each, mode) for each in given[1:3])
+        gate_up.quantize_x = False
         result = dispatcher.experts(given[0], gate_up, down, *given[3:])
         assert torch.equal(result, expected_layer(given[0], first, second, *given[3:])), name
     assert dispatcher.stats()["defaults"] == len(ROUTINGS)
+
+
+@needs_hopper
+def test_fp8_experts_round_only_many_tokens_and_only_if_they_may(dispatcher, search):
+    x, *stacks, ids, weights = layer_inputs(300, 272, 256, 6, 3, BF16, GPU)
+    (gate_up, first), (down, second) = (in_fp8(each, "row") for each in stacks)
+    expected = expected_layer(x, first, second, ids, weights).float()
+    assert 0 < (dispatcher.experts(x, gate_up, down, ids, weights) - expected).norm() < 0.04 * expected.norm()
+    assert torch.equal(dispatcher.experts(x[:9], gate_up, down, ids[:9], weights[:9]), expected[:9])
+    # As the first release recorded such a layer.
+    assert search(experts("300x512x272", 6, 3, dtype="bf16", scale_mode="row")).records
+    dispatcher.reload()
+    assert torch.equal(dispatcher.experts(x, gate_up, down, ids, weights), expected)
+    assert dispatcher.stats()["hits"] == 1
+
+
+@few_and_many
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_one_graph_serves_every_routing_of_gpt_osss_layer(dispatcher, m, dtype):
+    """Its sizes, with other numbers for its clamp."""
+    shapes = (m, 2880), (4, 5760, 2880), (4, 2880, 2880), (4, 5760), (4, 2880)
+    x, *stacks, first, last = (torch.randn(each, device=GPU, dtype=dtype) for each in shapes)
+    stacks = [dispatcher.QuantizedWeight.quantize(each / 30, "mxfp4") for each in stacks]
+    _, _, _, ids, weights = held = layer_inputs(m, 8, 8, 4, 3, dtype, GPU)
+    options = {"gate_up_bias": first, "down_bias": last, "swiglu_limit": 2.5, "swiglu_alpha": 1.3}
+    graph, out = captured(
+        partial(dispatcher.experts, x, *stacks, ids, weights, activation="swiglu_oai", **options)
+    )
+    values = [each.dequantize() for each in stacks]
+    for name, change in ROUTINGS.items():
+        change(*(fresh := layer_inputs(m, 8, 8, 4, 3, dtype, GPU)))
+        torch._foreach_copy_(list(held), list(fresh))
+        graph.replay()
+        expected = expected_layer(
+            x, *values, ids, weights, partial(swiglu_oai, 2.5, 1.3), (first, last)
+        ).float()
+        assert (out - expected).norm() <= torch.finfo(dtype).eps * expected.norm(), name
+    assert dispatcher.stats()["defaults"] == 1
+
+
+@pytest.mark.parametrize("m", [1, 40, 700])
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "unit"),
+    [
+        (BF16, 80, 170, 0),
+        (torch.float16, 100, 124, 8),
+        (torch.float16, 140, 150, -14),
+        (torch.float16, 95, 135, 0),
+    ],
+)
+def test_mxfp4s_scales_may_lie_beyond_fp16s_range(dispatcher, m, dtype, low, high, unit):
+    exponents = torch.linspace(low, high, 200, device=GPU).byte()[:, None].repeat(1, 90)
+    stored = torch.randint(256, (200, 1440), dtype=torch.uint8, device=GPU), exponents
+    weight = dispatcher.QuantizedWeight.from_stored("mxfp4", *stored)
+    x = integers(m, 2880, dtype=dtype, device=GPU) * (torch.rand(2880, device=GPU) < 0.005) * 2.0**unit
+    expected = x.double() @ decoded_by_owner("mxfp4", [each.cpu() for each in stored]).to(GPU).T
+    assert torch.equal(dispatcher.linear(x, weight), expected.to(dtype))
+    assert dispatcher.stats()["defaults"] == (dtype == BF16 or high - low <= 24)
 
 
 @few_and_many

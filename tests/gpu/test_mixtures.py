@@ -1,5 +1,7 @@
 """Tiny mixtures of experts, against stock transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import CompileConfig
@@ -7,8 +9,9 @@ from transformers import CompileConfig
 import lt_tuner
 from lt_tuner.integrations.inductor import BACKEND
 from lt_tuner.nn.experts_interface import route_under_backend
+from tests import generate_cases, router_cases
 from tests.checkpoint_data import IDS
-from tests.experts_data import assert_logits_near, problems_run, tiny_mixture
+from tests.experts_data import assert_logits_near, problems_run, tiny_mixture, with_experts_of
 from tests.gpu.pinning import GPU
 from tests.models import MIXTURES
 
@@ -29,8 +32,7 @@ def test_accelerate_and_then_fp8(dispatcher, family):
     assert problems_run(dispatcher, "experts") == 2
     plain = tiny_mixture(family, device=GPU)
     lt_tuner.quantize(model, "fp8", layers="*.experts")
-    for ours, theirs in zip(model.model.layers, plain.model.layers, strict=True):
-        torch._foreach_copy_(list(theirs.mlp.experts.parameters()), list(ours.mlp.experts.dequantize()))
+    with_experts_of(plain, model)
     for tokens in (ids, ids[:1, :3]):
         assert_logits_near(model(tokens).logits, plain(tokens).logits)
     assert dispatcher.stats()["defaults"] >= problems_run(dispatcher, "experts") == 6
@@ -66,3 +68,29 @@ def test_gpt_oss_is_left_to_transformers_but_for_its_grouped_products(dispatcher
         result = torch.compile(model, backend=BACKEND, fullgraph=True)(ids, use_cache=False).logits
     assert (problems_run(dispatcher, "experts"), problems_run(dispatcher, "grouped_matmul")) == (0, 4)
     assert_logits_near(result, model(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "int4"), ("qwen2_moe", "q8_0")]
+)
+def test_generate_captures_quantised_experts(dispatcher, family, format):
+    model = lt_tuner.quantize(tiny_mixture(family, device=GPU), format, layers="*.experts")
+    plain, given = with_experts_of(tiny_mixture(family, device=GPU), model), generate_cases.prompt(model)
+    generate_cases.assert_follows_the_model(plain, given, generate_cases.follows(model, given))
+    assert dispatcher.stats()["defaults"] >= problems_run(dispatcher, "experts") > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "experts"),
+    list(zip(router_cases.FUSED, (1, 77, 300, 9, 4), (128, 40, 520, 32, 8), strict=True)),
+)
+def test_a_routers_tail_chooses_as_torch_does_among_ties(dispatcher, name, tokens, experts):
+    run, given = (
+        partial(router_cases.layer, router_cases.FUSED[name]),
+        router_cases.inputs(tokens, experts, GPU),
+    )
+    compiled = torch.compile(run, backend=BACKEND, fullgraph=True)
+    for _ in range(2):
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(*given), run(*given), rtol=0.02, atol=1e-6, equal_nan=True)
+        given[0][0, 1] = torch.nan

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from lt_tuner.cuda import nvrtc
 from lt_tuner.cuda.argument_layout import layout_of
@@ -18,6 +19,7 @@ from lt_tuner.kernels.fp8_cublaslt import fp8_operands
 from lt_tuner.kernels.skinny.gemv import gemv_kernel
 from lt_tuner.kernels.tiled import wide
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.experts import router
 from lt_tuner.ops.matmul.rewrites.recipes import Copy, Rows, copy_kernel
 from lt_tuner.solvers.base import Bindings
 from lt_tuner.solvers.kernel import KernelSolver
@@ -79,6 +81,8 @@ def test_every_kernel_compiles_with_no_warning_and_has_the_arguments_that_the_ho
     kernels += [gemv_kernel(each, gemv.guess(each, card), Bindings(), a=2**20) for each in GEMV[::4]]
     sorted_columns = problem("3x8x256", op="int4_linear", scale_mode="g128_desc_act")
     kernels.append(gather.kernel(Arguments(sorted_columns, Bindings()), card))
+    tail = router.Tail("softmax", torch.bfloat16, 8, True, 0.0, 1.0, torch.float32)
+    kernels.append(router.kernel(3, 100, torch.bfloat16, True, tail))
     # Compiling is slow, so each card takes a third of the cases.
     for name, tuned in KERNEL_CASES[card.capability[0] % 3 :: 3]:
         solver = OPERATIONS[tuned.op].solvers[name]
@@ -190,7 +194,7 @@ print(hashlib.sha256(b"".join(binaries)).hexdigest())
     ("edited", "changed"),
     [
         ("scan.cuh", {"scan"}),
-        ("q6k/decoder.cuh", {"four_bit", "mixed"}),
+        ("q6k/decoder.cuh", {"four_bit", "mixed", "experts"}),
         ("fp8/decoder.cuh", {"fp8", "experts"}),
     ],
 )

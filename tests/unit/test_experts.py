@@ -8,16 +8,29 @@ import torch.nn.functional as F
 
 import lt_tuner
 from lt_tuner import InputError, dispatcher
+from lt_tuner.dispatcher import QuantizedWeight
+from lt_tuner.formats.table import FORMATS
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.experts.in_torch import layer
 from lt_tuner.ops.verify import Verifier
 from lt_tuner.problems import ProblemOptions
+from lt_tuner.problems.experts import stacks_of
 from lt_tuner.solvers.base import Plan
 from lt_tuner.tuning.worker.buffers import copies_to_rotate
 from lt_tuner.workloads import Workload
-from tests.experts_data import E4M3, ROUTINGS, expected_groups, expected_layer, in_fp8, layer_inputs
+from tests.experts_data import (
+    E4M3,
+    ROUTINGS,
+    expected_groups,
+    expected_layer,
+    in_fp8,
+    layer_inputs,
+    swiglu_oai,
+)
+from tests.format_data import decoded_by_owner
 from tests.helpers import integers, problem
-from tests.kernel_cases import AMPERE, EXPERTS, GROUPED, HOPPER, experts, grouped
+from tests.integer_data import random_layer
+from tests.kernel_cases import AMPERE, EXPERTS, GROUPED, HOPPER, QUANTIZED_EXPERTS, experts, grouped
 
 CPU = torch.device("cpu")
 
@@ -39,7 +52,7 @@ def test_each_activation_and_its_gradients(name, activation):
     ]
     ids = torch.randint(-1, 5, (2, 3, 2))
     result = dispatcher.experts(x, gate_up, down, ids, weights, activation=name)
-    expected = expected_layer(x, gate_up, down, ids, weights, activation)
+    expected = expected_layer(x, gate_up, down, ids, weights, lambda gate, up: activation(gate) * up)
     torch.testing.assert_close(result, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(each.square().sum(), given) for each in (result, expected))
@@ -54,6 +67,58 @@ def test_fp8_weights_with_scales_in_each_of_their_shapes(mode):
     for change in (torch.clone, torch.squeeze, torch.Tensor.bfloat16):
         given = (dispatcher.FP8Weight(each.codes, change(each.scales)) for each in (gate_up, down))
         assert torch.equal(dispatcher.experts(x, *given, ids, weights), expected)
+
+
+def test_biases_and_gpt_osss_clamp():
+    x, gate_up, down, first, last = (
+        torch.randn(each).double() for each in ((7, 16), (3, 12, 16), (3, 16, 6), (3, 12), (3, 16))
+    )
+    ids, weights = torch.randint(-1, 4, (7, 2)), torch.rand(7, 2).double()
+    options = {"gate_up_bias": first, "down_bias": last, "swiglu_limit": 2.5, "swiglu_alpha": 1.3}
+    torch.testing.assert_close(
+        dispatcher.experts(x, gate_up, down, ids, weights, activation="swiglu_oai", **options),
+        expected_layer(x, gate_up, down, ids, weights, partial(swiglu_oai, 2.5, 1.3), (first, last)),
+    )
+
+
+def test_int4_experts_that_differ_in_zeros_and_order_make_one_stack():
+    schemes = {}, {"sym": False}, {"desc_act": True}
+    stored, values = zip(
+        *(random_layer("compressed-tensors", 16, 96, group_size=32, **each) for each in schemes), strict=True
+    )
+    names = FORMATS["int4"].stored + FORMATS["int4"].optional
+    stack = QuantizedWeight.stack(
+        QuantizedWeight.from_stored("int4", *map(each.get, names)) for each in stored
+    )
+    assert torch.equal(stack.dequantize(torch.float64), torch.stack(values))
+    for matrices, message in [
+        ([], "one or more"),
+        ([stack], "one or more"),
+        ([stack.unbind()[0], QuantizedWeight.quantize(values[0], "q8_0")], "must be alike"),
+        (
+            [QuantizedWeight.quantize(values[0].to(each), "int4") for each in (torch.half, torch.bfloat16)],
+            "of one kind",
+        ),
+    ]:
+        with pytest.raises(InputError, match=message):
+            QuantizedWeight.stack(matrices)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "mode"), [(0, 9, "mxfp4"), (150, 174, "mxfp4"), (90, 160, "mxfp4_wide")]
+)
+def test_mxfp4_keeps_scales_beyond_fp16s_range(low, high, mode):
+    stored = torch.randint(256, (9, 48), dtype=torch.uint8), torch.linspace(low, high, 27).byte().view(9, 3)
+    weight = QuantizedWeight.from_stored("mxfp4", *stored)
+    assert weight.kind.check(weight.codes, weight.scales, "plain") == mode
+    assert torch.equal(weight.dequantize(torch.float64), decoded_by_owner("mxfp4", stored))
+    stack = QuantizedWeight.stack([QuantizedWeight.quantize(torch.ones(9, 96), "mxfp4"), weight])
+    assert all(torch.equal(ours[1], given) for ours, given in zip(stack.stored(), stored, strict=True))
+    for exponent, message in ((255, "NaN"), (254, r"at most 2\^100")):
+        with pytest.raises(InputError, match=message):
+            QuantizedWeight.from_stored(
+                "mxfp4", stored[0], torch.tensor([exponent, 127, 127] * 9).byte().view(9, 3)
+            )
 
 
 def test_no_tokens_and_no_slots():
@@ -84,9 +149,16 @@ def fp8(stack, *shape):
         (lambda given: {"down": fp8(given["down"], 2)}, "or both be quantised"),
         (lambda given: {name: given[name].to(E4M3) for name in ("gate_up", "down")}, "each be an FP8Weight"),
         (
-            lambda given: {"gate_up": fp8(given["gate_up"], 2, 6), "down": fp8(given["down"], 2)},
-            "of one kind",
+            lambda given: {"gate_up": fp8(given["gate_up"], 2, 5), "down": fp8(given["down"], 2)},
+            r"takes scales of \(E,\)",
         ),
+        (lambda given: {"gate_up": given["gate_up"].chunk(2, 1)}, "as must a pair of gate and up"),
+        (lambda given: {"down_bias": given["down"][..., 0]}, "both gate_up_bias and down_bias"),
+        (
+            lambda given: dict.fromkeys(("gate_up_bias", "down_bias"), given["down"][..., 0]),
+            "the bias of gate_up",
+        ),
+        (lambda given: {"swiglu_limit": float("nan")}, "finite and positive"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
@@ -133,7 +205,7 @@ def test_calls_are_recorded_and_read_back(tmp_path):
         F.grouped_mm(x, gate_up.mT, offs=offsets)
     entries = Workload(files=[tmp_path / "shapes.json"]).entries(ProblemOptions())
     assert {each.problem for each in entries} == {
-        experts("5x16x16", 3, 2, dtype="bf16", scale_mode="row", fusion="gelu"),
+        experts("5x16x16", 3, 2, op="fp8_experts", dtype="bf16", scale_mode="row", fusion="gelu"),
         grouped("5x16x16", 3, dtype="bf16", layout="nt"),
     }
 
@@ -149,7 +221,14 @@ def test_calls_are_recorded_and_read_back(tmp_path):
         ("1x63x64", {"op": "moe", "experts": 8, "top_k": 2}, "must be even"),
         ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "fusion": "norm silu"}, "an activation alone"),
         ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "scale_mode": "128x128"}, "multiple of 128"),
-        ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "epilogue": "bias"}, "does not take epilogue"),
+        ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "epilogue": "relu"}, "does not take epilogue"),
+        ("1x64x256", {"op": "moe", "experts": 8, "top_k": 2, "scale_mode": "Q4_K"}, "have 32 inputs"),
+        ("1x64x64", {"op": "moe", "experts": 8, "top_k": 2, "scale_mode": "mxfp4_wide"}, "need x in bf16"),
+        (
+            "1x64x64",
+            {"op": "fp8_experts", "experts": 8, "top_k": 2, "scale_mode": "g32"},
+            "takes the scale modes",
+        ),
         ("1x64x64", {"op": "moe", "experts": 5000, "top_k": 2}, "4,096 experts"),
         ("2^24x64x64", {"op": "moe", "experts": 8, "top_k": 2}, "at most 16,777,216"),
     ],
@@ -159,7 +238,7 @@ def test_a_problem_that_cannot_be_tuned_says_why(shape, options, message):
         problem(shape, **options)
 
 
-@pytest.mark.parametrize("tuned", [*EXPERTS[1::2], *GROUPED[2:5]], ids=str)
+@pytest.mark.parametrize("tuned", [*EXPERTS[1::2], *QUANTIZED_EXPERTS[3::3], *GROUPED[2:5]], ids=str)
 def test_torchs_own_formula_passes_every_gate(tuned):
     operation = OPERATIONS[tuned.op]
     verifier, plan = Verifier(tuned, operation, CPU), operation.solvers["torch"].build(tuned, {}, CPU)
@@ -195,7 +274,7 @@ def _a_fixed_capacity(given):
 def test_each_kind_of_fault_fails_its_own_gate(fault, gate):
     def run(out, operands, workspace):
         fault(given := {name: each.clone() for name, each in operands.items()})
-        out.copy_(layer("silu", "none", torch.matmul, given.pop("a")[0], *given.values()))
+        out.copy_(layer(stacks_of(verifier.problem), "silu", {}, torch.matmul, given | {"a": given["a"][0]}))
 
     verifier = Verifier(experts("40x96x200", 6, 2), OPERATIONS["experts"], CPU)
     assert next(each.name for each in verifier.gates if verifier.check(Plan(run, "faulty"), each)) == gate
@@ -208,7 +287,7 @@ def test_timing_rotates_by_the_experts_that_a_call_reads():
 
 
 @pytest.mark.parametrize("card", [HOPPER, AMPERE])
-@pytest.mark.parametrize("mode", [None, "row", "128x128"])
+@pytest.mark.parametrize("mode", [None, "row", "128x128", "g128", "q6_k", "g32_desc_act"])
 def test_every_size_has_a_default(card, mode):
     solver = OPERATIONS["experts"].solvers["experts"]
     for m in (1, 2, 7, 16, 17, 500, 70_000):
@@ -219,5 +298,7 @@ def test_every_size_has_a_default(card, mode):
             ("1024x2880", 512, 10),
             ("256x100", 20, 16),
         ]:
+            if mode not in (None, "row", "128x128") and count not in (128, 8):
+                continue
             tuned = experts(f"{m}x{sizes}", count, top_k, scale_mode=mode)
             assert solver.kernels(tuned, card, solver.checked(tuned, card, solver.guess(tuned, card)))

@@ -62,7 +62,7 @@ def test_siblings_of_several_formats_are_one_problem(recorded, kinds, fusion):
         ("fused_q4k_linear", "8+8 q4k+q6k", "fused by fused_mixed_linear"),
         ("fused_mixed_linear", "8+8", "each weight's scale mode"),
         ("fused_mixed_linear", "8+8 q4k+q5k+q6k", "each weight's scale mode"),
-        ("fused_mixed_linear", "8+8 q4k+nvfp4", "unknown scale mode 'nvfp4'"),
+        ("fused_mixed_linear", "8+8 q4k+nvfp4", "nvfp4 shares no launch"),
         ("fused_mixed_linear", "8+8 q5_0+q2k", "multiple of 256"),
     ],
 )

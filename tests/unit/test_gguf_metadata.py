@@ -14,7 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from benchmarks import gguf_files
 from lt_tuner import load
-from lt_tuner.checkpoints.gguf.architectures import ARCHITECTURES
+from lt_tuner.checkpoints.gguf.architectures import ARCHITECTURES, MIXTRAL
 from tests.checkpoint_data import assert_near
 from tests.models import tiny_model
 
@@ -94,6 +94,8 @@ GRANITE_4 = {
     ".ssm.conv_kernel": 4,
     ".rope.scaling.finetuned": True,
 }
+# transformers' norms of the latent vectors keep their default epsilon, whatever the config's.
+LATENT = {"qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16, "rms_norm_eps": 1e-6}
 PLAIN = {
     "llama": {"head_dim": 16, "num_attention_heads": 4, "num_key_value_heads": 2},
     "qwen2": {},
@@ -105,6 +107,11 @@ PLAIN = {
     "olmo2": {"tie_word_embeddings": False},
     "smollm3": {"num_hidden_layers": 5},
     "gpt2": {"n_inner": 48, "layer_norm_epsilon": 0.01},
+    "mixtral": {},
+    "qwen2_moe": {"tie_word_embeddings": False},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "gpt_oss": {"sliding_window": 8, "tie_word_embeddings": False, **rope("default")},
+    "deepseek_v2": LATENT,
 }
 CASES = {
     **{family: Case(family, settings) for family, settings in PLAIN.items()},
@@ -113,6 +120,15 @@ CASES = {
         for family in ("llama", "qwen2", "qwen3", "gemma2", "granite", "olmo2", "smollm3")
         for name, scaling in {"linear": LINEAR, "yarn": yarn()}.items()
     },
+    "gpt-oss's yarn": Case("gpt_oss", PLAIN["gpt_oss"] | yarn(truncate=False), as_llama_cpp=False),
+    "qwen3_moe yarn": Case("qwen3_moe", PLAIN["qwen3_moe"] | yarn()),
+    "deepseek_v2 yarn": Case("deepseek_v2", LATENT | yarn(mscale=0.7, mscale_all_dim=0.7)),
+    "deepseek_v3": Case("deepseek_v3", LATENT | {"first_k_dense_replace": 1}),
+    "deepseek_v3 with no groups": Case(
+        "deepseek_v3",
+        LATENT | {"n_group": 1, **yarn(mscale=1.0, mscale_all_dim=1.0)},
+        {".expert_group_count": None, ".expert_group_used_count": None},
+    ),
     "untied head": Case("qwen2", {"tie_word_embeddings": False}),
     "untied gpt2": Case("gpt2", {"tie_word_embeddings": False}),
     "biases": Case("llama", BIASES),
@@ -182,9 +198,11 @@ def written(path, case):
     if case.family != "gpt2":
         shared["rms_norm_eps"] = 0.003
     model = tiny_model(case.family, **{**shared, **case.settings}, attn_implementation="eager")
-    for name, each in model.requires_grad_(False).named_parameters():
-        if each.dim() == 1:
+    for name, each in model.requires_grad_(False).state_dict().items():
+        if each.dim() == 1 or name.endswith("bias"):
             each.add_(torch.randn_like(each) / 5).mul_(not name.endswith(case.zeroed))
+        if ".experts." in name and each.dim() == 3:  # enough to reach gpt-oss's clamp
+            each.normal_(0, 0.5 if case.family == "gpt_oss" and "gate_up" in name else 0.1)
     tensors = [each for each in gguf_files.float_tensors(model) if each[1].any()]
     tensors += [(f"{name}.weight", numpy.float32(each), None) for name, each in case.tensors.items()]
     gguf_files.write(path, model.config, tensors, case.keys)
@@ -216,7 +234,7 @@ def llama_cpp(tmp_path_factory):
 
 
 def test_every_architecture_has_a_case():
-    assert {each.model_type for each in ARCHITECTURES.values()} == PLAIN.keys()
+    assert {each.model_type for each in (*ARCHITECTURES.values(), MIXTRAL)} == PLAIN.keys()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -115,7 +115,7 @@ def replaced(name, shape, kind=None, value=0):
         (
             replaced("blk.0.ffn_up_exps.weight", (2, 4, 144), Kind.Q4_K),
             UnsupportedError,
-            "mixture of experts",
+            r"no place for 'blk\.0\.ffn_up_exps",
         ),
     ],
 )

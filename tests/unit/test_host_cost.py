@@ -37,6 +37,7 @@ KINDS = [
     {"op": "int4_linear", "scale_mode": "g32_desc_act"},
     {"op": "fused_mixed_linear", "fusion": "norm q4_0+q5k addend silu"},
     *({"op": "experts", "experts": 3, "top_k": 2, "scale_mode": mode} for mode in ("none", "tensor", "row")),
+    {"op": "fp8_experts", "experts": 3, "top_k": 2, "scale_mode": "row"},
     *({"op": "grouped_matmul", "experts": 3, "layout": layout} for layout in ("nn", "nt")),
     *({"op": "decode_attention", "batch": 2, "fusion": fusion} for fusion in ("4/2", *ATTENTIONS)),
 ]
@@ -46,11 +47,15 @@ KINDS = [
 @pytest.mark.parametrize("options", KINDS, ids=lambda options: "-".join(map(str, options.values())))
 def test_a_problems_example_is_a_call_that_would_hit_it_without_a_copy(shape, options):
     (m, n, k), op = map(int, shape.split("x")), options.get("op", "")
-    n *= 1 + (op in ("experts", "fused_mixed_linear"))
+    n *= 1 + (op in ("experts", "fp8_experts", "fused_mixed_linear"))
     if op == "decode_attention":
         m, k = min(m, n, 8), min(k, 256)
     wanted = problem(
-        (m, 1 if op == "nvfp4_gemv" else n, 16 * k if op.startswith(("q", "i")) or "fused" in op else k),
+        (
+            m,
+            1 if op == "nvfp4_gemv" else n,
+            16 * k if op.startswith(("q", "i", "mx")) or "fused" in op else k,
+        ),
         **options,
     )
     operands = OPERATIONS[wanted.op].zeros(wanted, "cpu")

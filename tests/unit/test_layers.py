@@ -296,7 +296,7 @@ BYTES = torch.zeros(4, 8, dtype=torch.uint8)
         (lambda: QuantizedLinear(dispatcher.NVFP4Weight(BYTES, BYTES, 1.0, "tiled")), "plain scales"),
         (lambda: QuantizedLinear.from_state_dict("fp8", {"weight": BYTES}), "has weight, weight_scale"),
         (lambda: QuantizedExperts(fp8_stack(2, 8, 4), fp8_stack(2, 4, 8)), r"\(E, 2I, H\)"),
-        (lambda: QuantizedExperts(fp8_stack(2, 8, 4), fp8_stack(2, 4, 4, scales=2)), "of one kind"),
+        (lambda: QuantizedExperts(fp8_stack(2, 8, 4), BYTES), "down must be a QuantizedWeight"),
         (lambda: layer_of("row")[0](torch.ones(512, dtype=torch.int32)), "not torch.int32"),
         (lambda: layer_of("q4k")[0](torch.ones(256)), "need x of"),
     ],

@@ -131,7 +131,7 @@ def test_a_tensor_that_would_change_the_result_is_never_ignored(tmp_path, key, t
         ({"fmt": "e5m2"}, "e5m2', a format that lt-tuner lacks"),
         (compressed(group(strategy="block", block_structure=[64, 64])), r"blocks of \[64, 64\]"),
         (compressed(group(type="int", num_bits=3)), "integers of 3 bits, a format"),
-        (compressed(group(num_bits=4, group_size=32)), "float4 in groups of 32', a format"),
+        (compressed(group(num_bits=4, group_size=64)), "float4 in groups of 64', a format"),
         ({**compressed(group()), "sparsity_config": {"format": "sparse-24-bitmask"}}, "bitmask', a format"),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "W4A16_AWQ', a format"),
         ({"transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),

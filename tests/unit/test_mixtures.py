@@ -1,25 +1,24 @@
-"""Tiny mixtures of experts under `accelerate`, the backend, `quantize` and `load`."""
+"""Tiny mixtures of experts under `accelerate`, the backend and `quantize`."""
 
 import copy
-import json
 import pickle
 from functools import partial
 from inspect import unwrap
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.integrations.moe import use_experts_implementation
 
 import lt_tuner
-from lt_tuner import InputError, LtTunerWarning, UnsupportedError, dispatcher
+from lt_tuner import LtTunerWarning, dispatcher
 from lt_tuner.dispatcher import plans
 from lt_tuner.nn.experts_interface import is_routed, route_under_backend
 from lt_tuner.nn.quantized_experts import QuantizedExperts
-from tests.checkpoint_data import IDS, MAKERS, same_bits, stored
-from tests.experts_data import E4M3, assert_logits_near, in_fp8, problems_run, tiny_mixture
+from tests import router_cases
+from tests.checkpoint_data import IDS, QUANTIZERS, same_bits
+from tests.experts_data import E4M3, assert_logits_near, in_fp8, problems_run, tiny_mixture, with_experts_of
 from tests.models import MIXTURES
 
 quietly = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
@@ -79,8 +78,6 @@ def test_another_formula_is_left_to_transformers_and_said(compiled, family, chan
     assert problems_run(dispatcher, "grouped_matmul") == 4
     with pytest.warns(LtTunerWarning, match=f"experts' and 1 like it, since .*{cause}"):
         assert_logits_near(lt_tuner.accelerate(model)(IDS).logits, expected)
-    with pytest.warns(LtTunerWarning, match=cause):
-        lt_tuner.quantize(model, "fp8")
     assert problems_run(dispatcher, "experts") == 0
 
 
@@ -101,20 +98,32 @@ def test_the_backend_takes_experts_and_routers(compiled, family, prepare):
     assert_logits_near(result, model(IDS).logits)
 
 
+@pytest.mark.parametrize("name", [*router_cases.FUSED, *router_cases.LEFT])
+def test_a_routers_tail_is_one_call_where_the_graph_shows_its_formula(compiled, nodes, name):
+    run, given = (
+        partial(router_cases.layer, (router_cases.FUSED | router_cases.LEFT)[name]),
+        router_cases.inputs(5, 40, "cpu"),
+    )
+    given[0].copy_(torch.rand(5, 40).argsort() / 8)  # a CPU breaks ties in no fixed way
+    torch.testing.assert_close(compiled(run)(*given), run(*given), rtol=0.02, atol=1e-6)
+    scorings = [each.args[2] for each in nodes if "choose_experts" in str(each.target)]
+    assert scorings == [name.split(",")[0]] * (name in router_cases.FUSED)
+    assert any("topk" in str(each.target) for each in nodes) == (name in router_cases.LEFT)
+
+
+@quietly
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "gpt_oss"])
+def test_the_backend_finds_each_familys_router(compiled, nodes, family):
+    sizes = {"norm_topk_prob": True} if family == "qwen3_moe" else {"moe_intermediate_size": 32}
+    model = lt_tuner.quantize(tiny_mixture(family, num_hidden_layers=1, **sizes), "mxfp4", layers="*.experts")
+    assert_logits_near(compiled(model)(IDS).logits, model(IDS).logits)
+    assert sum("choose_experts" in str(each.target) for each in nodes) == 1
+
+
 def test_other_backends_and_eager_calls_stay_stock():
     model = tiny_mixture("mixtral")
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(IDS).logits, model(IDS).logits)
     assert dispatcher.stats()["misses"] == 0
-
-
-def with_experts_of(model, quantised):
-    for theirs, ours in zip(model.model.layers, quantised.model.layers, strict=True):
-        for weight, values in zip(
-            theirs.mlp.experts.parameters(), ours.mlp.experts.dequantize(), strict=True
-        ):
-            assert (weight - values).norm() < 0.04 * weight.norm()
-            weight.copy_(values)
-    return model
 
 
 @pytest.mark.parametrize("family", MIXTURES)
@@ -136,76 +145,23 @@ def test_quantised_experts_compute_their_decoded_weights_and_are_stored_whole(tm
         other.load_state_dict(dict(list(layer.state_dict().items())[:3]), strict=False)
 
 
-def test_only_fp8_converts_experts():
-    with pytest.warns(LtTunerWarning, match='experts take only "fp8"'):
-        model = lt_tuner.quantize(lt_tuner.accelerate(tiny_mixture("mixtral")), "nvfp4")
-    with pytest.warns(LtTunerWarning, match="2 of .* layers are quantised"):
-        assert type(lt_tuner.quantize(model, "fp8").model.layers[0].mlp.experts) is QuantizedExperts
-
-
-def write_mixture(folder, family, maker, change=None, **sizes):
-    """Its experts are stored as the maker stores linear layers. Returns the model with their values."""
-    own, kind, named = MAKERS[maker]
-    tiny_mixture(family, **sizes).save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors")
-    quantised = dict(tensors)
-    for key in [each for each in tensors if ".experts." in each]:
-        _, parts, values = stored(kind, *tensors[key].shape)
-        tensors[key] = values
-        del quantised[key]
-        quantised |= {
-            key.removesuffix("weight") + name: each.contiguous() for name, each in named(parts).items()
-        }
-    save_file(tensors, folder / "model.safetensors")
-    plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    if change:
-        change(quantised)
-    save_file(quantised, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = own or {"quant_method": "modelopt"}
-    (folder / "config.json").write_text(json.dumps(config))
-    return plain
-
-
+@quietly
 @pytest.mark.parametrize(
-    ("family", "maker", "sizes"),
-    [
-        ("qwen3_moe", "transformers", {"hidden_size": 192, "moe_intermediate_size": 256}),
-        ("deepseek_v3", "transformers", {"moe_intermediate_size": 128, "hidden_size": 256}),
-        ("mixtral", "compressed-tensors FP8", {"num_local_experts": 12}),
-        ("mixtral", "ModelOpt FP8", {}),
-    ],
+    ("family", "format"),
+    [*(("qwen3_moe", each) for each in QUANTIZERS), ("gpt_oss", "mxfp4"), ("gpt_oss", "fp8")],
 )
-def test_a_checkpoints_fp8_experts_give_the_logits_of_their_values(tmp_path, family, maker, sizes):
-    expected = write_mixture(tmp_path, family, maker, **sizes)(IDS).logits
-    model = lt_tuner.load(tmp_path, "cpu", "float32")
-    assert type(model.model.layers[0].mlp.experts) is QuantizedExperts
-    torch.testing.assert_close(model(IDS).logits, expected, rtol=1e-4, atol=1e-4)
-
-
-def without(*words):
-    return lambda tensors: [tensors.pop(key) for key in list(tensors) if all(word in key for word in words)]
-
-
-@pytest.mark.parametrize(
-    ("maker", "change", "sizes", "error", "message"),
-    [
-        ("ModelOpt NVFP4", None, {}, UnsupportedError, "4-bit experts"),
-        (
-            "transformers",
-            without("1.mlp.experts.2.up_proj", "scale"),
-            {},
-            InputError,
-            "2.up_proj.weight_scale_inv",
-        ),
-        ("transformers", without("1.mlp.experts.3.down_proj"), {}, InputError, "the down of expert 3"),
-        ("transformers", None, {"moe_intermediate_size": 192}, UnsupportedError, "no multiple of 128"),
-    ],
-)
-def test_experts_that_cannot_be_loaded_are_named(tmp_path, maker, change, sizes, error, message):
-    write_mixture(tmp_path, "qwen3_moe", maker, change, **sizes)
-    with pytest.raises(error, match=message):
-        lt_tuner.load(tmp_path, "cpu")
+def test_quantize_converts_experts_to_any_format_and_they_come_back(tmp_path, family, format):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256} if family == "qwen3_moe" else {}
+    plain = tiny_mixture(family, torch.float32, num_hidden_layers=1, **sizes)
+    model = lt_tuner.quantize(lt_tuner.accelerate(copy.deepcopy(plain)), format, layers="*.experts")
+    expected, layer = model(IDS).logits, model.model.layers[0].mlp.experts
+    assert (type(layer), layer.format) == (QuantizedExperts, format)
+    torch.testing.assert_close(expected, with_experts_of(plain, model)(IDS).logits, rtol=1e-4, atol=1e-4)
+    model.save_pretrained(tmp_path)
+    loaded = lt_tuner.load(tmp_path, "cpu", "float32")
+    assert torch.equal(loaded(IDS).logits, expected)
+    loaded.load_state_dict(pickle.loads(pickle.dumps(model)).state_dict())
+    assert same_bits(loaded.state_dict(), model.state_dict())
 
 
 @quietly

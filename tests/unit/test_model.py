@@ -243,7 +243,7 @@ def test_modelopts_own_file_and_fp8_experts(read, tmp_path):
     settings = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
     found = read({**SMALL, "model_type": "mixtral"})
-    assert operations(found) == {"fp8_linear tensor": 8, "experts tensor": 2, "matmul": 3}
+    assert operations(found) == {"fp8_linear tensor": 8, "fp8_experts tensor": 2, "matmul": 3}
 
 
 def test_a_format_with_no_operation_is_not_tuned_as_another(read):
@@ -285,10 +285,10 @@ def test_head_dim_and_ranges_of_tokens(read):
     [
         ({}, "experts 8x640x256 fp16 nt silu experts=8 top_k=2"),
         ({"tp": 2, "dtype": "bf16"}, "experts 8x320x256 bf16 nt silu experts=8 top_k=2"),
-        ({"op": "nvfp4_linear"}, "experts 8x640x256 fp16 nt silu experts=8 top_k=2"),
+        ({"op": "nvfp4_linear"}, "experts 8x640x256 fp16 nt b=fp4_e2m1 scale=nvfp4 silu experts=8 top_k=2"),
         (
             {"op": "fp8_linear", "scale_mode": "row"},
-            "experts 8x640x256 fp16 nt b=fp8_e4m3 scale=row silu experts=8 top_k=2",
+            "fp8_experts 8x640x256 fp16 nt b=fp8_e4m3 scale=row silu experts=8 top_k=2",
         ),
     ],
 )
@@ -314,8 +314,10 @@ def test_a_router_that_widens_is_fp32_and_experts_have_their_share(read):
 
 
 def test_experts_of_another_formula_are_said(read):
-    with pytest.warns(LtTunerWarning, match="2 layers of experts left to transformers, since .* biases"):
-        assert read({**SMALL, "model_type": "gpt_oss"})["matmul 8x128x256 fp16 nt bias"] >= 2
+    with pytest.warns(
+        LtTunerWarning, match="2 layers of experts left to transformers, since .* not plain SiLU"
+    ):
+        assert read({**SMALL, "model_type": "mixtral", "hidden_act": "relu"})["matmul 8x8x256 fp16 nt"] == 2
 
 
 def test_an_operation_applies_to_the_layers_that_can_have_it(read):

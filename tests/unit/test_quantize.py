@@ -15,7 +15,10 @@ from tests.models import tiny_model, wide_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lt_tuner.LtTunerWarning")
 # The most that each loses of Gaussian weights.
-ERRORS = {name: 0.1 if each.bits < 8 else 0.03 for name, each in FORMATS.items()} | {"q4k": 0.08}
+ERRORS = {name: 0.1 if each.bits < 8 else 0.03 for name, each in FORMATS.items()} | {
+    "q4k": 0.08,
+    "mxfp4": 0.12,
+}
 
 
 def quantised(model):
@@ -134,7 +137,7 @@ def test_zeros_and_outliers_survive(format):
     layer.weight[0], layer.weight[1, 7] = 0, 1e4
     values = quantize(copy.deepcopy(layer), format).dequantize()
     assert not values[0].any()
-    assert_near(values[1], layer.weight[1], 0.05)
+    assert_near(values[1], layer.weight[1], 0.2 if format == "mxfp4" else 0.05)
     assert not quantize(layer.apply(lambda each: each.weight.zero_()), format).dequantize().any()
 
 

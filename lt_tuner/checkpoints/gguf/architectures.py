@@ -6,47 +6,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lt_tuner.checkpoints.gguf.metadata import Metadata
+from lt_tuner.checkpoints.gguf.names import (
+    DEEPSEEK_NAMES,
+    GPT2_NAMES,
+    GPT_OSS_NAMES,
+    LLAMA_NAMES,
+    MIXTURE_NAMES,
+    PHI3_NAMES,
+    POST_NORM_NAMES,
+)
 from lt_tuner.checkpoints.gguf.rope import FREQUENCIES, SHORT_AND_LONG, frequency_base
+from lt_tuner.problems.limits import MAX_EXPERTS
 
 Settings = dict[str, Any]
 
 _LAYER = re.compile(r"\w+\.\w+\.(\d+)\.(.+)")
-
-# GGUF's names for transformers' modules. Those within a layer are given without its prefix.
-_LLAMA_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-_POST_NORM_NAMES = _LLAMA_NAMES | {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
-_PHI3_NAMES = _LLAMA_NAMES | {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
-_GPT2_NAMES = {
-    "transformer.wte": "token_embd",
-    "transformer.wpe": "position_embd",
-    "transformer.ln_f": "output_norm",
-    "lm_head": "output",
-    "ln_1": "attn_norm",
-    "attn.c_attn": "attn_qkv",
-    "attn.c_proj": "attn_output",
-    "ln_2": "ffn_norm",
-    "mlp.c_fc": "ffn_up",
-    "mlp.c_proj": "ffn_down",
-}
 
 # The modules to which each setting gives a bias.
 _ATTENTION_BIAS = {"attention_bias": ("attn_q", "attn_k", "attn_v", "attn_output")}
@@ -63,10 +37,12 @@ class Architecture(NamedTuple):
     model_type: str
     # Reads the architecture's own keys, and returns its config's settings from those that all share.
     settings: Callable[[Metadata, Settings], Settings] = _no_window
-    names: Mapping[str, str] = _LLAMA_NAMES
+    names: Mapping[str, str] = LLAMA_NAMES
     optional_biases: Mapping[str, tuple[str, ...]] = {}
     rope_tensors: tuple[str, ...] = ()
+    has_experts: bool = False
     has_rope: bool = True
+    has_latent_heads: bool = False  # as DeepSeek's, whose rotated part stands for the head
     has_partial_rope: bool = False  # it may rotate only the start of each head
     only_longrope: bool = False  # its config in transformers takes no other scaling
     interleaves_qk: bool = False  # the file has the two rows of each rotated pair side by side
@@ -75,14 +51,15 @@ class Architecture(NamedTuple):
     def key_of(self, name: str) -> str:
         """Returns the file's name for one of the model's tensors."""
         module, _, member = name.rpartition(".")
+        if (layer := _LAYER.fullmatch(name)) and layer[2] in self.names:
+            return f"blk.{layer[1]}.{self.names[layer[2]]}"
         if layer := _LAYER.fullmatch(module):
             return f"blk.{layer[1]}.{self.names[layer[2]]}.{member}"
         return f"{self.names[module]}.{member}"
 
 
-def _gemma(keys: Metadata, shared: Settings, window: int, period: int, layers_of_27b: int) -> Settings:
+def _windows(keys: Metadata, shared: Settings, window: int, period: int) -> Settings:
     layers = shared["num_hidden_layers"]
-    window = keys.integer("attention.sliding_window", window, least=0)
 
     def is_pattern(value: Any) -> bool:
         if isinstance(value, list):
@@ -94,13 +71,18 @@ def _gemma(keys: Metadata, shared: Settings, window: int, period: int, layers_of
     )
     if isinstance(slides, int):
         slides = [slides == 0 or (layer + 1) % slides for layer in range(layers)]
-    # No key holds the attention's scale. llama.cpp too knows the 27B by its depth.
-    width = shared["hidden_size"] // shared["num_attention_heads"]
-    return shared | {
-        "query_pre_attn_scalar": width if layers == layers_of_27b else shared["head_dim"],
+    return {
         "sliding_window": window or shared["max_position_embeddings"],
         "layer_types": ["sliding_attention" if window and each else "full_attention" for each in slides],
     }
+
+
+def _gemma(keys: Metadata, shared: Settings, window: int, period: int, layers_of_27b: int) -> Settings:
+    windows = _windows(keys, shared, keys.integer("attention.sliding_window", window, least=0), period)
+    # No key holds the attention's scale. llama.cpp too knows the 27B by its depth.
+    width = shared["hidden_size"] // shared["num_attention_heads"]
+    is_27b = shared["num_hidden_layers"] == layers_of_27b
+    return shared | windows | {"query_pre_attn_scalar": width if is_27b else shared["head_dim"]}
 
 
 def _gemma2(keys: Metadata, shared: Settings) -> Settings:
@@ -151,6 +133,106 @@ def _gpt2(keys: Metadata, shared: Settings) -> Settings:
     return {"n_inner": own.pop("intermediate_size"), **own}
 
 
+def _experts(keys: Metadata, count: str) -> Settings:
+    """Returns the settings that all mixtures have. `count` is the config's name for the number of experts."""
+    if (experts := keys.integer("expert_count")) > MAX_EXPERTS:
+        raise keys.unsupported("expert_count", f"the limit is {MAX_EXPERTS:,}")
+    if (used := keys.integer("expert_used_count")) > experts:
+        raise keys.damaged("expert_used_count", f"there are only {experts} experts")
+    return {count: experts, "num_experts_per_tok": used}
+
+
+def _mixtral(keys: Metadata, shared: Settings) -> Settings:
+    return _no_window(keys, shared) | _experts(keys, "num_local_experts") | {"sliding_window": None}
+
+
+def _qwen_moe(keys: Metadata, shared: Settings) -> Settings:
+    own = _experts(keys, "num_experts")
+    inner = keys.integer(
+        "expert_feed_forward_length", shared["intermediate_size"] // own["num_experts_per_tok"]
+    )
+    return _no_window(keys, shared) | own | {"moe_intermediate_size": inner}
+
+
+def _qwen2_moe(keys: Metadata, shared: Settings) -> Settings:
+    size = keys.integer("expert_shared_feed_forward_length", shared["intermediate_size"])
+    return _qwen_moe(keys, shared) | {"norm_topk_prob": False, "shared_expert_intermediate_size": size}
+
+
+def _qwen3_moe(keys: Metadata, shared: Settings) -> Settings:
+    keys.require("expert_shared_feed_forward_length", 0)
+    return _qwen_moe(keys, shared) | {"norm_topk_prob": True}
+
+
+def _gpt_oss(keys: Metadata, shared: Settings) -> Settings:
+    keys.require("rope.freq_base_swa", (rope := shared["rope_parameters"])["rope_theta"])
+    return (
+        shared
+        | _experts(keys, "num_local_experts")
+        | _windows(keys, shared, keys.integer("attention.sliding_window", least=0), 2)
+        | {
+            "intermediate_size": keys.integer("expert_feed_forward_length"),
+            # As in the original model, though no key says so and llama.cpp rounds YaRN's bounds.
+            "rope_parameters": rope | {"truncate": False} if rope["rope_type"] == "yarn" else rope,
+        }
+    )
+
+
+def _deepseek(keys: Metadata, shared: Settings) -> Settings:
+    """Older files have the sizes of the heads where newer ones have those of the latent vectors."""
+    sizes = (
+        keys.integer(f"attention.{each}_length_mla", keys.integer(f"attention.{each}_length"))
+        for each in ("key", "value")
+    )
+    (key_size, value_size), rope = sizes, shared["rope_parameters"]
+    if key_size <= shared["head_dim"]:
+        raise keys.damaged("rope.dimension_count", f"a key has only {key_size} values")
+    keys.require("rope.scaling.attn_factor", 1.0)
+    if rope["rope_type"] == "yarn" and (gain := 10 * keys.number("rope.scaling.yarn_log_multiplier", 0)):
+        rope = rope | {
+            "attention_factor": 1.0,
+            "mscale": gain,
+            "mscale_all_dim": gain,
+        }  # which scale the softmax
+    if (gating := keys.integer("expert_gating_func", 1, least=0) or 1) > 2:
+        raise keys.unsupported("expert_gating_func", "lt-tuner knows 1 for softmax and 2 for sigmoid")
+    groups, own = keys.integer("expert_group_count", 1, least=0) or 1, _experts(keys, "n_routed_experts")
+    if (
+        own["n_routed_experts"] % groups
+        or (used := keys.integer("expert_group_used_count", 1, least=0) or 1) > groups
+    ):
+        raise keys.damaged(
+            "expert_group_count", "it must divide the experts, and be at least the groups in use"
+        )
+    if gating == 1:
+        keys.require("expert_weights_norm", False)
+        own["topk_method"] = "group_limited_greedy" if groups > 1 else "greedy"
+    return (
+        _no_window(keys, shared)
+        | own
+        | {
+            "model_type": "deepseek_v2" if gating == 1 else "deepseek_v3",
+            "rope_parameters": rope,
+            "num_key_value_heads": shared["num_attention_heads"],
+            "qk_rope_head_dim": shared["head_dim"],
+            "qk_nope_head_dim": key_size - shared["head_dim"],
+            "v_head_dim": value_size,
+            "q_lora_rank": keys.integer("attention.q_lora_rank", 0, least=0) or None,
+            "kv_lora_rank": keys.integer("attention.kv_lora_rank"),
+            "first_k_dense_replace": keys.integer("leading_dense_block_count", 0, least=0),
+            "moe_intermediate_size": keys.integer("expert_feed_forward_length"),
+            "n_shared_experts": keys.integer("expert_shared_count"),
+            "n_group": groups,
+            "topk_group": used,
+            "norm_topk_prob": keys.get(
+                "expert_weights_norm", False, "true or false", lambda each: type(each) is bool
+            ),
+            "routed_scaling_factor": keys.number("expert_weights_scale", 0) or 1.0,
+        }
+    )
+
+
+_mixture = partial(Architecture, names=MIXTURE_NAMES, has_experts=True)
 _like_llama = partial(
     Architecture, optional_biases=_BIASES, rope_tensors=(FREQUENCIES, *SHORT_AND_LONG), interleaves_qk=True
 )
@@ -159,13 +241,20 @@ ARCHITECTURES = {
     "llama": _like_llama("llama"),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3", optional_biases=_ATTENTION_BIAS),
-    "gemma2": Architecture("gemma2", _gemma2, _POST_NORM_NAMES, norm_offset=1),
-    "gemma3": Architecture("gemma3_text", _gemma3, _POST_NORM_NAMES, norm_offset=1),
+    "gemma2": Architecture("gemma2", _gemma2, POST_NORM_NAMES, norm_offset=1),
+    "gemma3": Architecture("gemma3_text", _gemma3, POST_NORM_NAMES, norm_offset=1),
     "phi3": Architecture(
-        "phi3", _phi3, _PHI3_NAMES, rope_tensors=SHORT_AND_LONG, has_partial_rope=True, only_longrope=True
+        "phi3", _phi3, PHI3_NAMES, rope_tensors=SHORT_AND_LONG, has_partial_rope=True, only_longrope=True
     ),
     "granite": _like_llama("granite", _granite),
-    "olmo2": Architecture("olmo2", names=_POST_NORM_NAMES),
+    "olmo2": Architecture("olmo2", names=POST_NORM_NAMES),
     "smollm3": _like_llama("smollm3"),
-    "gpt2": Architecture("gpt2", _gpt2, _GPT2_NAMES, has_rope=False),
+    "gpt2": Architecture("gpt2", _gpt2, GPT2_NAMES, has_rope=False),
+    "qwen2moe": _mixture("qwen2_moe", _qwen2_moe),
+    "qwen3moe": _mixture("qwen3_moe", _qwen3_moe, optional_biases=_ATTENTION_BIAS),
+    "gpt-oss": _mixture("gpt_oss", _gpt_oss, names=GPT_OSS_NAMES),
+    "deepseek2": _mixture("deepseek_v2", _deepseek, names=DEEPSEEK_NAMES, has_latent_heads=True),
 }
+MIXTRAL = _mixture(
+    "mixtral", _mixtral, rope_tensors=(FREQUENCIES, *SHORT_AND_LONG), interleaves_qk=True
+)  # llama, with experts

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from lt_tuner.checkpoints.gguf.architectures import ARCHITECTURES, Architecture, Settings
+from lt_tuner.checkpoints.gguf.architectures import ARCHITECTURES, MIXTRAL, Architecture, Settings
 from lt_tuner.checkpoints.gguf.file import Entry
 from lt_tuner.checkpoints.gguf.generation import special_tokens
 from lt_tuner.checkpoints.gguf.metadata import Metadata
@@ -20,10 +20,10 @@ _NEUTRAL = {
     "attention.causal": True,
     "attention.clamp_kqv": 0.0,
     "attention.max_alibi_bias": 0.0,
-    "expert_used_count": 0,
     "nextn_predict_layers": 0,
     "tensor_data_layout": "Meta AI original pth",
 }
+_NO_EXPERTS = {"expert_count": 0, "expert_used_count": 0}
 # No value of these changes the logits. Only one of the epsilons belongs to an architecture's norms.
 _UNUSED = (
     "vocab_size",
@@ -40,19 +40,14 @@ def architecture_of(fields: Mapping[str, Any], title: str) -> Architecture:
         raise general.unsupported("type", "lt-tuner loads only a whole model")
     if (name := general.text("architecture")) not in ARCHITECTURES:
         raise general.unsupported("architecture", f"lt-tuner loads only {', '.join(ARCHITECTURES)}")
-    return ARCHITECTURES[name]
+    return MIXTRAL if name == "llama" and fields.get("llama.expert_count") else ARCHITECTURES[name]
 
 
 def config_of(
     architecture: Architecture, fields: Mapping[str, Any], tensors: Mapping[str, Entry], title: str
 ) -> Any:
     keys = Metadata(fields, title, f"{fields['general.architecture']}.")
-    if keys.integer("expert_count", 0, least=0) or any("_exps." in name for name in tensors):
-        raise UnsupportedError(
-            f"{title} is a mixture of experts, by its expert_count or its tensors, "
-            "and only FP8 experts can be loaded"
-        )
-    settings = _sizes(keys, tensors)
+    settings = _sizes(architecture, keys, tensors)
     settings |= special_tokens(fields, title, settings["vocab_size"])
     settings["tie_word_embeddings"] = "output.weight" not in tensors
     for flag, modules in architecture.optional_biases.items():
@@ -64,18 +59,18 @@ def config_of(
     else:
         settings["layer_norm_epsilon"] = keys.number("attention.layer_norm_epsilon", most=1)
     settings = architecture.settings(keys, settings)
-    for key, value in _NEUTRAL.items():
+    for key, value in (_NEUTRAL if architecture.has_experts else _NO_EXPERTS | _NEUTRAL).items():
         keys.require(key, value)
     keys.ignore(*_UNUSED)
     keys.refuse_unread()
     try:
-        return AutoConfig.for_model(architecture.model_type, **settings)
+        return AutoConfig.for_model(**{"model_type": architecture.model_type, **settings})
     except Exception as error:  # the configs' validators have classes of their own
         cause = " ".join(str(error).split())[:300]
         raise UnsupportedError(f"transformers has no model of the sizes in {title}: {cause}") from None
 
 
-def _sizes(keys: Metadata, tensors: Mapping[str, Entry]) -> Settings:
+def _sizes(architecture: Architecture, keys: Metadata, tensors: Mapping[str, Entry]) -> Settings:
     """Reads the model's sizes and checks each against a tensor, so that damage is named before it is used."""
 
     def shape(name: str) -> tuple[int, ...]:
@@ -96,12 +91,16 @@ def _sizes(keys: Metadata, tensors: Mapping[str, Entry]) -> Settings:
         raise keys.unsupported("block_count", f"the limit is {_MOST_LAYERS:,}")
     check("embedding_length", hidden := keys.integer("embedding_length"), "token_embd.weight")
     inner = keys.integer_of_every_layer("feed_forward_length", layers)
-    check("feed_forward_length", inner, "blk.0.ffn_down.weight")
+    if not architecture.has_experts:  # whose sizes are checked with all other shapes
+        check("feed_forward_length", inner, "blk.0.ffn_down.weight")
     heads, output = keys.integer_of_every_layer("attention.head_count", layers), "blk.0.attn_output.weight"
     check("attention.head_count", shape(output)[1] // heads * heads, output)
-    head = keys.integer("attention.key_length", shape(output)[1] // heads)
-    check("attention.key_length", heads * head, output)
-    keys.require("attention.value_length", head)
+    if architecture.has_latent_heads:
+        head = keys.integer("rope.dimension_count")
+    else:
+        head = keys.integer("attention.key_length", shape(output)[1] // heads)
+        check("attention.key_length", heads * head, output)
+        keys.require("attention.value_length", head)
     if heads % (shared_heads := keys.integer_of_every_layer("attention.head_count_kv", layers, heads)):
         raise keys.damaged("attention.head_count_kv", f"it must divide the {heads} heads")
     return {

@@ -1,8 +1,8 @@
-"""A folder of safetensors: unquantised, in FP8, NVFP4 or packed integers, or as lt-tuner saved it."""
+"""A folder of safetensors: unquantised, in FP8, FP4 or packed integers, or as lt-tuner saved it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,24 @@ import torch
 
 from lt_tuner.adapters.huggingface import QUANT_METHOD, conv1d, is_experts
 from lt_tuner.checkpoints import configs
-from lt_tuner.checkpoints.base import Computed, Contents, StoredWeight, is_replaceable, warn_of_widening
+from lt_tuner.checkpoints.base import (
+    Computed,
+    Contents,
+    Stored,
+    StoredWeight,
+    is_replaceable,
+    warn_of_widening,
+)
 from lt_tuner.checkpoints.json_files import field, read_json
-from lt_tuner.checkpoints.safetensors import conventions
-from lt_tuner.checkpoints.safetensors.conventions import Members, format_of, is_quantized, stored_weight
-from lt_tuner.checkpoints.safetensors.experts import Place, gathered
-from lt_tuner.checkpoints.safetensors.files import Unread, tensors_in
+from lt_tuner.checkpoints.safetensors.conventions import (
+    Members,
+    format_of,
+    is_quantized,
+    picked,
+    stored_weight,
+)
+from lt_tuner.checkpoints.safetensors.experts import Place, from_stacks, gathered, matrix_shape
+from lt_tuner.checkpoints.safetensors.files import Unread, kept_open, tensors_in
 from lt_tuner.checkpoints.safetensors.integer_schemes import METHODS
 from lt_tuner.checkpoints.safetensors.integers import PACKINGS, PackedMatrix
 from lt_tuner.checkpoints.safetensors.names import Names
@@ -26,11 +38,10 @@ from lt_tuner.errors import InputError, UnsupportedError, quoted
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.nn.experts import other_formula
 from lt_tuner.nn.module import QuantizedModule
-from lt_tuner.nn.quantized_experts import QuantizedExperts
-from lt_tuner.nn.survey import listed, matrix_of
+from lt_tuner.nn.survey import layers_of, listed, matrix_of, routers_in
 
 _MODELOPT_FILE = "hf_quant_config.json"
-_METHODS = ("awq", "gptq", "auto-round", "fp8", "compressed-tensors", "modelopt", QUANT_METHOD)
+_METHODS = ("awq", "gptq", "auto-round", "fp8", "compressed-tensors", "modelopt", "mxfp4", QUANT_METHOD)
 # Older versions of these tools write their settings only to a file, which names no method.
 _OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 
@@ -84,45 +95,80 @@ class SafetensorsCheckpoint:
             for key, each in self._tensors.items():
                 each.is_e8m0 = each.dtype == "U8" and key.endswith(("weight_scale_inv", "weight_scale"))
 
+    @kept_open()
     def contents(self, model: Any, dtype: torch.dtype) -> Contents:
         names, by_owner = Names(model), defaultdict[str, dict[str, Unread]](dict)
         for key in filter(names.is_needed, self._tensors):
             owner, _, member = key.rpartition(".")
             by_owner[owner][member] = self._tensors[key]
-        tensors, layers = dict[str, Unread](), dict[str, tuple[StoredWeight, ...]]()
-        widened = dict[str, tuple[PackedMatrix, Any]]()
-        of_experts = defaultdict[str, dict[Place, list[Unread]]](dict)
+        tensors, layers = dict[str, Unread](), dict[str, tuple[Stored, ...]]()
+        widened, biases, routers = (
+            dict[str, tuple[PackedMatrix, Any]](),
+            dict[str, Any](),
+            routers_in(layers_of(model)),
+        )
+        of_experts = defaultdict[str, dict[Place, StoredWeight]](dict)
+        usual_experts = cache(
+            lambda path: _usual_experts(f"{path} of {self._title}", model.get_submodule(path))
+        )
         for owner, members in by_owner.items():
             keys = [each.key for each in members.values()]
             if not any(map(is_quantized, members.values())):
                 tensors |= dict(zip(keys, members.values(), strict=True))
             elif found := names.place_among_experts(owner):
-                of_experts[found[0]][found[1]] = self._expert_matrix(owner, members)
+                path, place = found
+                of_experts[path][place] = self._expert_matrix(
+                    owner, members, matrix_shape(usual_experts(path), place)
+                )
             elif not any(map(names.has_place, keys)):
                 raise InputError(f"{type(model).__name__} has no place for {listed(keys)} of {self._title}")
             elif (path := names.module_for(owner)) in layers:
                 raise InputError(f"{self._title} has the tensors of {path!r} twice, once as {owner!r}")
+            elif is_experts(module := model.get_submodule(path) if path else None) and self._method in (
+                QUANT_METHOD,
+                "mxfp4",
+            ):
+                stacks, own_biases = from_stacks(owner, members, usual_experts(path), self._title)
+                layers[path], biases = self._with_scheme(stacks, path, owner), biases | own_biases
             else:
-                module = model.get_submodule(path) if path else None
-                if not (matrix := self._packed_matrix(members, module, path, owner)):
-                    layers[path] = self._with_scheme(self._weights(owner, members, module), path, owner)
-                elif stored := matrix.stored():
+                # A router's own code multiplies its weight, so that is widened.
+                is_layer = is_replaceable(module) and (
+                    self._method == QUANT_METHOD or not isinstance(module, torch.nn.Embedding)
+                )
+                matrix = (
+                    self._packed_matrix(members, matrix_of(module).shape, path, owner)
+                    if is_replaceable(module) or path in routers
+                    else None
+                )
+                if matrix and (stored := None if path in routers else matrix.stored()):
                     layers[path] = (stored,)
-                else:
+                elif matrix:
                     widened[f"{owner}.weight"] = matrix, module
+                elif is_layer:
+                    layers[path] = self._with_scheme(
+                        [self._weight(owner, members, matrix_of(module).shape[1])], path, owner
+                    )
+                else:
+                    raise UnsupportedError(
+                        f"{owner!r} of {self._title} is quantised, but is no plain linear layer of the "
+                        "model. Quantised embeddings cannot be loaded, and nor can experts that are stored "
+                        "in one tensor, except gpt-oss's"
+                    )
                 # AutoGPTQ gives every layer a bias, of zeros if it had none.
                 if (bias := members.get("bias")) and (
                     getattr(module, "bias", None) is not None or bias[...].any()
                 ):
                     tensors[bias.key] = bias
         for path, matrices in of_experts.items():
-            title, owner = f"{path} of {self._title}", min(matrices.items())[1][0].key.rpartition(".")[0]
-            weights = gathered(title, _usual_experts(title, model.get_submodule(path)), matrices)
-            layers[path] = self._with_scheme(weights, f"{path}.0.gate_proj", owner)
+            stacks, owner = (
+                gathered(f"{path} of {self._title}", usual_experts(path), matrices),
+                matrices[min(matrices)].keys[0].rpartition(".")[0],
+            )
+            layers[path] = self._with_scheme(stacks, f"{path}.0.gate_proj", owner)
         self._check_plain(tensors, names)
-        return Contents({**tensors, **self._widened(widened, dtype)}, layers)
+        return Contents({**tensors, **biases, **self._widened(widened, dtype)}, layers)
 
-    def _packed_matrix(self, members: Members, module: Any, *names: str) -> PackedMatrix | None:
+    def _packed_matrix(self, members: Members, shape: Sequence[int], *names: str) -> PackedMatrix | None:
         """Returns the layer's matrix, if it is of packed integers. `names` are the model's and the file's."""
         schemes = [
             *(self._schemes.of(name, name.endswith("lm_head")) for name in names),
@@ -130,10 +176,10 @@ class SafetensorsCheckpoint:
         ]
         candidates = [each.integers for each in schemes if each and each.integers]
         has_floats = any(each.dtype in ("U8", "F8_E4M3") for each in members.values())
-        if not (candidates and is_replaceable(module)) or has_floats:
+        if not candidates or has_floats:
             return None
-        self._picked(names[-1], members, [], *PACKINGS[candidates[0].packing], "weight_shape", "bias")
-        return PackedMatrix(members, candidates, matrix_of(module).shape, self._title)
+        picked(names[-1], members, self._title, [], *PACKINGS[candidates[0].packing], "weight_shape", "bias")
+        return PackedMatrix(members, candidates, shape, self._title)
 
     def _widened(
         self, matrices: Mapping[str, tuple[PackedMatrix, Any]], dtype: torch.dtype
@@ -161,6 +207,7 @@ class SafetensorsCheckpoint:
         if others := others or [quoted(sparsity)] * (sparsity not in (None, "dense")):
             raise UnsupportedError(
                 f"{self._title} has weights in {others[0]}, a format that lt-tuner lacks. It computes NVFP4, "
+                "MXFP4, "
                 "integers of 2, 4 or 8 bits under 16-bit activations, "
                 "and e4m3 with a scale for the matrix, for each row or for each block of 128x128"
             )
@@ -180,48 +227,33 @@ class SafetensorsCheckpoint:
         if misfits:
             raise InputError(f"in {self._title}, the config gives another shape to {listed(misfits)}")
 
-    def _with_scheme(self, weights: Sequence[StoredWeight], *names: str) -> tuple[StoredWeight, ...]:
+    def _with_scheme(self, weights: Sequence[Stored], *names: str) -> tuple[Stored, ...]:
         """Sets `quantize_x` by the settings, which may know a layer by the model's name or by the file's."""
         schemes = filter(None, (self._schemes.of(name, False) for name in names))
-        may_round = bool(FORMATS[weights[0].format].spec.plain_op)
+        may_round = all(FORMATS[each.format].spec.plain_op for each in weights)
         rounds = may_round and {each.quantize_x for each in schemes} == {True}
         return tuple(each._replace(quantize_x=rounds) for each in weights)
 
-    def _weights(self, owner: str, members: Members, module: Any) -> list[StoredWeight]:
-        is_ours = self._method == QUANT_METHOD
-        if is_ours and is_experts(module):
-            k = _usual_experts(f"{owner} of {self._title}", module).gate_up_proj.shape[-1]
-            # Tensors that fit no format are refused as FP8's, which names the one at fault.
-            format = conventions.saved_format(QuantizedExperts, members, k, self._title) or "fp8"
-            first, second = QuantizedExperts.stored_names(format)
-            self._picked(owner, members, [*first, *second], *QuantizedExperts.misfits(format))
-            return [stored_weight(format, [members[name] for name in names]) for names in (first, second)]
-        if is_replaceable(module) and (is_ours or not isinstance(module, torch.nn.Embedding)):
-            format, wanted = format_of(members, matrix_of(module).shape[1], self._method, self._title)
-            required, misfits = len(FORMATS[format].stored), QuantizedModule.misfits(format) * is_ours
-            self._picked(owner, members, wanted[:required], *wanted[required:], *misfits, "bias")
-            return [stored_weight(format, list(map(members.get, wanted)))]
-        raise UnsupportedError(
-            f"{owner!r} of {self._title} is quantised, but is no plain linear layer of the model. "
-            "Quantised embeddings cannot be loaded, and nor can experts that are stored in one tensor"
+    def _weight(self, owner: str, members: Members, k: int) -> StoredWeight:
+        format, wanted = format_of(members, k, self._method, self._title)
+        required, misfits = (
+            len(FORMATS[format].stored),
+            QuantizedModule.misfits(format) * (self._method == QUANT_METHOD),
         )
+        picked(owner, members, self._title, wanted[:required], *wanted[required:], *misfits, "bias")
+        return stored_weight(format, list(map(members.get, wanted)))
 
-    def _expert_matrix(self, owner: str, members: Members) -> list[Unread]:
-        is_packed = any(each.dtype == "I32" for each in members.values())
-        format, wanted = ("int4", ()) if is_packed else format_of(members, 0, self._method, self._title)
-        if format != "fp8":
+    def _expert_matrix(self, owner: str, members: Members, shape: tuple[int, int]) -> StoredWeight:
+        if (bias := members.get("bias")) and bias[...].any():  # AutoGPTQ gives every layer one, of zeros
+            raise UnsupportedError(f"{self._title} has {bias.key!r}, and the model's experts have no bias")
+        if not (matrix := self._packed_matrix(members, shape, owner)):
+            return self._weight(owner, members, shape[1])
+        if not (stored := matrix.stored()):
             raise UnsupportedError(
-                f"{self._title} has {'packed' if is_packed else '4-bit'} experts, such as {owner!r}; "
-                "only FP8 ones can be loaded"
+                f"no format holds the {matrix.kind} of {matrix.key!r} in {self._title} exactly, "
+                "and experts are never widened"
             )
-        return self._picked(owner, members, wanted)
-
-    def _picked(self, owner: str, members: Members, wanted: Sequence[str], *others: str) -> list[Unread]:
-        if absent := [f"{owner}.{name}" for name in wanted if name not in members]:
-            raise InputError(f"{self._title} lacks {' and '.join(absent)}; that layer has {sorted(members)}")
-        if unknown := [name for name in members if name not in (*wanted, *others)]:
-            raise UnsupportedError(f"{self._title} has {f'{owner}.{unknown[0]}'!r}, whose meaning is unknown")
-        return [members[name] for name in wanted]
+        return stored
 
 
 def _usual_experts(title: str, module: Any) -> Any:

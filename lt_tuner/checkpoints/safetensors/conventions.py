@@ -11,7 +11,7 @@ from lt_tuner.checkpoints.safetensors.files import Unread, read
 from lt_tuner.errors import InputError, UnsupportedError
 from lt_tuner.formats.damage import has_zero_scale
 from lt_tuner.formats.table import FORMATS
-from lt_tuner.nn.module import QuantizedModule
+from lt_tuner.nn.module import stored_names
 
 Members = Mapping[str, Unread]  # one module's tensors, by the last part of their names
 
@@ -23,19 +23,21 @@ _MX_BLOCK = 32
 def is_quantized(tensor: Unread) -> bool:
     """Whether the tensor shows that its module is quantised."""
     member = tensor.key.rpartition(".")[2]
-    is_weight = member == "weight" and tensor.dtype not in _FLOATS
+    is_weight = (
+        member in ("weight", "down", "down_packed", "down_proj_blocks") and tensor.dtype not in _FLOATS
+    )
     is_companion = member.startswith(("weight_packed", "weight_scale", "qweight", _DIVIDES))
     return is_weight or is_companion or tensor.dtype.startswith("F8")
 
 
-def saved_format(layer: type[QuantizedModule], members: Members, k: int, title: str) -> str | None:
-    """Returns the format whose first weight, in a `state_dict`, has these names and rows of this length."""
+def saved_format(weight: str, dimensions: int, members: Members, k: int, title: str) -> str | None:
+    """Returns the format in which a `state_dict` has the weight of that name, with rows of this length."""
     found = [
         name
         for name, kind in FORMATS.items()
-        if members.keys() >= set(own := layer.stored_names(name)[0][: len(kind.stored)])
+        if members.keys() >= set(own := stored_names(weight, name)[: len(kind.stored)])
         if tuple(members[own[0]].shape[-len(row := kind.row_shape(k)) :]) == row and not k % kind.spec.block
-        if len(row) > 1 or kind.spec.block == 1 or len(members[own[0]].shape) == layer.dimensions
+        if len(row) > 1 or kind.spec.block == 1 or len(members[own[0]].shape) == dimensions
     ]
     if found[1:]:
         raise InputError(f"{next(iter(members.values())).key!r} of {title} may be {' or '.join(found)}")
@@ -44,10 +46,12 @@ def saved_format(layer: type[QuantizedModule], members: Members, k: int, title: 
 
 def format_of(members: Members, k: int, method: str, title: str) -> tuple[str, Sequence[str]]:
     """Returns the format of a matrix with K inputs, and the file's names for its standard tensors."""
-    if method == QUANT_METHOD and (format := saved_format(QuantizedModule, members, k, title)):
+    if method == QUANT_METHOD and (format := saved_format("weight", 2, members, k, title)):
         return format, FORMATS[format].stored + FORMATS[format].optional
     weight = members.get("weight_packed") or members.get("qweight") or members.get("weight")
     if weight and (other := _other_format(weight, members, k)):
+        if other == "MXFP4":
+            return "mxfp4", (weight.key.rpartition(".")[2], "weight_scale")
         raise UnsupportedError(f"{weight.key!r} of {title} is {other}, a format that lt-tuner lacks")
     if "weight_packed" in members or _DIVIDES in members:
         return "nvfp4", ("weight_packed", "weight_scale", _DIVIDES)
@@ -87,3 +91,12 @@ def _standard_tensors(tensors: Sequence[Unread], device: torch.device) -> list[t
             raise InputError(f"{key!r} has a scale of zero, by which the weights would be divided")
         last = last.float().reciprocal()
     return [*others, last]
+
+
+def picked(owner: str, members: Members, title: str, wanted: Sequence[str], *others: str) -> list[Unread]:
+    """Returns the `wanted` tensors, and refuses a module that has any but those and the `others`."""
+    if absent := [f"{owner}.{name}" for name in wanted if name not in members]:
+        raise InputError(f"{title} lacks {' and '.join(absent)}; that layer has {sorted(members)}")
+    if unknown := [name for name in members if name not in (*wanted, *others)]:
+        raise UnsupportedError(f"{title} has {f'{owner}.{unknown[0]}'!r}, whose meaning is unknown")
+    return [members[name] for name in wanted]

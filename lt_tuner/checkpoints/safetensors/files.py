@@ -1,7 +1,8 @@
 """The tensors of safetensors files, which are read only when they are wanted."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,6 +14,7 @@ from lt_tuner.checkpoints.source import Source
 from lt_tuner.errors import InputError, first_line, quoted
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_open_files = ContextVar[dict[Path, Any]]("open_files")
 
 
 class Unread:
@@ -71,12 +73,23 @@ def _tensors_of(file: Path) -> list[Unread]:
         raise InputError(f"{file} is cut short, or is no safetensors file: {first_line(error)}") from None
 
 
+@contextmanager
+def kept_open() -> Iterator[None]:
+    """Reads each file's header once meanwhile, since a mixture's lists tens of thousands of tensors."""
+    before = _open_files.set({})
+    try:
+        yield
+    finally:
+        _open_files.reset(before)
+
+
 def read(tensors: Iterable[Unread], device: torch.device) -> Iterator[torch.Tensor]:
-    # A file is mapped anew for each call, or its pages would stay in the process's memory.
-    for file, neighbours in groupby(tensors, lambda each: each.file):
-        with safe_open(file, "pt") as opened:
-            for each in neighbours:
-                tensor = opened.get_tensor(each.key).to(device, copy=True)
-                if tensor.dim() == 4 and "weight_scale" in each.key:  # as ModelOpt stores those of blocks
-                    tensor = tensor.squeeze((1, 3))
-                yield tensor.view(torch.float8_e8m0fnu) if each.is_e8m0 else tensor
+    # A file is otherwise mapped anew for each call, or its pages would stay in the process's memory.
+    opened = _open_files.get({})
+    for each in tensors:
+        if each.file not in opened:
+            opened[each.file] = safe_open(each.file, "pt")
+        tensor = opened[each.file].get_tensor(each.key).to(device, copy=True)
+        if tensor.dim() == 4 and "weight_scale" in each.key:  # as ModelOpt stores those of blocks
+            tensor = tensor.squeeze((1, 3))
+        yield tensor.view(torch.float8_e8m0fnu) if each.is_e8m0 else tensor

@@ -20,11 +20,16 @@ class Scheme(NamedTuple):
     scale_mode: str | None = None  # where the format has several
     quantize_x: bool = False  # whether it rounds activations to FP8
     integers: Integers | None = None
+    stack_modes: tuple[str, ...] = ()  # of a layer of experts' stacks, where its file tells
 
     @classmethod
-    def of_mode(cls, scale_mode: str) -> "Scheme":
+    def of_mode(cls, scale_mode: str, *others: str) -> "Scheme":
         spec = SPEC_OF_SCALE_MODE[scale_mode]
-        return cls(spec.title, scale_mode if spec.scale_modes[1:] else None)
+        return cls(
+            spec.title,
+            scale_mode if spec.scale_modes[1:] else None,
+            stack_modes=(scale_mode, *others) * bool(others),
+        )
 
     @property
     def op(self) -> str | None:

@@ -11,7 +11,7 @@ from lt_tuner.checkpoints.safetensors import integer_schemes
 from lt_tuner.checkpoints.safetensors.scheme import Integers, Scheme, Schemes
 from lt_tuner.errors import InputError, quoted
 
-NVFP4 = Scheme("NVFP4")
+NVFP4, MXFP4 = Scheme("NVFP4"), Scheme.of_mode("mxfp4")
 _MIXED = "MIXED_PRECISION"
 _MODELOPT = {
     _MIXED: None,  # each layer has its own
@@ -28,6 +28,7 @@ _PRESETS = {
     "FP8_DYNAMIC": Scheme("FP8", "row", True),
     "FP8_BLOCK": Scheme("FP8", "128x128", True),
     **dict.fromkeys(("NVFP4", "NVFP4A16"), NVFP4),
+    **dict.fromkeys(("MXFP4", "MXFP4A16"), MXFP4),
     "W4A16": integer_schemes.scheme(Integers("compressed-tensors", 4, 128, True)),
     "W4A16_ASYM": integer_schemes.scheme(Integers("compressed-tensors", 4, 128, False)),
 }
@@ -47,6 +48,8 @@ def schemes_in(settings: Mapping[str, Any], title: str) -> Schemes:
             return _modelopt(settings, title)
     if method.startswith("modelopt") or method == "compressed-tensors":
         return _compressed_tensors(settings, title)
+    if method == "mxfp4":  # gpt-oss's, which has only its experts so
+        return Schemes([MXFP4], lambda name, _: MXFP4 if ".experts" in name else None)
     found = _transformers_fp8(settings, title) if method == "fp8" else Scheme(quoted(method))
     is_kept = _matcher(settings, title, "modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules")
     return Schemes([found], lambda name, is_head: None if is_head or is_kept(name) else found)
@@ -140,8 +143,8 @@ def _group(group: Mapping[str, Any], title: str) -> Scheme | None:
     size = field(weights, "group_size", int, title) or 0
     if kind[0] == "int":
         return integer_schemes.of_compressed_tensors(group, title)
-    if kind == ("float", 4) and size == 16:
-        return NVFP4
+    if kind == ("float", 4) and size in (16, 32):
+        return NVFP4 if size == 16 else MXFP4
     if kind == ("float", 8) and strategy == "channel":
         return Scheme("FP8", "row", quantize_x)
     if kind == ("float", 8) and strategy != "group":

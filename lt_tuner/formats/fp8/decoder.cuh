@@ -44,8 +44,8 @@ template <int EXPONENT_BITS> struct Fp8 {
 
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
         prefetch_rows(codes_at(matrix, first_row, at), matrix.k, count, length);
-        if (threadIdx.x < count) {
-            const char* const scale = matrix.scales + matrix.grid.offset(first_row + threadIdx.x, at / STEP);
+        if (prefetcher() < count) {
+            const char* const scale = matrix.scales + matrix.grid.offset(first_row + prefetcher(), at / STEP);
             asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(scale)));
         }
     }

@@ -21,7 +21,7 @@ class Fp8(WeightFormat):
 
     decoder, bits, step_bytes, solver = "fp8_e4m3", 8, 136, "fp8"
     stored = ("weight", "weight_scale")
-    has_quantizer = has_experts = scales_sums = True
+    has_quantizer = packs_stacks = scales_sums = True
 
     def pack(self, *stored: torch.Tensor) -> Packed:
         codes, scales = stored
@@ -94,13 +94,18 @@ class Fp8(WeightFormat):
         grid = scales.reshape(grid_specs(problem)["scale_b"].shape)  # always a view
         return other_grids(problem, scale_b=grid).get("scale_b")
 
-    def as_given(self, codes: torch.Tensor, scales: torch.Tensor, layout: str, batches: slice) -> Packed:
+    def as_given(
+        self, codes: torch.Tensor, scales: torch.Tensor, layout: str, batches: slice | int
+    ) -> Packed:
         return Packed(codes[0], scales)
 
     def write_test_data(
         self, packed: Packed, at: Ranges, values: torch.Tensor, exact: bool, generator: torch.Generator
     ) -> None:
         packed.codes[at] = values
+
+    def scale_rows(self, packed: Packed, rows: slice, power: int) -> None:
+        packed.codes[rows] = packed.codes[rows].float() * 2.0**power  # since rows may share a scale
 
 
 def _grid(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

@@ -56,7 +56,29 @@ class Int4(WeightFormat):
 
     def pack(self, *stored: Any) -> Packed:
         groups = Groups.checked(*stored)
-        (n, k), order, scales = groups.shape, groups.order(), groups.scales.float()
+        return self._pack(groups, groups.order())
+
+    def alike(self, matrices: Sequence[Packed]) -> Sequence[Packed]:
+        """Gives all zero points or an order of columns, if any has those."""
+        if len({(_of(each), each.extra) for each in matrices}) < 2:
+            return matrices
+        has_order = any(_of(each)._has_order for each in matrices)
+        has_zeros = any(Extra(*each.extra).has_zeros for each in matrices)
+
+        def repacked(packed: Packed) -> Packed:
+            groups = Groups.checked(*self.unpack(packed))
+            if has_order and groups.g_idx is None:
+                groups = groups._replace(
+                    g_idx=torch.arange(groups.shape[1], device=packed.codes.device) // groups.size
+                )
+            if has_zeros:
+                groups = groups._replace(zeros=packed_words(groups.zero_codes().T).T)
+            return self._pack(groups, None if groups.g_idx is None else groups.g_idx.argsort(stable=True))
+
+        return list(map(repacked, matrices))
+
+    def _pack(self, groups: Groups, order: torch.Tensor | None) -> Packed:
+        (n, k), scales = groups.shape, groups.scales.float()
         largest = float(scales.abs().max()) if scales.numel() else 0
         has_halves = (groups.size, groups.scales.dtype) == (LANE, torch.float16) and largest < 2**_SCALE_BITS
         if has_halves and groups.zeros is None and order is None:
@@ -169,6 +191,10 @@ class Int4(WeightFormat):
 
     def draw_test_scales(self, scales: torch.Tensor, exact: bool, generator: torch.Generator) -> None:
         pass
+
+    def scale_rows(self, packed: Packed, rows: slice, power: int) -> None:
+        entries = packed.scales[: ceil_div(self.shape(packed.codes)[1], STEP), rows]
+        entries.view(torch.float16 if _of(packed)._has_halves else torch.float32).mul_(2.0**power)
 
     def _specs(self, n: int, k: int) -> tuple[Spec, Spec]:
         codes, side = self._layout.specs(n, k)

@@ -1,5 +1,6 @@
 // NVFP4's decoder, as decoders.cuh describes one.
 #pragma once
+#include "e2m1.cuh"
 
 // As checkpoints store it. TILED says how the scales lie. ACCESS is 16, or 8 if K is an odd multiple of 16.
 struct Nvfp4 {
@@ -66,21 +67,8 @@ struct Nvfp4 {
         return each_twice(fma_x2<HALF>(pair, TWO_TO_THE<7 + E4M3_LACKS>));
     }
 
-    // A code's sign goes to the top, and its magnitude to the foot of the exponent. Two codes that are APART
-    // bits from each other do that in one shift without colliding.
     __device__ static Vector decode(u32 word, int index, const Factors& factors) {
-        constexpr int APART = IS_BF16 ? 4 : 8;
-        Vector pairs;
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-            const int up = 12 - 4 * pair, late = up & APART;
-            const int early = up - late, down = 13 - FRACTION_BITS - early;
-            const u32 sizes = down > 0 ? word >> down : word << -down;
-            const u32 spread = lop3<FIRST_WHERE_THIRD>(word << early, sizes, SIGNS | SIGNS >> APART);
-            pairs.at[pair] = fma_x2<HALF>(spread << late & (SIGNS | (7 << FRACTION_BITS - 1) * BOTH),
-                                          index < 2 ? factors.first : factors.second);
-        }
-        return pairs;
+        return from_e2m1(word, index < 2 ? factors.first : factors.second);
     }
 
     // Pair i is values i and i + 4.

@@ -84,7 +84,9 @@ class Nvfp4(WeightFormat):
         codes = Spec.dense((problem.batch, rows, problem.k // 2), torch.uint8)
         return codes, Spec.dense((problem.batch, count), SCALE_DTYPE)
 
-    def as_given(self, codes: torch.Tensor, scales: torch.Tensor, layout: str, batches: slice) -> Packed:
+    def as_given(
+        self, codes: torch.Tensor, scales: torch.Tensor, layout: str, batches: slice | int
+    ) -> Packed:
         if layout == "plain":
             scales = scales.reshape(*codes.shape[:-1], -1)
         return Packed(codes[batches], scales[batches], layout=layout)

@@ -51,8 +51,8 @@ struct Q8 {
 
     __device__ static void prefetch(const Matrix& matrix, u32 first_row, u32 count, u32 at, u32 length) {
         prefetch_rows(codes_at(matrix, first_row, at), matrix.k, count, length);
-        for (u32 ahead = threadIdx.x / 32 * STEP; threadIdx.x % 32 == 31 && ahead < length;
-             ahead += blockDim.x / 32 * STEP)
+        for (u32 ahead = prefetcher() / 32 * STEP; threadIdx.x % 32 == 31 && ahead < length;
+             ahead += prefetchers() / 32 * STEP)
             ::prefetch(scales_at(matrix, first_row, at + ahead, 0), count * sizeof(FourScales));
     }
 

@@ -19,7 +19,7 @@ _LARGEST_CODE, _BLOCKS_A_STEP = 127, STEP // BLOCK
 
 class Q8(GgmlFormat):
     decoder, bits, step_bytes = "Q8", 8, 136
-    block_bytes, has_quantizer = 34, True
+    block_bytes, packed_dimensions, has_quantizer = 34, 2, True
 
     def packed_specs(self, n: int, k: int) -> tuple[Spec, Spec]:
         return Spec.dense((n, k), torch.uint8), Spec.dense(
@@ -27,7 +27,7 @@ class Q8(GgmlFormat):
         )
 
     def shape(self, codes: torch.Tensor) -> tuple[int, ...]:
-        return codes.shape[0], codes.shape[1]
+        return tuple(codes.shape)
 
     def chunk(self, codes: torch.Tensor, scales: torch.Tensor, rows: Rows, ks: slice) -> Tensors:
         first = ks.start // STEP

@@ -23,6 +23,7 @@ from lt_tuner.integrations.inductor.guard import guard_products
 from lt_tuner.integrations.inductor.launches import find_launches
 from lt_tuner.integrations.inductor.nodes import value_of
 from lt_tuner.integrations.inductor.rewrite import rewrite
+from lt_tuner.integrations.inductor.router import fuse_routers
 from lt_tuner.nn import experts_interface
 from lt_tuner.problems.spelling import parse_switch
 
@@ -84,6 +85,7 @@ def _fix_epsilons(graph: Graph) -> None:
 
 def _fuse(shows: bool, graph: Graph) -> None:
     attentions = fuse_attention(graph)
+    fuse_routers(graph)
     launches = find_launches(graph)
     if len(devices := {value_of(each.results[0]).device for each in launches}) == 1:
         problems = {*attentions, *filter(None, (each.problem for each in launches))}

@@ -2,7 +2,7 @@
 //
 // 16-bit x, of type IN, is quantised to e4m3: a row, or if BLOCKWISE each 128 values of it, is scaled so that
 // its largest is 448. An a that is FP8 already is copied. Either gets rows of zeros from m on, and a block
-// for each row.
+// for each row. With POWERS, each scale is rounded up to a power of two, so that what e4m3 holds stays exact.
 #include "reduce.cuh"
 #include "scale_grid.cuh"
 
@@ -92,8 +92,11 @@ template <class T> __device__ void write_row(const Arguments& given) {
                     largest = max(largest, __shfl_xor_sync(WHOLE_WARP, largest, lanes));
             }
             if (at >= k) continue;
-            const float found = widen(T{(unsigned short)largest}),
-                        amax = found < LEAST_AMAX ? LEAST_AMAX : found;
+            const float found = widen(T{(unsigned short)largest});
+            float amax = found < LEAST_AMAX ? LEAST_AMAX : found;
+            // 448 is 1.75 times a power of two. NaN and infinity stay, as do the few values just below it.
+            if (POWERS && amax < 0x1p127f)
+                amax = __uint_as_float((__float_as_uint(amax) + 0x1fffff & 0x7f800000) | 0x600000);
             out[at / 16] = values.quantised(LARGEST_E4M3 / amax);
             if (BLOCKWISE ? at % STEP == 0 : at == 0)
                 given.new_scale_a[token + at / STEP * given.padded_a.along] = amax / LARGEST_E4M3;

@@ -50,7 +50,12 @@ def kernel(problem: Problem, bindings: Bindings) -> Kernel:
         scales = max(each["rows"] * each["steps"] for each in padded)
         blocks, threads = ceil_div(scales, _SCALE_THREADS), _SCALE_THREADS
     return Kernel(
-        Variant.of(FILE, IN=problem.dtype if quantizes else "fp8", BLOCKWISE=inner.scale_mode in BLOCKWISE),
+        Variant.of(
+            FILE,
+            IN=problem.dtype if quantizes else "fp8",
+            BLOCKWISE=inner.scale_mode in BLOCKWISE,
+            POWERS=False,
+        ),
         blocks,
         threads,
         constants={
@@ -61,6 +66,17 @@ def kernel(problem: Problem, bindings: Bindings) -> Kernel:
             "padded_a": padded[0],
             "padded_b": padded[1],
         },
+    )
+
+
+def rounding_kernel(m: int, k: int, dtype: str) -> Kernel:
+    """Returns the launch that only quantises x, under a power of two for each step. Those are (steps, M)."""
+    padded = dict.fromkeys(("rows", "steps", "real_rows", "real_steps", "down"), 0) | {"along": m}
+    return Kernel(
+        Variant.of(FILE, IN=dtype, BLOCKWISE=True, POWERS=True),
+        blocks=m,
+        threads=min(_MOST_THREADS, round_up(k // 16, 32)),
+        constants={"m": m, "k": k, "padded_a": padded, **dict.fromkeys(("grid_a", "grid_b", "padded_b"))},
     )
 
 

@@ -96,6 +96,36 @@ template <int WIDTH> __device__ void multiply(Sums& acc, const char* tiles, cons
     }
 }
 
+// FP8's tensor cores keep only 14 bits of a sum, so each step's is added to the total in fp32, with its
+// scales. The other warpgroup multiplies meanwhile.
+template <int WIDTH>
+__device__ void multiply_rounded(Sums& acc, const char* tiles, const char* x, const float* token_scales,
+                                 const float (&scales)[TILES]) {
+    const u64 of_x = wgmma_descriptor(shared_address(x), 0),
+              of_tiles = wgmma_descriptor(shared_address(tiles), 0);
+    const auto* const pairs = reinterpret_cast<const Pack<float, 2>*>(token_scales) + threadIdx.x % 4;
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) {
+        float sums[WIDTH / 2];
+        const u64 own_tile = of_tiles + tile * TILE_BYTES / 16;
+        fence_registers(sums);
+        wgmma_fence();
+        wgmma_fp8<true>(sums, own_tile, of_x);
+#pragma unroll
+        for (u32 at = 2; at < DEPTH / 16; at += 2) wgmma_fp8<false>(sums, own_tile + at, of_x + at);
+        wgmma_commit();
+        wgmma_wait<0>();
+        fence_registers(sums);
+#pragma unroll
+        for (int eight = 0; eight < WIDTH / 8; ++eight) {
+            const Pack<float, 2> pair = pairs[4 * eight];
+#pragma unroll
+            for (int own = 0; own < 4; ++own)
+                acc[tile][4 * eight + own] += sums[4 * eight + own] * (pair.at[own % 2] * scales[tile]);
+        }
+    }
+}
+
 template <int WIDTH> __device__ void wait_for_products(Sums& acc) {
     wgmma_wait<0>();
     fence_sums<WIDTH>(acc);

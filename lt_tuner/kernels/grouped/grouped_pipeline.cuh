@@ -25,7 +25,7 @@ struct Pipeline {
     __device__ static void set_up(const Arguments& given) {
         if (threadIdx.x < STAGES) {
             mbarrier_init<128 + 1>(full_barrier(threadIdx.x));
-            mbarrier_init<CONSUMERS / 32>(empty_barrier(threadIdx.x));
+            mbarrier_init<(ROUNDED ? CONSUMERS : CONSUMERS / 32)>(empty_barrier(threadIdx.x));
             fence_proxy_async();
         }
         if (threadIdx.x == CONSUMERS) prefetch_tensor_map(given.weights_map);
@@ -50,7 +50,7 @@ struct Pipeline {
                 mbarrier_wait(empty_barrier(place), phase ^ 1);
                 char* const stage = advance();
                 if (threadIdx.x == CONSUMERS) {
-                    mbarrier_arrive_expect_tx<WEIGHTS_BYTES>(full);
+                    mbarrier_arrive_expect_tx(full, WEIGHTS_BYTES);
 #pragma unroll
                     for (u32 index = 0; index < GROUPS * TILES; ++index) {
                         const u32 row = first_row_of(given, tile, index);
@@ -77,7 +77,8 @@ struct Pipeline {
 
     __device__ static void release(u32 at) {
         __syncwarp();
-        if (threadIdx.x % 32 == 0) mbarrier_arrive(empty_barrier(at));
+        if (ROUNDED || threadIdx.x % 32 == 0)
+            mbarrier_arrive(empty_barrier(at));  // each lane has read scales
         __syncwarp();
     }
 

@@ -2,8 +2,8 @@
 // weights are two matrices, one above the other, and out = gate(x @ first) * (x @ second).
 //
 // The weights are the tensor cores' rows and the tokens their columns, so a tile can be as narrow as its
-// group. With ZERO_REST, rows past the last group are zeroed. WHOLE says that n is a multiple of 8.
-#include "epilogue.cuh"
+// group. With ZERO_REST, rows past the last group are zeroed. WHOLE says that n is a multiple of 8. BIASED is
+// 1 for one bias, and 2 for one in each group.
 #include "grouped_mma.cuh"
 #include "grouped_pipeline.cuh"
 
@@ -27,12 +27,19 @@ __device__ void main_loop(Sums& acc, Pipeline& pipeline, const Arguments& given,
 #pragma unroll 1
     for (u32 step = 0; step < steps_of(given); ++step) {
         const char* const stage = pipeline.acquire(given, step);
-        if (BLOCKWISE) pipeline.release_last(step);
+        if (BLOCKWISE || ROUNDED) pipeline.release_last(step);
         Sums of_step = {};
         float scales[TILES];  // a tile lies within one block of them
 #pragma unroll
-        for (int at = 0; BLOCKWISE && at < TILES; ++at)
-            scales[at] = scale_of(given, tile, first_row_of(given, tile, warpgroup * TILES + at), step);
+        for (int at = 0; at < TILES; ++at)
+            scales[at] = BLOCKWISE
+                             ? scale_of(given, tile, first_row_of(given, tile, warpgroup * TILES + at), step)
+                             : 1;
+#if ROUNDED
+        multiply_rounded<WIDTH>(acc, stage + warpgroup * TILES * TILE_BYTES, stage + WEIGHTS_BYTES,
+                                token_scales_of(stage), scales);
+        continue;
+#endif
         multiply<WIDTH>(BLOCKWISE ? of_step : acc, stage + warpgroup * TILES * TILE_BYTES,
                         stage + WEIGHTS_BYTES);
         if constexpr (BLOCKWISE) {
@@ -79,8 +86,11 @@ __device__ inline void store(const Sums& acc, const Arguments& given, const Tile
     for (int at = 0; at < 2 * TILES; ++at) {
         const u32 row =
             first_row_of(given, tile, warpgroup * TILES + at / 2) + 16 * warp + at % 2 * 8 + lane / 4;
-        scales[at / 2][at % 2] = DECODES && !BLOCKWISE ? scale_of(given, tile, row, 0) : 1;
-        biases[at / 2][at % 2] = BIASED ? widen(given.bias[within(given, row)]) : -0.0f;
+        scales[at / 2][at % 2] = (DECODES || ROUNDED) && !BLOCKWISE ? scale_of(given, tile, row, 0) : 1;
+        biases[at / 2][at % 2] =
+            BIASED
+                ? widen(given.bias[(BIASED > 1) * (tile.group * given.n << bool(GATE)) + within(given, row)])
+                : -0.0f;
     }
 #pragma unroll
     for (u32 first = 0; first < BLOCK_TOKENS; first += TILE_ROWS) {
@@ -96,7 +106,7 @@ __device__ inline void store(const Sums& acc, const Arguments& given, const Tile
 #pragma unroll
             for (int at = 0; at < RESULTS; ++at)
                 *reinterpret_cast<HALF*>(to + at * TILE_BYTES) =
-                    narrow<HALF>(GATE ? gated(Gate(GATE), product(0), product(TILES - 1))
+                    narrow<HALF>(GATE ? gated(Gate(GATE), product(0), product(TILES - 1), given.swiglu)
                                       : activate(product(at), Activation(ACTIVATION)));
         }
         warpgroup_sync(warpgroup);
@@ -130,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     pdl_wait(), pdl_launch_dependents();
 #if TMA
     // Three warpgroups start with 168 registers a thread, too few for the largest tiles.
-    constexpr bool TRADES = GROUPS == 2 && (DECODES || TILES * ACC_COUNT > 112);
+    constexpr bool TRADES = GROUPS == 2 && (DECODES || ROUNDED || TILES * ACC_COUNT > 112);
     if (warpgroup == GROUPS) {
         if constexpr (TRADES) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
         Pipeline().produce(given);

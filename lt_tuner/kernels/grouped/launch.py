@@ -14,7 +14,7 @@ from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.table import FORMATS
 from lt_tuner.kernels.arguments import ScaleGrid, decoder_header
-from lt_tuner.problems.fusion import GLUS
+from lt_tuner.problems.fusion import EXPERT_GLUS
 from lt_tuner.problems.problem import ACTIVATIONS, ceil_div
 
 FILE = "grouped_tiled"
@@ -47,14 +47,19 @@ class GroupedProduct:
     k_major: bool = True
     glu: str | None = None
     activation: str | None = None
-    has_bias: bool = False
+    has_bias: bool = False  # in each group
     gathers: bool = False
     zeroes_rest: bool = False
     scales: GroupScales | None = None  # of FP8 weights
+    rounded_rows: int = 0  # of x, if it is in FP8 too
 
     @property
     def is_blockwise(self) -> bool:
         return bool(self.scales and self.scales.grid["row_bits"])
+
+    @property
+    def decodes(self) -> bool:
+        return bool(self.scales) and not self.rounded_rows
 
     @property
     def weight_rows(self) -> int:
@@ -82,7 +87,7 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
     groups, tiles = _warpgroups(product, rows)
     stages, uses_tma = _stages(product, gpu, rows, tokens), product.uses_tma(gpu)
     decoder: dict[str, int | str] = {}
-    if product.scales:
+    if product.decodes:
         header = decoder_header(QUANTIZED_FORMAT)
         decoder = {"DECODER": header, "FORMAT": QUANTIZED_FORMAT.decoder, "ACCESS": 16, "TILED": False}
     stride, grid = product.scales or (0, None)
@@ -98,9 +103,10 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
             BLOCK_TOKENS=tokens,
             STAGES=stages,
             K_MAJOR=product.k_major,
-            GATE=GLUS.index(product.glu),
+            GATE=EXPERT_GLUS.index(product.glu),
             ACTIVATION=ACTIVATIONS.index(product.activation),
-            BIASED=product.has_bias,
+            BIASED=product.has_bias * min(product.groups, 2),
+            ROUNDED=bool(product.rounded_rows),
             GATHER=product.gathers,
             ZERO_REST=product.zeroes_rest,
             BLOCKWISE=product.is_blockwise,
@@ -119,17 +125,19 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
             "groups": product.groups,
             "stride_scales": stride,
             "grid": grid,
+            "x_rows": product.rounded_rows,
+            "swiglu": None,
         },
         shared_bytes=shared_bytes,
     )
 
 
 def launcher(
-    product: GroupedProduct, device: torch.device, rows: int, tokens: int, *others: str | None
+    product: GroupedProduct, device: torch.device, tiled: Kernel, *others: str | None
 ) -> Callable[..., None]:
     """Returns a function of (stream, workspace, out, x, weights), and then the fields named by `others`."""
     gpu, (line_bytes, lines) = card(device.index), product.lines
-    tiled, fields = kernel(product, gpu, rows, tokens), ("out", "x", "weights", *others)
+    fields = "out", "x", "weights", *others
     if not product.uses_tma(gpu):
         return tiled.launcher(device, None, *fields)
     enqueue = tiled.launcher(device, "weights_map", *fields)
@@ -155,9 +163,7 @@ def guess(product: GroupedProduct, gpu: Card, groups_in_use: float) -> tuple[int
             waves = ceil(groups_in_use * parts * ceil_div(product.weight_rows, rows) / gpu.sm_count)
             # In the time of reading one row. Decoding needs tall tiles to hide its latency.
             multiplying = (rows + 32) * height / parts / 128
-            ranked.append(
-                (waves * (max(_READING[rows], multiplying) + 96 * bool(product.scales)), -rows, tokens)
-            )
+            ranked.append((waves * (max(_READING[rows], multiplying) + 96 * product.decodes), -rows, tokens))
     _, negated_rows, tokens = min(ranked)
     return -negated_rows, tokens
 
@@ -169,7 +175,9 @@ def _warpgroups(product: GroupedProduct, rows: int) -> tuple[int, int]:
 
 
 def _stage_bytes(product: GroupedProduct, rows: int, tokens: int) -> int:
-    return tensor_map.LINE_BYTES * (rows + tokens * (2 if product.scales else 1))
+    return tensor_map.LINE_BYTES * (rows + tokens * (2 if product.decodes else 1)) + 4 * tokens * bool(
+        product.rounded_rows
+    )
 
 
 def _stages(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> int:
@@ -180,10 +188,9 @@ def _objection(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> st
     groups, tiles = _warpgroups(product, rows)
     if not groups:
         return "a GLU needs 64 rows of each matrix"
-    most = _MOST_DECODED_SUMS if product.scales else _MOST_SUMS
-    if tiles * tokens // 2 * (1 + product.is_blockwise) > (
-        most if product.uses_tma(gpu) else _MOST_MMA_SYNC_SUMS
-    ):
+    most = _MOST_DECODED_SUMS if product.decodes else _MOST_SUMS
+    of_step = 1 if product.rounded_rows else tiles * product.is_blockwise
+    if (tiles + of_step) * tokens // 2 > (most if product.uses_tma(gpu) else _MOST_MMA_SYNC_SUMS):
         return "the sums do not fit in registers"
     if _stages(product, gpu, rows, tokens) < (3 if product.uses_tma(gpu) else 2):
         return "too few stages fit in shared memory"

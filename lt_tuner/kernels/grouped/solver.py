@@ -31,7 +31,9 @@ class GroupedSolver(KernelSolver):
 
     def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         others = ["offsets"] if problem.experts else ["bias"] * problem.has_bias
-        launch = tiled.launcher(_product(problem), device, settings["rows"], settings["tokens"], *others)
+        launch = tiled.launcher(
+            _product(problem), device, self.kernel(problem, card(device.index), settings), *others
+        )
         return Plan.of_launch(launch, device, summary_of(settings))
 
 

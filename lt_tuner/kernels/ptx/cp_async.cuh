@@ -76,10 +76,10 @@ __device__ inline void tma_load(u32 to, const TensorMap& map, u32 x, u32 y, u32 
 // Ordinary writes to shared memory need it before TMA or wgmma reads them.
 __device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <int BYTES> __device__ void cp_async_bulk_load(u32 to, const void* from, u32 barrier) {
+__device__ inline void cp_async_bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %3, [%2];" ::"r"(to),
-        "l"(__cvta_generic_to_global(from)), "r"(barrier), "n"(BYTES)
+        "l"(__cvta_generic_to_global(from)), "r"(barrier), "r"(bytes)
         : "memory");
 }
 

@@ -3,6 +3,8 @@
 #include "common.cuh"
 
 #if __CUDA_ARCH__ == 900
+struct e4m3;
+
 #define ACC_16 "%5,%6,%7,%8,%9,%10,%11,%12"
 #define ACC_32 ACC_16 ",%13,%14,%15,%16,%17,%18,%19,%20"
 #define ACC_48 ACC_32 ",%21,%22,%23,%24,%25,%26,%27,%28"
@@ -40,12 +42,12 @@
 #define BIND_256 BIND_240, BIND(120)
 
 // The five inputs are bound as outputs so as to come first, which gives `acc` the same numbers in every size.
-#define WGMMA_OF(N, TYPES, OPERANDS)                                                             \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16." TYPES " {" ACC_##N "}, " OPERANDS \
-                 : INPUTS, BIND_##N)
-#define WGMMA(N, OPERANDS)                                                                 \
-    if constexpr (2 * COUNT == N && SAME<T, bf16>) WGMMA_OF(N, "f32.bf16.bf16", OPERANDS); \
-    if constexpr (2 * COUNT == N && SAME<T, fp16>) WGMMA_OF(N, "f32.f16.f16", OPERANDS);
+#define WGMMA_OF(N, TYPES, OPERANDS) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" ACC_##N "}, " OPERANDS : INPUTS, BIND_##N)
+#define WGMMA(N, OPERANDS)                                                                     \
+    if constexpr (2 * COUNT == N && SAME<T, bf16>) WGMMA_OF(N, "k16.f32.bf16.bf16", OPERANDS); \
+    if constexpr (2 * COUNT == N && SAME<T, fp16>) WGMMA_OF(N, "k16.f32.f16.f16", OPERANDS);   \
+    if constexpr (2 * COUNT == N && SAME<T, e4m3>) WGMMA_OF(N, "k32.f32.e4m3.e4m3", OPERANDS);
 // clang-format off
 #define WGMMA_OF_ANY_SIZE(X) \
     WGMMA(16, X) WGMMA(32, X) WGMMA(48, X) WGMMA(64, X) WGMMA(80, X) WGMMA(96, X) WGMMA(112, X) WGMMA(128, X) \
@@ -69,6 +71,19 @@ __device__ void wgmma(float (&acc)[COUNT], u64 weights, u64 tokens) {
         WGMMA_OF_ANY_SIZE("%0, %1, 1, 1, 1, 0, 0;")
     } else {
         WGMMA_OF_ANY_SIZE("%0, %1, 1, 1, 1, 1, 0;")
+    }
+#undef INPUTS
+}
+
+// For FP8 weights and tokens in shared memory. The FIRST product replaces what `acc` holds.
+template <bool FIRST, class T = e4m3, int COUNT>
+__device__ void wgmma_fp8(float (&acc)[COUNT], u64 weights, u64 tokens) {
+    u32 unused[3] = {};
+#define INPUTS "+l"(weights), "+l"(tokens), "+r"(unused[0]), "+r"(unused[1]), "+r"(unused[2])
+    if constexpr (FIRST) {
+        WGMMA_OF_ANY_SIZE("%0, %1, 0, 1, 1;")
+    } else {
+        WGMMA_OF_ANY_SIZE("%0, %1, 1, 1, 1;")
     }
 #undef INPUTS
 }

@@ -1,6 +1,7 @@
 // out = activation(alpha * (x @ weights) + bias), for quantised weights and a few tokens, in one launch.
 // It may be fused, as in fusion.cuh. If GATHERED, each matrix has an x of its own, with the norm's weights
-// after it, `stride_x` apart.
+// after it, `stride_x` apart. Experts each have an alpha and biases, and their up may be the gate's matrix
+// from `up_row` on.
 //
 // Work is shared out as in skinny.cuh. Decoding takes too long for loads to wait on it, though,
 // so each warp has UNROLL steps in flight at all times, and asks for a tile as soon as it has read one.
@@ -18,10 +19,12 @@ struct Arguments {
     const OUT* residual;
     Routing routing;
     double alpha[SIBLINGS];
-    i64 m, n[SIBLINGS], stride_x, stride_codes, stride_scales;  // strides are in bytes
+    i64 m, n[SIBLINGS], stride_x, stride_codes[SIBLINGS], stride_scales[SIBLINGS];  // strides are in bytes
     ScaleGrid x_grid, grid[SIBLINGS];
     NormNumbers norm_numbers;
     Schedule schedule;
+    i64 up_row;
+    Swiglu swiglu;
 };
 
 constexpr int MATRICES = GATE ? 2 : 1;  // that a block has a bias and an alpha for
@@ -49,6 +52,30 @@ __device__ inline void load_residual(Residual& to, const Arguments& given, u32 f
     }
 }
 
+// The sides of a block may have different experts, so each warp applies its own to its sums.
+struct ExpertTerms {
+    float alpha = 1, biases[2 * TILES] = {};
+
+    __device__ void load(const Arguments& given, const Slot& slot, u32 index, u32 first_row) {
+        if (slot.is_empty) return;
+        if (given.device_alpha[index]) alpha = given.device_alpha[index][slot.of_weights];
+        if (!given.bias[0] || threadIdx.x / 32 % SIDE_WARPS) return;
+        const u32 n = given.n[0];
+        const BIAS* const own = given.bias[0] + (u64(slot.of_weights) * MATRICES + index) * n;
+#pragma unroll
+        for (int row = 0; row < 2 * TILES; ++row)
+            biases[row] = widen(own[min(first_row + 8 * row + threadIdx.x % 32 / 4, n - 1)]);
+    }
+
+    __device__ void apply(float (&acc)[TILES][EIGHTS][4]) const {
+#pragma unroll
+        for (int row = 0; row < 2 * TILES; ++row) {
+            float& sum = acc[row / 2][0][row % 2 * 2];  // of the only token
+            sum = sum * GAIN<Decoder> * alpha + biases[row];
+        }
+    }
+};
+
 __device__ inline void spill(const float (&acc)[TILES][EIGHTS][4], WarpSums& to, u32 tokens) {
     const u32 group = threadIdx.x % 32 / 4;
 #pragma unroll
@@ -69,12 +96,13 @@ __device__ inline void store(const Arguments& given, const Sibling& sibling, con
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
         const auto product = [&](int side) {
+            if (TOP) return sums.at[side].at[at];
             const BIAS* const biases = given.bias[sibling.index + side % MATRICES];
             const float bias =
                 biases && column + at < n ? widen((ADDEND ? biases + line * n : biases)[column + at]) : 0;
             return sums.at[side].at[at] * (GAIN<Decoder> * gain) * alphas[side % MATRICES] + bias;
         };
-        float result = GATE         ? gated(Gate(GATE), product(0), product(SIDES - 1))
+        float result = GATE         ? gated(Gate(GATE), product(0), product(SIDES - 1), given.swiglu)
                        : SUMS_SLOTS ? slot_weights.sum<OUT>(product)
                                     : activate(product(0), Activation(ACTIVATION));
         if (RESIDUAL && column + at < n) result += widen(residual[at]);
@@ -121,28 +149,27 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     const u32 batch = slice.batch, first_row = sibling.block * BLOCK_ROWS, warp = slice.warp;
     const u32 k = slice.k, first = slice.first, stride = slice.stride;
     const Slot slot(given.routing, batch);
+    const u32 up_row = TOP && GATE ? given.up_row : 0;
     const auto matrix_at = [&](u32 index) {
-        return Matrix{given.codes[index] + slot.of_weights * given.stride_codes,
-                      given.scales[index] + slot.of_weights * given.stride_scales, u32(given.n[index]), k,
-                      given.grid[index]};
+        return Matrix{given.codes[index] + slot.of_weights * given.stride_codes[TOP ? index : 0],
+                      given.scales[index] + slot.of_weights * given.stride_scales[TOP ? index : 0],
+                      u32(given.n[index] + up_row), k, given.grid[index]};
     };
     const Inputs inputs{matrix_at(sibling.of_warp()),
                         {given.x + (GATHERED ? sibling.of_warp() : slot.of_x) * given.stride_x,
                          given.x_scales, u32(given.m), k, given.x_grid},
-                        first_row,
+                        first_row + sibling.of_warp() * up_row,
                         GATHERED ? given.norm + sibling.of_warp() * given.stride_x : given.norm};
     const auto prefetch_of = [&](u32 index, const Matrix& matrix, u32 at, u32 length) {
         WITH_DECODER_OF(index) {
-            decoder.prefetch(matrix, first_row, min(matrix.rows - first_row, BLOCK_ROWS), at, length);
+            decoder.prefetch(matrix, inputs.first_row, min(matrix.rows - inputs.first_row, BLOCK_ROWS), at,
+                             length);
         };
     };
     slice.start([&](u32 at, u32 length) {
         if (NORM && blockIdx.x == 0 && threadIdx.x == 0) prefetch(given.norm + 2 * u64(at), 2 * length);
         if constexpr (TOP > 0) {
-            // All warps cannot share out each matrix, since each knows only its own expert.
-            const u32 rows = slot.is_empty ? 0 : min(inputs.matrix.rows - first_row, BLOCK_ROWS);
-            for (u32 row = threadIdx.x % (32 * SIDE_WARPS); row < rows; row += 32 * SIDE_WARPS)
-                prefetch(Decoder::codes_at(inputs.matrix, first_row + row, at), length);
+            if (!slot.is_empty) prefetch_of(sibling.of_warp(), inputs.matrix, at, length);
         } else if constexpr (GATE)
             prefetch_of(0, matrix_at(0), at, length), prefetch_of(1, matrix_at(SIDES - 1), at, length);
         else
@@ -162,12 +189,14 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     };
     float alphas[MATRICES];
 #pragma unroll
-    for (int side = 0; side < MATRICES; ++side)
+    for (int side = 0; !TOP && side < MATRICES; ++side)
         alphas[side] = alpha_of(given.device_alpha[sibling.index + side], given.alpha[sibling.index + side]);
     __shared__ Residual residual;
     if (RESIDUAL) load_residual(residual, given, first_row);
     __shared__ SlotWeights slot_weights;
     if (SUMS_SLOTS) slot_weights.load(given.routing, slot);
+    ExpertTerms terms;
+    if (TOP) terms.load(given, slot, sibling.of_warp(), first_row);
     Prologue<IN> prologue{float(given.norm_numbers.offset)};
 
     float acc[TILES][EIGHTS][4] = {};
@@ -205,6 +234,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     if (NORM) prologue.spill_squares(squares.of_warps[warp]);
     await_tiles<0>();
     __syncthreads();
+    if (TOP) terms.apply(acc);
     spill(acc, shared->sums[warp], given.m);
     __syncthreads();
     const auto finish = [&](u32 token, u32 row, const Pack<Four, SIDES>& totals) {

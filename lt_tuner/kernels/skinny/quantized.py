@@ -175,7 +175,8 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     decoder = arguments.fastest_decoder if problem.m <= _MOST_CONVERTED_TOKENS else arguments.decoder
     decoder["BLOCKWISE"] = False  # it scales every step, so all modes share a binary
     is_batch = problem.batch > 1 or problem.top_k
-    stride_x, stride_codes, stride_scales = arguments.strides("a", "b", "scale_b") if is_batch else (0, 0, 0)
+    strides = [each.strides("a", "b", "scale_b") if is_batch else [0, 0, 0] for each in siblings]
+    (stride_x, *_), stride_codes, stride_scales = zip(*strides, strict=True)
     launch = skinny_kernel(
         problem,
         {**settings, "kernel": FILE},
@@ -193,6 +194,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
             "x_grid": siblings[0].grid("scale_a"),
             "grid": [each.grid("scale_b") for each in siblings],
             "norm_numbers": norm_numbers(arguments.bindings),
+            **dict.fromkeys(("up_row", "swiglu")),
         },
         shared_bytes=_shared_bytes(problem, settings),
         BLOCK_TOKENS=_tokens(problem),

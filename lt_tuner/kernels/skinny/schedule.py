@@ -7,7 +7,7 @@ from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
-from lt_tuner.problems.fusion import GLUS, Fusion, fusion_of
+from lt_tuner.problems.fusion import EXPERT_GLUS, Fusion, fusion_of
 from lt_tuner.problems.problem import Problem, ceil_div
 from lt_tuner.solvers.base import Bindings
 from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below
@@ -75,7 +75,7 @@ def norm_numbers(bindings: Bindings) -> dict[str, float]:
 def fusion_macros(fusion: Fusion) -> dict[str, int]:
     return {
         "SIBLINGS": len(fusion.widths),
-        "GATE": GLUS.index(fusion.glu),
+        "GATE": EXPERT_GLUS.index(fusion.glu),
         "NORM": fusion.norm,
         "RESIDUAL": fusion.residual,
         "ADDEND": fusion.addend,

@@ -11,7 +11,7 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.base import STEP
-from lt_tuner.formats.operands import matrices_of, weights_of
+from lt_tuner.formats.operands import weights_of
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
 from lt_tuner.formats.table import format_of
 from lt_tuner.kernels import gather
@@ -108,7 +108,7 @@ def objection(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> str | 
         return "K is too short for so many parts"
     if tiling.split > 1 and grid.tiles * tiling.split > _MOST_SPLIT_BLOCKS_AN_SM * gpu.sm_count:
         return "the card is full without splitting K so far"
-    if format_of(problem).scales_sums and _parts_bytes(tiling, grid) > WORKSPACE_LIMIT:
+    if format_of(problem).scales_sums and parts_bytes(tiling, grid) > WORKSPACE_LIMIT:
         return "the parts' sums do not fit in the workspace"
     return None
 
@@ -122,11 +122,11 @@ def guess(problem: Problem, gpu: Card) -> Settings:
         for split in _SPLITS:
             if objection(problem, tiling := whole._replace(split=split), grid, gpu):
                 break
-            ranked.append((_nanoseconds(problem, tiling, grid, gpu), tiling))
+            ranked.append((nanoseconds(problem, tiling, grid, gpu), tiling))
     return {"kernel": offered["kernel"][0], **min(ranked)[1]._asdict()}
 
 
-def _nanoseconds(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> float:
+def nanoseconds(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> float:
     """Estimates the busiest SM's time. Its blocks share its throughput and, if they fit, its waits."""
     weights = format_of(problem)
     row_bytes = STEP if weights.bits == 8 else max(weights.step_bytes, 80)
@@ -154,14 +154,18 @@ def _registers(problem: Problem, tiling: Tiling, gpu: Card) -> int:
 
 def stage_kernel(arguments: Arguments, settings: Settings) -> Kernel:
     tiling, grid = _cut(arguments, settings)
-    return stage.kernel(arguments, tiling.tokens, grid.steps, _arrivals(tiling, grid))
+    return stage.kernel(arguments, tiling.tokens, grid.steps, arrival_count(tiling, grid))
 
 
 def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
-    problem, (tiling, grid) = arguments.problem, _cut(arguments, settings)
+    return kernel_on(arguments, gpu, *_cut(arguments, settings))
+
+
+def kernel_on(arguments: Arguments, gpu: Card, tiling: Tiling, grid: Grid) -> Kernel:
+    problem, matrices = arguments.problem, len(arguments.alphas)
     if reason := objection(problem, tiling, grid, gpu):
         raise UnsupportedError(reason)
-    matrices, strides = len(weights_of(problem)), arguments.strides(*matrices_of(problem))
+    strides = arguments.matrix_strides
     return Kernel(
         Variant.of(
             FILE,
@@ -189,6 +193,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
             "steps": grid.steps,
             "split": tiling.split,
             "grid": arguments.grid("scale_b"),
+            **dict.fromkeys(("stride_bias", "up_row", "prefetching_blocks", "prefetched_steps", "swiglu")),
         },
         shared_bytes=tiling.shared_bytes,
     )
@@ -233,7 +238,12 @@ def _workspace_ends(arguments: Arguments, settings: Settings) -> list[int]:
         if problem.dtype in FP8
         else problem.batch * problem.m * (problem.dtype == "fp32")
     )
-    sizes = (slots * tiling.x_step_bytes, 4 * gains, 4 * _arrivals(tiling, grid), _parts_bytes(tiling, grid))
+    sizes = (
+        slots * tiling.x_step_bytes,
+        4 * gains,
+        4 * arrival_count(tiling, grid),
+        parts_bytes(tiling, grid),
+    )
     return list(accumulate(round_up(size, WORKSPACE_ALIGNMENT) for size in sizes))
 
 
@@ -242,9 +252,9 @@ def _cut(arguments: Arguments, settings: Settings) -> tuple[Tiling, Grid]:
     return tiling, Grid.of(arguments.problem, tiling, len(weights_of(arguments.problem)))
 
 
-def _parts_bytes(tiling: Tiling, grid: Grid) -> int:
-    return 4 * _arrivals(tiling, grid) * tiling.split * tiling.rows * tiling.tokens
+def parts_bytes(tiling: Tiling, grid: Grid) -> int:
+    return 4 * arrival_count(tiling, grid) * tiling.split * tiling.rows * tiling.tokens
 
 
-def _arrivals(tiling: Tiling, grid: Grid) -> int:
+def arrival_count(tiling: Tiling, grid: Grid) -> int:
     return grid.tiles if tiling.split > 1 else 0

@@ -5,16 +5,22 @@
 // and `scales` are the norm's weights. Siblings of different formats may each have a batch, in their own
 // order.
 //
+// With TOP, a line is a slot, and goes to its place in one tile of all places. If SORTED, x has a row for
+// each place already. With ORDERED, each expert has an order of columns, which `scales` point to.
+//
 // A step is two planes of (tokens, 128 bytes), with the tensor cores' 128-byte swizzle. Vector 4w + p of a
 // token holds pair p of word w of each of the four lanes that share a row.
 #include "decoders.cuh"
 #include "reduce.cuh"
+#include "routing.cuh"
 
 struct Arguments {
     char* staged;
     float* token_gains;
     u32* arrivals;
     const char *x, *scales;
+    const i32* places;
+    const ID* ids;
     i64 m, k, stride_x, stride_scales;  // strides are in bytes
     i64 tile_tokens, token_tiles, steps, blocks_a_token, arrival_count;
     ScaleGrid grid;
@@ -88,11 +94,34 @@ __device__ Vector pairs_at(const Matrix& x, u32 token, u32 at, float factor, flo
     }
 }
 
+__device__ inline Vector pairs_in_order(const Matrix& x, u32 token, const char* order, u32 at) {
+    const auto columns = reinterpret_cast<const Pack<u32, 8>*>(order)[at / 8];
+    const auto* const row = reinterpret_cast<const unsigned short*>(x.codes) + u64(token) * x.k;
+    Vector pairs{};
+#pragma unroll
+    for (int own = 0; own < 8; ++own)
+        pairs.at[own / 2] |= u32(row[min(columns.at[own], x.k - 1)]) << own % 2 * 16;
+    return Decoder::arranged(pairs);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     quantised_stage(const __grid_constant__ Arguments given) {
     const u32 blocks_a_token = given.blocks_a_token, m = given.m, tile_tokens = given.tile_tokens;
-    const u32 line = blockIdx.x / blocks_a_token, batch = line / m, token = line % m,
-              place = token % tile_tokens;
+    const u32 line = blockIdx.x / blocks_a_token, batch = line / m;
+    u32 token = line % m, place = token % tile_tokens;
+    const auto wait = [] {
+        // quantised_wide only prefetches until it has waited, so it may overlap the launch before this one
+        // too.
+        if (EARLY) pdl_launch_dependents();
+        pdl_wait();
+        if (!EARLY) pdl_launch_dependents();
+    };
+    const char* order = nullptr;
+#if TOP
+    wait();
+    place = given.places[line], token = SORTED ? place : line / TOP;
+    if (ORDERED && int(place) >= 0) order = given.scales + i64(given.ids[line]) * given.stride_scales;
+#endif
     const Matrix x{given.x + batch * given.stride_x, given.scales + batch * given.stride_scales, m,
                    u32(given.k), given.grid};
     const u32 word = threadIdx.x / 4 % 4, member = threadIdx.x % 4;
@@ -100,13 +129,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     char* const staged = given.staged + tile * given.steps * step_bytes +
                          (word / 2 * tile_tokens + place) * 128 + (threadIdx.x % 8 ^ place % 8) * 16;
     if (NORM && token == 0 && threadIdx.x == 0) prefetch(x.scales, 2 * x.k);
-    // quantised_wide only prefetches until it has waited, so it may overlap the launch before this one too.
-    if (EARLY) pdl_launch_dependents();
-    pdl_wait();
-    if (!EARLY) pdl_launch_dependents();
+    if (!TOP) wait();
 
     for (u32 at = threadIdx.x; blockIdx.x == 0 && at < given.arrival_count; at += THREADS)
         given.arrivals[at] = 0;
+    if (TOP && int(place) < 0) return;
     float factor = 1;
     if constexpr (SAME<IN, fp32>) {  // which gets one block for each token
         const int power = headroom(x.codes + u64(token) * x.k * 4, x.k);
@@ -122,7 +149,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const u32 step = first + threadIdx.x / 16;
         u32 at;
         WITH_DECODER_OF(batch) { at = step * STEP + 8 * eighth_of<decltype(decoder)>(member, word); };
-        const Vector pairs = at < x.k ? pairs_at<IN>(x, token, at, factor, given.offset) : Vector{};
+        const Vector pairs = at >= x.k ? Vector{}
+                             : order   ? pairs_in_order(x, token, order, at)
+                                       : pairs_at<IN>(x, token, at, factor, given.offset);
         if (SCALES_SUMS<IN> && threadIdx.x % 16 == 0 && step < given.steps)
             given.token_gains[(tile * given.steps + step) * tile_tokens + place] =
                 at < x.k ? x.grid.load(x.scales, token, step) : 0;

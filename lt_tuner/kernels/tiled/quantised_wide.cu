@@ -98,9 +98,9 @@ template <class Format> __device__ void produce(Shared& shared, const Work& work
         // A new barrier counts as having ended the phase before its first.
         mbarrier_wait(shared_address(shared.empty + place), phase);
         if (threadIdx.x % (128 / SLOT_COPIES) == 0) {
-            mbarrier_arrive_expect_tx<SLOT_BYTES>(full);
-            cp_async_bulk_load<SLOT_BYTES>(shared_address(shared.x[place]) + quarter / 2 * SLOT_BYTES,
-                                           x + u64(step) * SLOT_BYTES, full);
+            mbarrier_arrive_expect_tx(full, SLOT_BYTES);
+            cp_async_bulk_load(shared_address(shared.x[place]) + quarter / 2 * SLOT_BYTES,
+                               x + u64(step) * SLOT_BYTES, SLOT_BYTES, full);
         }
         __syncwarp();
         auto& stage = shared.quarter<Format>(place, quarter);

@@ -6,13 +6,14 @@
 // `refill`.
 //
 // `multiply` takes one word of each of a warp's TILES of 16 rows, from `decoded(2 * tile)` and
-// `decoded(2 * tile + 1)`, and all the tokens of a slot. When it returns, the word before is finished with.
-// `acc` may be read after `wait_for_products`.
+// `decoded(2 * tile + 1)`, and as many of a slot's tokens as `acc` has room for. When it returns, the word
+// before is finished with. `acc` may be read after `wait_for_products`.
 #pragma once
 #include "cp_async.cuh"
 #include "decoders.cuh"
 #include "mbarrier.cuh"
 #include "mma.cuh"
+#include "routing.cuh"
 #include "wgmma.cuh"
 
 constexpr int ACC_COUNT = BLOCK_TOKENS / 2;
@@ -34,11 +35,21 @@ struct TilePlace {
     }
 };
 
+// A block's staged x. A step is one range of memory, except that experts' tiles share their planes.
+struct Staged {
+    const char* first;
+    u32 plane_pitch = PLANE_BYTES, plane_bytes = PLANE_BYTES;
+
+    __device__ const char* plane(u32 step, u32 index) const {
+        return first + (u64(step) * 2 + index) * plane_pitch;
+    }
+};
+
 #if __CUDA_ARCH__ == 900
 // TMA fills the slots. A warp set aside to drive it would cost the others a third of their
 // registers.
 struct Ring {
-    const char* const source;
+    const Staged source;
     const u32 steps, first_slot = shared_address(slots);
 
     __device__ u32 full_barrier(u32 step) const {
@@ -47,7 +58,7 @@ struct Ring {
     __device__ u32 empty_barrier(u32 step) const { return full_barrier(step) + STAGES * 8; }
     __device__ u32 slot(u32 step) const { return first_slot + step % STAGES * SLOT_BYTES; }
 
-    __device__ Ring(const char* first_step, u32 count) : source(first_step), steps(count) {
+    __device__ Ring(const Staged& x, u32 count) : source(x), steps(count) {
         if (threadIdx.x < STAGES) {
             mbarrier_init<1>(full_barrier(threadIdx.x));
             mbarrier_init<THREADS / 32>(empty_barrier(threadIdx.x));
@@ -57,8 +68,12 @@ struct Ring {
     }
 
     __device__ void fill(u32 step) const {
-        mbarrier_arrive_expect_tx<SLOT_BYTES>(full_barrier(step));
-        cp_async_bulk_load<SLOT_BYTES>(slot(step), source + u64(step) * SLOT_BYTES, full_barrier(step));
+        mbarrier_arrive_expect_tx(full_barrier(step), 2 * source.plane_bytes);
+        cp_async_bulk_load(slot(step), source.plane(step, 0), source.plane_bytes * (TOP ? 1 : 2),
+                           full_barrier(step));
+        if (TOP)
+            cp_async_bulk_load(slot(step) + PLANE_BYTES, source.plane(step, 1), source.plane_bytes,
+                               full_barrier(step));
     }
 
     __device__ void start() const {
@@ -87,8 +102,8 @@ struct Ring {
 
 __device__ inline u32 word_offset(int word) { return word / 2 * PLANE_BYTES + word % 2 * 64; }
 
-template <class Decoded>
-__device__ void multiply_at(float (&acc)[TILES][ACC_COUNT], Decoded decoded, u64 descriptor) {
+template <int COUNT, class Decoded>
+__device__ void multiply_at(float (&acc)[TILES][COUNT], Decoded decoded, u64 descriptor) {
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
         Vector upper = decoded(2 * tile), lower = decoded(2 * tile + 1);
@@ -101,12 +116,12 @@ __device__ void multiply_at(float (&acc)[TILES][ACC_COUNT], Decoded decoded, u64
     }
 }
 
-template <class Decoded>
-__device__ void multiply(float (&acc)[TILES][ACC_COUNT], Decoded decoded, u32 slot, int word) {
+template <int COUNT, class Decoded>
+__device__ void multiply(float (&acc)[TILES][COUNT], Decoded decoded, u32 slot, int word) {
     multiply_at(acc, decoded, wgmma_descriptor(slot, word_offset(word)));
 }
 
-__device__ inline void wait_for_products(float (&acc)[TILES][ACC_COUNT]) {
+template <int COUNT> __device__ void wait_for_products(float (&acc)[TILES][COUNT]) {
     wgmma_wait<0>();
 #pragma unroll
     for (auto& tile : acc) fence_registers(tile);
@@ -115,18 +130,21 @@ __device__ inline void wait_for_products(float (&acc)[TILES][ACC_COUNT]) {
 // All threads copy, and the barrier that shows one step to have arrived also frees the slot of the one
 // before.
 struct Ring {
-    const char* const source;
+    const Staged source;
     const u32 steps, first_slot = shared_address(slots);
 
-    __device__ Ring(const char* first_step, u32 count) : source(first_step), steps(count) {}
+    __device__ Ring(const Staged& x, u32 count) : source(x), steps(count) {}
 
     __device__ u32 slot(u32 step) const { return first_slot + step % STAGES * SLOT_BYTES; }
 
     __device__ void fill(u32 step) const {
 #pragma unroll
         for (u32 turn = 0; turn < SLOT_BYTES; turn += 16 * THREADS)
-            if (const u32 at = turn + 16 * threadIdx.x; step < steps && at < SLOT_BYTES)
-                cp_async(slot(step) + at, source + u64(step) * SLOT_BYTES + at);
+            if (const u32 at = turn + 16 * threadIdx.x; step < steps && at < SLOT_BYTES) {
+                const u32 plane = TOP && at >= PLANE_BYTES, within = at - plane * PLANE_BYTES;
+                if (!TOP || within < source.plane_bytes)
+                    cp_async(slot(step) + at, source.plane(step, plane) + within);
+            }
         cp_async_commit();
     }
 
@@ -145,15 +163,15 @@ struct Ring {
     __device__ void refill(u32) const {}
 };
 
-template <class Decoded>
-__device__ void multiply(float (&acc)[TILES][ACC_COUNT], Decoded decoded, u32 slot, int word) {
+template <int COUNT, class Decoded>
+__device__ void multiply(float (&acc)[TILES][COUNT], Decoded decoded, u32 slot, int word) {
     Vector rows[2 * TILES];
 #pragma unroll
     for (int index = 0; index < 2 * TILES; ++index) rows[index] = decoded(index);
     const u32 token = threadIdx.x % 8, vector = word % 2 * 4 + threadIdx.x / 8 % 4;
     const u32 first = slot + word / 2 * PLANE_BYTES + token * 128 + (vector ^ token) * 16;
 #pragma unroll
-    for (int eight = 0; eight < BLOCK_TOKENS / 8; ++eight) {
+    for (int eight = 0; eight < COUNT / 4; ++eight) {
         const Vector x = ldmatrix_x4(first + 1024 * eight);
 #pragma unroll
         for (int tile = 0; tile < TILES; ++tile)
@@ -161,5 +179,5 @@ __device__ void multiply(float (&acc)[TILES][ACC_COUNT], Decoded decoded, u32 sl
     }
 }
 
-__device__ inline void wait_for_products(float (&)[TILES][ACC_COUNT]) {}
+template <int COUNT> __device__ void wait_for_products(float (&)[TILES][COUNT]) {}
 #endif

@@ -1,31 +1,43 @@
-"""Four launches: a sort of the slots by expert, the tile kernel for each matrix, and the weighted sum."""
+"""A sort of the slots by expert, the grouped GEMM for each matrix, and the weighted sum.
+
+The weights have 16 bits or are FP8. In the second kernel, a launch before each GEMM rounds its rows to FP8.
+"""
 
 from dataclasses import replace
-from itertools import accumulate
+from operator import itemgetter
 
 import torch
 
-from lt_tuner.cuda.device import Card
+from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
-from lt_tuner.cuda.nvrtc import Variant
-from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
+from lt_tuner.formats.base import STEP
+from lt_tuner.kernels.fp8_cublaslt import fp8_operands
 from lt_tuner.kernels.grouped import launch as tiled
-from lt_tuner.kernels.grouped.launch import GroupedProduct
-from lt_tuner.ops.experts.operands import expert_scales, routing_defines
+from lt_tuner.kernels.grouped.launch import GroupedProduct, GroupScales
+from lt_tuner.ops.experts.operands import StackArguments, places_of, product_of, swiglu_numbers
+from lt_tuner.ops.experts.slots import regions, sort_kernel, sum_kernel
 from lt_tuner.problems import Problem
-from lt_tuner.problems.experts import experts_in_use, slots
-from lt_tuner.problems.problem import ceil_div, round_up
+from lt_tuner.problems.experts import FP8_EXPERTS, Stack, experts_in_use, is_fp8, slots, stacks_of
+from lt_tuner.problems.problem import ceil_div
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, Settings, summary_of
 
-NAME = "experts_tiled"
-FILES = (tiled.FILE, "sort_slots", "sum_slots")
-_SORT_THREADS, _MOST_SORT_BLOCKS, _SUM_THREADS = 1024, 32, 128
+NAME, ROUNDING = "experts_tiled", "experts_fp8"
+FILES = (tiled.FILE, fp8_operands.FILE)
 
 
-def choices() -> Choices:
+def takes(problem: Problem) -> bool:
+    return problem.scale_mode == "none" or is_fp8(problem)
+
+
+def rounds(problem: Problem, gpu: Card) -> bool:
+    """Whether the layer may run on FP8's tensor cores."""
+    return problem.op == FP8_EXPERTS and gpu.has_wgmma and problem.k % 16 == problem.n // 2 % 16 == 0
+
+
+def choices(name: str) -> Choices:
     return {
-        "kernel": (NAME,),
+        "kernel": (name,),
         "rows": tiled.ROWS[1:],
         "tokens": tiled.TOKENS,
         "down_rows": tiled.ROWS,
@@ -33,9 +45,9 @@ def choices() -> Choices:
     }
 
 
-def guess(problem: Problem, gpu: Card) -> Settings:
-    settings: Settings = {"kernel": NAME}
-    for prefix, product in _products(problem).items():
+def guess(problem: Problem, gpu: Card, name: str) -> Settings:
+    settings: Settings = {"kernel": name}
+    for prefix, product in _products(problem, name).items():
         settings[f"{prefix}rows"], settings[f"{prefix}tokens"] = tiled.guess(
             product, gpu, experts_in_use(problem)
         )
@@ -43,64 +55,101 @@ def guess(problem: Problem, gpu: Card) -> Settings:
 
 
 def kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings) -> list[Kernel]:
-    products = [
-        tiled.kernel(each, gpu, *_tile(settings, prefix)) for prefix, each in _products(problem).items()
-    ]
-    return [*products, _sort(problem, bindings), _sum(problem, bindings)]
+    products = _products(problem, settings["kernel"])
+    gemms = (
+        tiled.kernel(each, gpu, settings[f"{prefix}rows"], settings[f"{prefix}tokens"]).amended(
+            {"swiglu": swiglu_numbers(bindings)}
+        )
+        for prefix, each in products.items()
+    )
+    roundings = (
+        fp8_operands.rounding_kernel(each.rounded_rows, each.k, each.dtype)
+        for each in products.values()
+        if each.rounded_rows
+    )
+    return [*gemms, sort_kernel(problem, bindings), sum_kernel(problem, bindings), *roundings]
 
 
 def plan(problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
-    products, fields = _products(problem), ("scales", "offsets")
-    glu = tiled.launcher(products[""], device, *_tile(settings, ""), *fields, "rows_of_x")
-    down = tiled.launcher(products["down_"], device, *_tile(settings, "down_"), *fields)
-    sort = _sort(problem, bindings).launcher(device, "offsets", "tokens", "places", "ids")
-    add_up = _sum(problem, bindings).launcher(device, "out", "results", "places", "weights")
-    count = slots(problem)
-    sizes = 4 * problem.experts, 4 * count, 4 * count, count * problem.n, 2 * count * problem.k
-    *starts, workspace_bytes = accumulate((round_up(size, WORKSPACE_ALIGNMENT) for size in sizes), initial=0)
+    of_glu, of_down, of_sort, of_sum, *of_roundings = kernels(problem, card(device.index), settings, bindings)
+    products, fields = _products(problem, settings["kernel"]), ("x_scales", "scales", "bias", "offsets")
+    glu = tiled.launcher(products[""], device, of_glu, *fields, "rows_of_x")
+    down = tiled.launcher(products["down_"], device, of_down, *fields)
+    sort = of_sort.launcher(device, "offsets", "tokens", "places", "ids")
+    add_up = of_sum.launcher(device, "out", "results", "places", "weights")
+    round_x, round_hidden = [each.launcher(device, "new_a", "new_scale_a", "a") for each in of_roundings] or (
+        None,
+        None,
+    )
+    count, steps = (
+        slots(problem),
+        max(each.rounded_rows * ceil_div(each.k, STEP) for each in products.values()),
+    )
+    sizes = (
+        4 * problem.experts,
+        4 * count,
+        4 * count,
+        count * problem.n,
+        2 * count * problem.k,
+        STEP * steps,
+        4 * steps,
+    )
+    *starts, workspace_bytes = regions(sizes)
+    for_glu, for_down = (
+        itemgetter(*places_of(problem, f"scale_{name}", f"bias_{name}")) for name in ("gate_up", "down")
+    )
 
     def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
-        x, first, second, ids, weights, *scales = operands
-        offsets, tokens, places, hidden, results = [workspace + start for start in starts]
-        first_scales, second_scales = scales or (0, 0)
+        x, first, second, ids, weights, *_ = operands = (*operands, 0)
+        offsets, tokens, places, hidden, results, rounded, gains = [workspace + start for start in starts]
         sort(stream, offsets, tokens, places, ids)
-        glu(stream, workspace, hidden, x, first, first_scales, offsets, tokens)
-        down(stream, workspace, results, hidden, second, second_scales, offsets)
+        if round_x:
+            round_x(stream, rounded, gains, x)
+        glu(
+            stream,
+            workspace,
+            hidden,
+            rounded if round_x else x,
+            first,
+            gains,
+            *for_glu(operands),
+            offsets,
+            tokens,
+        )
+        if round_hidden:
+            round_hidden(stream, rounded, gains, hidden)
+        down(
+            stream,
+            workspace,
+            results,
+            rounded if round_hidden else hidden,
+            second,
+            gains,
+            *for_down(operands),
+            offsets,
+        )
         add_up(stream, out, results, places, weights)
 
     return Plan.of_launch(launch, device, summary_of(settings), workspace_bytes)
 
 
-def _tile(settings: Settings, prefix: str) -> tuple[int, int]:
-    return settings[f"{prefix}rows"], settings[f"{prefix}tokens"]
-
-
-def _products(problem: Problem) -> dict[str, GroupedProduct]:
+def _products(problem: Problem, kernel: str) -> dict[str, GroupedProduct]:
     """Returns the two grouped GEMMs, by the prefix of their settings."""
-    m, inner, dtype, groups = slots(problem), problem.n // 2, problem.dtype, problem.experts
-    first, second = (expert_scales(problem, name) for name in ("gate_up", "down"))
-    down = GroupedProduct(m=m, n=problem.k, k=inner, dtype=dtype, groups=groups, scales=second)
-    glu = replace(down, n=inner, k=problem.k, scales=first, glu=problem.fusion, gathers=True)
-    return {"": glu, "down_": down}
 
+    def product(stack: Stack, rows_of_x: int) -> GroupedProduct:
+        arguments = StackArguments(product_of(stack, problem.dtype), stacks=[stack])
+        grid = arguments.grid("scale_b")
+        return GroupedProduct(
+            m=slots(problem),
+            n=stack.n,
+            k=stack.k,
+            dtype=problem.dtype,
+            groups=problem.experts,
+            has_bias=problem.has_bias,
+            scales=GroupScales(arguments.matrix_strides[1], grid) if grid else None,
+            rounded_rows=rows_of_x * (kernel == ROUNDING),
+        )
 
-def _sort(problem: Problem, bindings: Bindings) -> Kernel:
-    count = slots(problem)
-    blocks = min(ceil_div(count, _SORT_THREADS), _MOST_SORT_BLOCKS)
-    return Kernel(
-        Variant.of("sort_slots", **routing_defines(problem, bindings)),
-        blocks=blocks,
-        threads=min(round_up(count, 128), _SORT_THREADS),
-        constants={"slots": count, "share": ceil_div(count, blocks)},
-    )
-
-
-def _sum(problem: Problem, bindings: Bindings) -> Kernel:
-    width = 1 if problem.k % 8 else 8
-    blocks, routing = ceil_div(problem.k // width, _SUM_THREADS), routing_defines(problem, bindings)
-    return Kernel(
-        Variant.of("sum_slots", OUT=problem.dtype, WIDTH=width, THREADS=_SUM_THREADS, **routing),
-        blocks=problem.m * blocks,
-        threads=_SUM_THREADS,
-        constants={"packs_a_token": problem.k // width, "blocks_a_token": blocks},
-    )
+    first, last = stacks_of(problem)
+    glu = replace(product(first, problem.m), n=last.k, glu=problem.fusion, gathers=True)
+    return {"": glu, "down_": product(last, slots(problem))}

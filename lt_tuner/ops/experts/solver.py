@@ -1,46 +1,57 @@
-"""Runs a mixture of experts on the skinny kernels or on the grouped GEMM."""
+"""Runs a mixture of experts on the skinny kernels, the grouped GEMM or the tiled decoding kernel."""
 
 import torch
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
-from lt_tuner.kernels.arguments import decoder_header
-from lt_tuner.kernels.grouped.launch import QUANTIZED_FORMAT
-from lt_tuner.ops.experts import few_tokens, many_tokens
-from lt_tuner.problems import Problem
-from lt_tuner.problems.experts import expert_size, experts_in_use, slots
-from lt_tuner.problems.problem import itemsize
+from lt_tuner.formats.table import FORMATS
+from lt_tuner.kernels.arguments import UNQUANTISED, decoder_header
+from lt_tuner.ops.experts import few_tokens, many_tokens, slots, staged
+from lt_tuner.ops.experts.operands import matrix_specs
+from lt_tuner.problems import Problem, experts
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
 
-# What could be read in the time that sorting and the tile kernel's slower start take, by a weight's bytes.
-_SORTING_BYTES = {1: 56e6, 2: 32e6}
+_HOSTS = {
+    few_tokens.NAME: few_tokens,
+    many_tokens.NAME: many_tokens,
+    many_tokens.ROUNDING: many_tokens,
+    staged.NAME: staged,
+}
+# What could be read in the time that sorting and a tile kernel's slower start take.
+_SORTING_BYTES, _16_BIT_SORTING_BYTES = 56e6, 32e6
+_MOST_DECODED_TOKENS = 24  # of an expert, on average, beyond which FP8's tensor cores are faster
 
 
 class ExpertsSolver(KernelSolver):
     name = "experts"
-    files = (*few_tokens.FILES, *many_tokens.FILES)
-    headers = (decoder_header(QUANTIZED_FORMAT),)
+    files = (*few_tokens.FILES, *many_tokens.FILES, *staged.FILES, *slots.FILES)
+    headers = (UNQUANTISED, *map(decoder_header, FORMATS.values()))
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         few = [few_tokens.choices(problem, gpu)] if few_tokens.takes(problem) else []
-        return [*few, many_tokens.choices()]
+        many = many_tokens.choices(many_tokens.NAME) if many_tokens.takes(problem) else staged.choices(gpu)
+        return [*few, many, *[many_tokens.choices(many_tokens.ROUNDING)] * many_tokens.rounds(problem, gpu)]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
         # The skinny kernels read an expert once for each of its tokens.
-        size = itemsize(problem.dtype_b)
-        read_again = (slots(problem) - experts_in_use(problem)) * expert_size(problem) * size
-        if few_tokens.takes(problem) and read_again <= _SORTING_BYTES[size]:
+        size = sum(matrix_specs(each, problem.dtype)[0].nbytes for each in experts.stacks_of(problem))
+        count, in_use = experts.slots(problem), experts.experts_in_use(problem)
+        most = _16_BIT_SORTING_BYTES if problem.scale_mode == "none" else _SORTING_BYTES
+        if few_tokens.takes(problem) and (count - in_use) * size <= most:
             return few_tokens.guess(problem, gpu)
-        return many_tokens.guess(problem, gpu)
+        if not many_tokens.takes(problem):
+            return staged.guess(problem, gpu)
+        rounds = many_tokens.rounds(problem, gpu) and count > _MOST_DECODED_TOKENS * in_use
+        return many_tokens.guess(problem, gpu, many_tokens.ROUNDING if rounds else many_tokens.NAME)
 
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return self.kernels(problem, gpu, settings)[0]
 
     def kernels(self, problem: Problem, gpu: Card, settings: Settings) -> list[Kernel]:
-        make = few_tokens.kernels if settings["kernel"] == few_tokens.NAME else many_tokens.kernels
-        return make(problem, gpu, settings, Bindings())
+        found: list[Kernel] = _HOSTS[settings["kernel"]].kernels(problem, gpu, settings, Bindings())
+        return found
 
     def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
-        make = few_tokens.plan if settings["kernel"] == few_tokens.NAME else many_tokens.plan
-        return make(problem, device, settings, bindings)
+        plan: Plan = _HOSTS[settings["kernel"]].plan(problem, device, settings, bindings)
+        return plan

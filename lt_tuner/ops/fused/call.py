@@ -281,7 +281,7 @@ def _fused_problem(unfused: _Unfused, singles: Sequence[Problem], device: torch.
     epilogue = "bias" if any(each.has_bias for each in singles) else "none"
     modes = tuple(each.scale_mode for each in singles)
     shared: dict[str, Any] = {"n": sum(fusion.widths), "epilogue": epilogue}
-    if len(set(modes)) > 1 and MIXING_MODES.keys() >= set(modes):
+    if len(set(modes)) > 1 and MIXING_MODES.issuperset(modes):
         fusion = fusion._replace(modes=modes)
         shared |= {"op": FUSED_MIXED, "dtype_b": MIXED, "scale_mode": MIXED}
     problem, *unlike = {

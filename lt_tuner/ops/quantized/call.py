@@ -18,6 +18,7 @@ from lt_tuner.formats.weight import QuantizedWeight
 from lt_tuner.ops.call import Call, Function, Miss, Request, Tensors, fallback, in_shapes_of, named
 from lt_tuner.ops.quantized.in_torch import product_in_torch
 from lt_tuner.problems import Problem
+from lt_tuner.problems.formats import type_objection
 from lt_tuner.problems.problem import FP4
 from lt_tuner.problems.rules import quantized_problem
 from lt_tuner.problems.spelling import parse_scale_layout
@@ -86,6 +87,8 @@ def _call_of(problem: Problem, tensors: Tensors, shape: tuple[int, ...], alphas:
     in_torch = fallback(partial(product_in_torch, problem, shape, arrange, numbers))
     if not prod(shape) * problem.k:
         return Call(**in_torch, problem=problem, untunable=Miss.EMPTY)
+    if type_objection(problem.scale_mode, problem.dtype):
+        return Call(**in_torch, untunable=Miss.UNSUPPORTED)
     given = named(specs, numbers, tensors)
     converted = [name for name in given if name == "bias" or name in alphas_of(problem)]
     batched = [name for name in given if name not in converted and problem.batch > 1]

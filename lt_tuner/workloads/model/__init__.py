@@ -6,7 +6,10 @@ from dataclasses import replace
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions, make_problem
-from lt_tuner.problems.problem import FP4, FP8
+from lt_tuner.problems.experts import EXPERTS, FP8_EXPERTS, experts_problem, may_round
+from lt_tuner.problems.formats import FORMAT_SPECS, MIXED
+from lt_tuner.problems.fusion import SWIGLU_OAI
+from lt_tuner.problems.problem import FP4
 from lt_tuner.problems.rules import FP8_LINEAR_MODES, OPTION_PARSERS, RULES, parse_op
 from lt_tuner.problems.spelling import parse_dtype, parse_scale_mode
 from lt_tuner.problems.workload_entry import WorkloadEntry
@@ -18,7 +21,8 @@ from lt_tuner.workloads.model.sharding import sharded
 
 MAX_TOKEN_COUNTS = 1024
 
-_FLOATS = ("fp16", "bf16", "fp32", "tf32")
+_HALVES = ("fp16", "bf16")
+_FLOATS = (*_HALVES, "fp32", "tf32")
 
 
 def model_entries(
@@ -89,15 +93,14 @@ def _with_formats(
         # A checkpoint holds each expert's matrices as linear layers.
         name = layer.name + ".0.gate_proj" * bool(layer.experts)
         found = None if layer.is_router else formats(name, layer.is_head)
-        if found is None or (found.scale_mode in FP8_LINEAR_MODES if layer.experts else found.op):
+        if found is None or found.op:
             yield layer._replace(format=found)
         elif fused:
             raise InputError(
                 f"{findings.name}: lt-tuner has no product for {layer.name}, which is {found.name}"
             )
         else:
-            why = f"{'of experts ' * bool(layer.experts)}in {found.name}, for which lt-tuner has no product"
-            findings.skip("layer", why, example=layer.name)
+            findings.skip("layer", f"in {found.name}, for which lt-tuner has no product", example=layer.name)
 
 
 def _dtype(own: str, is_named: bool, options: ProblemOptions, findings: Findings) -> str | None:
@@ -148,20 +151,36 @@ def _options_for(layer: Layer, options: ProblemOptions, own_dtype: str) -> Probl
 
 
 def _in_a_mixture(layer: Layer, options: ProblemOptions, own_dtype: str) -> ProblemOptions:
-    """Returns the options of a router, which is never quantised, or of experts, which may be in FP8."""
-    sizes = {"experts": layer.experts, "top_k": layer.top_k, "fusion": layer.glu}
+    """Returns the options of a router, which is never quantised, or of experts."""
+    epilogue = "bias" if layer.has_bias else None
+    sizes = {"experts": layer.experts, "top_k": layer.top_k, "epilogue": epilogue}
     if RULES[parse_op(options.op)].has_experts:
-        return replace(options, **sizes)
+        return replace(options, **sizes, fusion=f"{options.fusion or ''} {layer.glu}")
     others = make_problem("1x256x256", options)  # as the model's other layers are
     dtype = others.dtype if others.dtype in _FLOATS else own_dtype
     if layer.is_router:
-        epilogue = "bias" if layer.has_bias else None
         return ProblemOptions(
             dtype="fp32" if layer.is_fp32 else dtype, layout=layer.layout, epilogue=epilogue
         )
-    is_fp8 = others.dtype_b in FP8 and others.scale_mode in FP8_LINEAR_MODES
+    mode = (
+        others.scale_mode
+        if any(others.scale_mode in each.scale_modes for each in FORMAT_SPECS.values())
+        else "none"
+    )
+    modes: tuple[str, ...] = (mode, mode)
+    if layer.format and mode not in FP8_LINEAR_MODES and layer.glu != SWIGLU_OAI:
+        modes += (mode,)  # checkpoints have gate and up apart, and only FP8's are joined
+    modes = (layer.format and layer.format.stack_modes) or modes
+    problem = experts_problem(
+        (1, layer.n, layer.k), dtype, layer.experts, layer.top_k, str(layer.glu), modes, layer.has_bias
+    )
+    rounds = may_round(problem) and others.op != FORMAT_SPECS["fp8"].plain_op
     return ProblemOptions(
-        op="experts", dtype=dtype, scale_mode=others.scale_mode if is_fp8 else None, **sizes
+        op=FP8_EXPERTS if rounds else EXPERTS,
+        dtype=dtype if dtype in _HALVES or mode == "none" else "bf16",
+        scale_mode=None if problem.scale_mode == MIXED else mode,
+        fusion=problem.fusion,
+        **sizes,
     )
 
 

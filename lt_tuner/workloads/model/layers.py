@@ -46,8 +46,17 @@ def linear_layers(model: Any, findings: Findings) -> Iterator[Layer]:
             if reason := experts.other_formula(module) or ("" if top_k else "its config has no top_k"):
                 findings.skip("layer", f"of experts left to transformers, since {reason}", example=name)
             else:
-                count, n, k = module.get_parameter("gate_up_proj").shape
-                yield Layer(name, n, k, "nt", False, experts=count, top_k=top_k, glu=experts.glu_of(module))
+                count, n, k = experts.shape_of(module, "gate_up_proj")
+                yield Layer(
+                    name,
+                    n,
+                    k,
+                    "nt",
+                    bool(module.has_bias),
+                    experts=count,
+                    top_k=top_k,
+                    glu=experts.glu_of(module),
+                )
         elif isinstance(module, nn.Linear | Conv1D) and module.weight.dim() == 2:
             rows, columns = module.weight.shape
             sizes = (columns, rows, "nn") if isinstance(module, Conv1D) else (rows, columns, "nt")

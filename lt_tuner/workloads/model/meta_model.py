@@ -85,8 +85,8 @@ def _from_gguf(path: Path, findings: Findings) -> MetaModel:
         raise InputError(f"there is no file {path}")
     checkpoint = GgufCheckpoint(Source(str(path.parent)), path.name)
     kept = checkpoint.quantized_layers(model := _built(checkpoint.config, findings))
-    formats = {name: Scheme.of_mode(mode) for name, mode in kept.items()}
-    return MetaModel(model, None, lambda name, _: formats.get(name))
+    formats = {name: Scheme.of_mode(*modes) for name, modes in kept.items()}
+    return MetaModel(model, None, lambda name, _: formats.get(name.removesuffix(".0.gate_proj")))
 
 
 def _built(config: Any, findings: Findings) -> Any:

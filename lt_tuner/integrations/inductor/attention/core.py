@@ -1,6 +1,5 @@
 """Recognises softmax(q @ keys.T) @ values, as one call to torch or written out."""
 
-from operator import getitem
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -11,11 +10,11 @@ from lt_tuner.integrations.inductor.nodes import (
     RESHAPES,
     aten,
     is_tensor,
-    is_widening_or_rounding,
     same_as,
     source_of,
     value_of,
 )
+from lt_tuner.integrations.inductor.softmax import exact, softmax_input
 
 
 class Core(NamedTuple):
@@ -38,15 +37,15 @@ def core_at(node: Node) -> Core | None:
     if not (outer := _product_at(node)) or outer[2]:
         return None
     weights, values, _ = outer
-    weights, sinks = _exact(weights), None
+    weights, sinks = exact(weights), None
     is_cut = weights.target == aten.slice.Tensor and weights.args[1:] in ((3, 0, -1), (-1, 0, -1))
-    if not (logits := _softmax_input(_exact(source_of(weights)) if is_cut else weights)):
+    if not (logits := softmax_input(exact(source_of(weights)) if is_cut else weights)):
         return None
     if is_cut:
         parts: Any = logits.args[0]
         if logits.target != aten.cat.default or len(parts) != 2 or not _is_of_heads_alone(parts[1]):
             return None
-        logits, sinks = map(_exact, parts)
+        logits, sinks = map(exact, parts)
     terms: Any = logits.args
     is_sum = logits.target == aten.add.Tensor and not logits.kwargs and all(map(is_tensor, terms))
     for scores, mask in (terms, terms[::-1]) if is_sum else [(logits, None)]:
@@ -94,40 +93,9 @@ def _unflattened(node: Any) -> Node | None:
     )
 
 
-def _exact(node: Node) -> Node:
-    """Returns the node's origin before any changes of precision."""
-    node = same_as(node)
-    return _exact(source_of(node)) if is_widening_or_rounding(node) else node
-
-
-def _reduces(node: Any, whole: Node, *targets: Any) -> bool:
-    """Whether the node is such a reduction of each row of `whole`."""
-    if not is_tensor(node):
-        return False
-    if node.target is getitem and node.args[1] == 0:
-        node = source_of(node)
-    is_along_rows = node.args[1:] in (([-1], True), ([3], True), (-1, True), (3, True))
-    return node.target in targets and is_along_rows and _exact(source_of(node)) is _exact(whole)
-
-
-def _softmax_input(node: Node) -> Node | None:
-    if node.target != aten.div.Tensor or (powers := source_of(node)).target != aten.exp.default:
-        return None
-    if not _reduces(node.args[1], powers, aten.sum.dim_IntList):
-        return None
-    logits = shifted = _exact(source_of(powers))
-    while (
-        logits.target == aten.sub.Tensor
-        and not logits.kwargs
-        and _reduces(logits.args[1], source_of(logits), aten.amax.default, aten.max.dim)
-    ):
-        logits = _exact(source_of(logits))
-    return None if logits is shifted else logits
-
-
 def _unscaled(node: Node) -> tuple[Node, float]:
     """Returns the node before any multiplications by numbers, and their product."""
-    node = _exact(node)
+    node = exact(node)
     if (
         node.target not in (aten.mul.Tensor, aten.div.Tensor)
         or type(number := value_of(node.args[1])) not in (int, float)
