@@ -1,11 +1,12 @@
 """What the solvers of our own kernels share: a config is a few named constants, each from a short list."""
 
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -158,10 +159,12 @@ class KernelSpace(Space):
         yield from sorted(configs, key=distance)
 
     def _offer(self, candidates: Iterable[Settings]) -> Configs:
-        fitting = [each for each in candidates if self._solver.fits(self._problem, self._gpu, each)]
-        for at, settings in enumerate(fitting):
-            self._compile_ahead(fitting[at : at + _COMPILED_AHEAD])
-            yield settings
+        fitting = (each for each in candidates if self._solver.fits(self._problem, self._gpu, each))
+        upcoming = deque(islice(fitting, _COMPILED_AHEAD))
+        while upcoming:
+            self._compile_ahead(upcoming)
+            yield upcoming.popleft()
+            upcoming.extend(islice(fitting, 1))
 
     def _compile_ahead(self, upcoming: Iterable[Settings]) -> None:
         for settings in upcoming:

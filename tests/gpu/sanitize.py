@@ -13,6 +13,7 @@ from lt_tuner.cuda.nvrtc import source_files
 from lt_tuner.formats.table import format_of
 from lt_tuner.kernels.fp8_cublaslt.fp8_operands import plan_around
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.experts.router import SCORINGS, Tail, choose_experts
 from lt_tuner.ops.matmul.rewrites.solver import RewriteSolver
 from lt_tuner.solvers.base import Bindings, ListedSpace, Plan, Solver
 from tests.gpu.pinning import GPU
@@ -51,6 +52,7 @@ GROUPS = [
     *(("experts", EXPERTS[at::2]) for at in range(2)),
     *(("experts", QUANTIZED_EXPERTS[at::3]) for at in range(3)),
     ("tiled", GROUPED),
+    ("choose_experts", [(1, 128), (77, 40), (301, 1024)]),
     ("rewrite", REWRITES),
     *(("attention", ATTENTION[at::3]) for at in range(3)),
 ]
@@ -79,7 +81,17 @@ def plans_of(name, tuned):
     return (solver.build(tuned, config, GPU) for config in configs)
 
 
+def choose_all(shapes):
+    for shape, scoring in product(shapes, SCORINGS):
+        tail = Tail(scoring, torch.float32, 6, scoring == "none", 0.0, 1.0, torch.bfloat16)
+        print(f"{shape}: {tail}", flush=True)
+        choose_experts(torch.randn(shape, device=GPU), torch.randn(shape[1], device=GPU), tail)
+        torch.cuda.synchronize()
+
+
 def launch_all(name, problems):
+    if name == "choose_experts":
+        return choose_all(problems)
     for tuned in problems:
         operation = OPERATIONS[tuned.op]
         out, operands = operation.output_spec(tuned).zeros(GPU), operation.zeros(tuned, GPU)

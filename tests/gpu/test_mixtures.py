@@ -31,7 +31,7 @@ def test_accelerate_and_then_fp8(dispatcher, family):
     assert_logits_near(lt_tuner.accelerate(model)(ids).logits, expected)
     assert problems_run(dispatcher, "experts") == 2
     plain = tiny_mixture(family, device=GPU)
-    lt_tuner.quantize(model, "fp8", layers="*.experts")
+    lt_tuner.quantize(model, "fp8", layers="*.experts", quantize_x=False)
     with_experts_of(plain, model)
     for tokens in (ids, ids[:1, :3]):
         assert_logits_near(model(tokens).logits, plain(tokens).logits)

@@ -145,7 +145,7 @@ class Mxfp4(WeightFormat):
 
     def scale_rows(self, packed: Packed, rows: slice, power: int) -> None:
         raised = packed.scales.view(torch.uint8)[:, rows]
-        raised.copy_(raised.int() + power)
+        raised.copy_((raised.int() + power) * (raised > 0))  # the padding stays
 
 
 def _side(n: int, k: int, dtype: torch.dtype) -> Spec:

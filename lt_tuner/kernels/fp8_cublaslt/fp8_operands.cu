@@ -2,7 +2,8 @@
 //
 // 16-bit x, of type IN, is quantised to e4m3: a row, or if BLOCKWISE each 128 values of it, is scaled so that
 // its largest is 448. An a that is FP8 already is copied. Either gets rows of zeros from m on, and a block
-// for each row. With POWERS, each scale is rounded up to a power of two, so that what e4m3 holds stays exact.
+// for each row. With POWERS, each scale is rounded up to a power of two, so that what e4m3 holds stays exact,
+// and a block has ROWS rows, with no padding.
 #include "reduce.cuh"
 #include "scale_grid.cuh"
 
@@ -68,8 +69,11 @@ template <class T> struct Sixteen {
 };
 
 template <class T> __device__ void write_row(const Arguments& given) {
-    const u32 token = blockIdx.x, k = given.k, first = 16 * threadIdx.x, stride = 16 * blockDim.x;
+    const u32 threads = blockDim.x / ROWS, own = ROWS > 1 ? threadIdx.x / threads : 0;
+    const u32 token = blockIdx.x * ROWS + own, k = given.k;
+    const u32 first = 16 * (threadIdx.x - own * threads), stride = 16 * threads;
     const bool real = token < given.m;
+    if (POWERS && !real) return;
     const char* const row = given.a + u64(token) * k * sizeof(T);
     Vector* const out = reinterpret_cast<Vector*>(given.new_a + u64(token) * k);
     if constexpr (SAME<T, fp8>) {

@@ -55,6 +55,7 @@ def kernel(problem: Problem, bindings: Bindings) -> Kernel:
             IN=problem.dtype if quantizes else "fp8",
             BLOCKWISE=inner.scale_mode in BLOCKWISE,
             POWERS=False,
+            ROWS=1,
         ),
         blocks,
         threads,
@@ -72,10 +73,12 @@ def kernel(problem: Problem, bindings: Bindings) -> Kernel:
 def rounding_kernel(m: int, k: int, dtype: str) -> Kernel:
     """Returns the launch that only quantises x, under a power of two for each step. Those are (steps, M)."""
     padded = dict.fromkeys(("rows", "steps", "real_rows", "real_steps", "down"), 0) | {"along": m}
+    threads = min(_MOST_THREADS, round_up(k // 16, 32))
+    rows = 4 if 4 * threads <= _MOST_THREADS else 1  # small blocks would wait to be started
     return Kernel(
-        Variant.of(FILE, IN=dtype, BLOCKWISE=True, POWERS=True),
-        blocks=m,
-        threads=min(_MOST_THREADS, round_up(k // 16, 32)),
+        Variant.of(FILE, IN=dtype, BLOCKWISE=True, POWERS=True, ROWS=rows),
+        blocks=ceil_div(m, rows),
+        threads=rows * threads,
         constants={"m": m, "k": k, "padded_a": padded, **dict.fromkeys(("grid_a", "grid_b", "padded_b"))},
     )
 

@@ -161,9 +161,11 @@ def guess(product: GroupedProduct, gpu: Card, groups_in_use: float) -> tuple[int
             tokens = min([widest, *(each for each in offered if each >= busy)])
             parts = ceil(height / tokens)
             waves = ceil(groups_in_use * parts * ceil_div(product.weight_rows, rows) / gpu.sm_count)
-            # In the time of reading one row. Decoding needs tall tiles to hide its latency.
+            # In the time of reading one row. FP8 needs tall tiles to hide decoding or scaling.
             multiplying = (rows + 32) * height / parts / 128
-            ranked.append((waves * (max(_READING[rows], multiplying) + 96 * product.decodes), -rows, tokens))
+            ranked.append(
+                (waves * (max(_READING[rows], multiplying) + 96 * bool(product.scales)), -rows, tokens)
+            )
     _, negated_rows, tokens = min(ranked)
     return -negated_rows, tokens
 

@@ -75,11 +75,18 @@ def guess(problem: Problem, gpu: Card) -> Settings:
         glu = 4, 4 if steps >= 16 else power_of_two_below(steps / 2, 2), power_of_two_below(steps, 2)
         warps = power_of_two_below(min(down_steps / 4, 8 / problem.top_k), 8)
         down = 4, warps, power_of_two_below(down_steps / warps / 2, 2)
-    else:  # an SM needs many warps to hide the decoding
-        has_few_blocks = slots(problem) * inner / 32 <= 2 * gpu.sm_count
-        glu = 32, power_of_two_below(steps / 2, 4 if has_few_blocks else 2), 1
+    else:  # an SM needs many warps to hide the decoding, and its blocks should all fit at once
+
+        def blocks_an_sm(count: int, n: int, rows: int) -> int:
+            return ceil_div(count * ceil_div(n, rows), gpu.sm_count)
+
+        rows = min((48, 32), key=lambda each: each * blocks_an_sm(slots(problem), inner, each))
+        has_few_blocks = blocks_an_sm(slots(problem), inner, rows) <= 2
+        glu = rows, power_of_two_below(steps / 2, 4 if has_few_blocks else 2), 1
         rows = 32 if problem.m * problem.k / 32 >= 0.9 * gpu.sm_count else 16
-        down = rows, power_of_two_below(min(down_steps / 2, _MOST_WARPS / problem.top_k), 8), 1
+        sharing = 2 if blocks_an_sm(problem.m, problem.k, rows) == 2 else 1
+        warps = power_of_two_below(min(down_steps / 2, _MOST_WARPS / sharing / problem.top_k), 8)
+        down = rows, warps, sharing if down_steps >= 8 * warps else 1
     values = NAME, *glu, *down, (16 if is_plain else 4) * has_clusters(gpu)
     return dict(zip(choices(problem, gpu), values, strict=True))
 

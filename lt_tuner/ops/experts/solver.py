@@ -20,7 +20,8 @@ _HOSTS = {
 }
 # What could be read in the time that sorting and a tile kernel's slower start take.
 _SORTING_BYTES, _16_BIT_SORTING_BYTES = 56e6, 32e6
-_MOST_DECODED_TOKENS = 24  # of an expert, on average, beyond which FP8's tensor cores are faster
+_STAGED_TIME = 1.25  # of a byte, over the skinny kernel's
+_MOST_DECODED_TOKENS = 8  # of an expert, on average, beyond which FP8's tensor cores are faster
 
 
 class ExpertsSolver(KernelSolver):
@@ -38,7 +39,8 @@ class ExpertsSolver(KernelSolver):
         size = sum(matrix_specs(each, problem.dtype)[0].nbytes for each in experts.stacks_of(problem))
         count, in_use = experts.slots(problem), experts.experts_in_use(problem)
         most = _16_BIT_SORTING_BYTES if problem.scale_mode == "none" else _SORTING_BYTES
-        if few_tokens.takes(problem) and (count - in_use) * size <= most:
+        sorted_reads = in_use * (1 if many_tokens.takes(problem) else _STAGED_TIME)
+        if few_tokens.takes(problem) and (count - sorted_reads) * size <= most:
             return few_tokens.guess(problem, gpu)
         if not many_tokens.takes(problem):
             return staged.guess(problem, gpu)

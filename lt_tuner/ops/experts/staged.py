@@ -5,7 +5,7 @@ order of columns serve them. Otherwise the gate's sums wait for up's in the work
 """
 
 from dataclasses import replace
-from math import sqrt
+from math import ceil, sqrt
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -37,8 +37,8 @@ from lt_tuner.solvers.kernel import Choices, Settings, summary_of
 
 NAME = "experts_staged"
 FILES = (tiled.FILE, stage.FILE)
-_TOKENS = (16, 32, 64, 96, 128, 160, 192, 256)
-_GROUPS, _TILES, _UNROLLS, _SPLITS = (1, 2, 3), (1, 2), (1, 2), (1, 2, 4)
+_TOKENS = (16, 32, 64, 96, 128, 160, 192)
+_GROUPS, _TILES, _SPLITS = (1, 2, 3), (1, 2), (1, 2, 4)
 _PREFETCHED_BYTES = 8 * 2**20
 
 
@@ -50,7 +50,7 @@ class _Launch(NamedTuple):
 
 
 def choices(gpu: Card) -> Choices:
-    own = {"groups": _GROUPS, "tiles": _TILES, "unroll": _UNROLLS}
+    own = {"groups": _GROUPS, "tiles": _TILES}
     tokens = tuple(each for each in _TOKENS if each <= 128 or gpu.has_wgmma)
     return {
         "kernel": (NAME,),
@@ -62,17 +62,13 @@ def choices(gpu: Card) -> Choices:
 
 
 def guess(problem: Problem, gpu: Card) -> Settings:
-    mean = slots(problem) / problem.experts
-    busy = min(problem.m, 1.5 * mean + 3 * sqrt(mean))
-    tokens = next((each for each in _TOKENS if busy <= each <= 128), 128)
-    own = {"groups": 2 if tokens > 32 else 1, "tiles": 1, "unroll": 1}
-    return {
-        "kernel": NAME,
-        "tokens": tokens,
-        **own,
-        **{f"down_{name}": each for name, each in own.items()},
-        "down_split": 1,
-    }
+    mean, offered = slots(problem) / problem.experts, choices(gpu)["tokens"]
+    busy = min(problem.m, mean + 2.5 * sqrt(mean))
+    tokens = next(each for each in offered if each >= busy / ceil(busy / offered[-1]))
+    # With few tokens a warp takes more rows, over which it spreads the cost of a step.
+    glu = (1, 2) if tokens <= 64 else (2, 1) if tokens <= 128 else (3, 1)
+    down = (1, 2) if tokens <= 32 else (2, 1)
+    return dict(zip(choices(gpu), (NAME, tokens, *glu, *down, 1), strict=True))
 
 
 def _tile_count(problem: Problem, tokens: int) -> int:
@@ -87,9 +83,9 @@ def _place_count(problem: Problem) -> int:
 def _launches(problem: Problem, gpu: Card, settings: Settings) -> list[_Launch]:
     def launch(role: str, *stacks: Stack) -> _Launch:
         prefix, tokens = "down_" * (role == "down"), settings["tokens"]
-        groups, tiles, unroll = (settings[prefix + each] for each in ("groups", "tiles", "unroll"))
+        groups, tiles = settings[prefix + "groups"], settings[prefix + "tiles"]
         stages = 3 if tokens > 64 or not gpu.has_wgmma else 4
-        tiling = Tiling(tokens, groups, tiles, unroll, settings.get(prefix + "split", 1), stages)
+        tiling = Tiling(tokens, groups, tiles, 1, settings.get(prefix + "split", 1), stages)
         n = problem.k if role == "down" else problem.n // 2
         own = replace(product_of(stacks[0], problem.dtype, _place_count(problem)), n=n)
         grid = Grid.of(own.at(_tile_count(problem, tokens) * tokens), tiling, len(stacks))
