@@ -90,8 +90,6 @@ def choose_all(shapes):
 
 
 def launch_all(name, problems):
-    if name == "choose_experts":
-        return choose_all(problems)
     for tuned in problems:
         operation = OPERATIONS[tuned.op]
         out, operands = operation.output_spec(tuned).zeros(GPU), operation.zeros(tuned, GPU)
@@ -127,7 +125,8 @@ def passes(tool, group):
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        launch_all(*GROUPS[int(sys.argv[1])])
+        name, cases = GROUPS[int(sys.argv[1])]
+        choose_all(cases) if name == "choose_experts" else launch_all(name, cases)
     else:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             results = list(pool.map(lambda run: passes(*run), product(TOOLS, range(len(GROUPS)))))

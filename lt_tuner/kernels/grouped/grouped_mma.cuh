@@ -97,10 +97,10 @@ template <int WIDTH> __device__ void multiply(Sums& acc, const char* tiles, cons
 }
 
 // FP8's tensor cores keep only 14 bits of a sum, so each step's is added to the total in fp32, with its
-// scales. The other warpgroup multiplies meanwhile.
-template <int WIDTH>
+// scales. The other warpgroup multiplies meanwhile, and `scales` become those of the next step.
+template <int WIDTH, class NextScale>
 __device__ void multiply_rounded(Sums& acc, const char* tiles, const char* x, const float* token_scales,
-                                 const float (&scales)[TILES]) {
+                                 float (&scales)[TILES], NextScale next_scale) {
     const u64 of_x = wgmma_descriptor(shared_address(x), 0),
               of_tiles = wgmma_descriptor(shared_address(tiles), 0);
     const auto* const pairs = reinterpret_cast<const Pack<float, 2>*>(token_scales) + threadIdx.x % 4;
@@ -114,6 +114,8 @@ __device__ void multiply_rounded(Sums& acc, const char* tiles, const char* x, co
 #pragma unroll
         for (u32 at = 2; at < DEPTH / 16; at += 2) wgmma_fp8<false>(sums, own_tile + at, of_x + at);
         wgmma_commit();
+        const float scale = scales[tile];
+        scales[tile] = next_scale(tile);
         wgmma_wait<0>();
         fence_registers(sums);
 #pragma unroll
@@ -121,7 +123,7 @@ __device__ void multiply_rounded(Sums& acc, const char* tiles, const char* x, co
             const Pack<float, 2> pair = pairs[4 * eight];
 #pragma unroll
             for (int own = 0; own < 4; ++own)
-                acc[tile][4 * eight + own] += sums[4 * eight + own] * (pair.at[own % 2] * scales[tile]);
+                acc[tile][4 * eight + own] += sums[4 * eight + own] * (pair.at[own % 2] * scale);
         }
     }
 }

@@ -24,22 +24,25 @@ __device__ void main_loop(Sums& acc, Pipeline& pipeline, const Arguments& given,
     constexpr int NARROWER = TMA && !DECODES ? WIDTH - 16 : WIDTH / 32 * 16;
     if constexpr (NARROWER > 0)
         if (tile.tokens <= NARROWER) return main_loop<NARROWER>(acc, pipeline, given, tile, warpgroup);
+    const auto scale_at = [&](int at, u32 step) {  // a tile lies within one block of them
+        return BLOCKWISE ? scale_of(given, tile, first_row_of(given, tile, warpgroup * TILES + at), step) : 1;
+    };
+    float scales[TILES];
+#pragma unroll
+    for (int at = 0; ROUNDED && at < TILES; ++at) scales[at] = scale_at(at, 0);
 #pragma unroll 1
     for (u32 step = 0; step < steps_of(given); ++step) {
         const char* const stage = pipeline.acquire(given, step);
         if (BLOCKWISE || ROUNDED) pipeline.release_last(step);
-        Sums of_step = {};
-        float scales[TILES];  // a tile lies within one block of them
-#pragma unroll
-        for (int at = 0; at < TILES; ++at)
-            scales[at] = BLOCKWISE
-                             ? scale_of(given, tile, first_row_of(given, tile, warpgroup * TILES + at), step)
-                             : 1;
 #if ROUNDED
         multiply_rounded<WIDTH>(acc, stage + warpgroup * TILES * TILE_BYTES, stage + WEIGHTS_BYTES,
-                                token_scales_of(stage), scales);
+                                token_scales_of(stage), scales,
+                                [&](int at) { return scale_at(at, min(step + 1, steps_of(given) - 1)); });
         continue;
 #endif
+        Sums of_step = {};
+#pragma unroll
+        for (int at = 0; at < TILES; ++at) scales[at] = scale_at(at, step);
         multiply<WIDTH>(BLOCKWISE ? of_step : acc, stage + warpgroup * TILES * TILE_BYTES,
                         stage + WEIGHTS_BYTES);
         if constexpr (BLOCKWISE) {

@@ -173,7 +173,7 @@ __device__ void store(const float (&acc)[TILES][COUNT], const Arguments& given, 
 
 // wgmma's width is part of the instruction, so experts have a loop for each.
 template <int WIDTH> __device__ void product(const Arguments& given, const Tile& tile) {
-    constexpr int COUNT = WIDTH / 2, NARROWER = WIDTH > 32 ? WIDTH - 32 : WIDTH - 16;
+    constexpr int COUNT = WIDTH / 2, NARROWER = WIDTH - (WIDTH > 64 ? 32 : BLOCK_TOKENS > 16 ? 16 : 8);
     if constexpr (TOP && NARROWER)
         if (tile.own.tokens <= NARROWER) return product<NARROWER>(given, tile);
     const u32 n = given.n, column = tile.first_column + threadIdx.x / 4 * LANE_COLUMNS,

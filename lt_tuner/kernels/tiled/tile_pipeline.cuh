@@ -16,6 +16,9 @@
 #include "routing.cuh"
 #include "wgmma.cuh"
 
+// mma.sync is the faster for the few tokens that most experts have.
+#define MMA_SYNC (__CUDA_ARCH__ != 900 || (TOP && BLOCK_TOKENS == 16))
+
 constexpr int ACC_COUNT = BLOCK_TOKENS / 2;
 constexpr u32 THREADS = 128 * GROUPS, PLANE_BYTES = BLOCK_TOKENS * 128, SLOT_BYTES = 2 * PLANE_BYTES;
 
@@ -61,7 +64,7 @@ struct Ring {
     __device__ Ring(const Staged& x, u32 count) : source(x), steps(count) {
         if (threadIdx.x < STAGES) {
             mbarrier_init<1>(full_barrier(threadIdx.x));
-            mbarrier_init<THREADS / 32>(empty_barrier(threadIdx.x));
+            mbarrier_init<MMA_SYNC ? THREADS : THREADS / 32>(empty_barrier(threadIdx.x));
             fence_proxy_async();
         }
         __syncthreads();
@@ -87,7 +90,7 @@ struct Ring {
     }
 
     __device__ void release_last(u32 step) const {
-        if (step && threadIdx.x % 32 == 0) mbarrier_arrive(empty_barrier(step - 1));
+        if (step && (MMA_SYNC || threadIdx.x % 32 == 0)) mbarrier_arrive(empty_barrier(step - 1));
         __syncwarp();
     }
 
@@ -99,33 +102,6 @@ struct Ring {
         __syncwarp();
     }
 };
-
-__device__ inline u32 word_offset(int word) { return word / 2 * PLANE_BYTES + word % 2 * 64; }
-
-template <int COUNT, class Decoded>
-__device__ void multiply_at(float (&acc)[TILES][COUNT], Decoded decoded, u64 descriptor) {
-#pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) {
-        Vector upper = decoded(2 * tile), lower = decoded(2 * tile + 1);
-        fence_registers(upper), fence_registers(lower), fence_registers(acc[tile]);
-        wgmma_fence();
-        wgmma<HALF>(acc[tile], upper.at[0], lower.at[0], upper.at[1], lower.at[1], descriptor);
-        wgmma<HALF>(acc[tile], upper.at[2], lower.at[2], upper.at[3], lower.at[3], descriptor + 2);
-        wgmma_commit();
-        wgmma_wait<1>();  // this pair runs while the next is decoded
-    }
-}
-
-template <int COUNT, class Decoded>
-__device__ void multiply(float (&acc)[TILES][COUNT], Decoded decoded, u32 slot, int word) {
-    multiply_at(acc, decoded, wgmma_descriptor(slot, word_offset(word)));
-}
-
-template <int COUNT> __device__ void wait_for_products(float (&acc)[TILES][COUNT]) {
-    wgmma_wait<0>();
-#pragma unroll
-    for (auto& tile : acc) fence_registers(tile);
-}
 #else
 // All threads copy, and the barrier that shows one step to have arrived also frees the slot of the one
 // before.
@@ -162,7 +138,36 @@ struct Ring {
     __device__ void release_last(u32) const {}
     __device__ void refill(u32) const {}
 };
+#endif
 
+#if !MMA_SYNC
+__device__ inline u32 word_offset(int word) { return word / 2 * PLANE_BYTES + word % 2 * 64; }
+
+template <int COUNT, class Decoded>
+__device__ void multiply_at(float (&acc)[TILES][COUNT], Decoded decoded, u64 descriptor) {
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) {
+        Vector upper = decoded(2 * tile), lower = decoded(2 * tile + 1);
+        fence_registers(upper), fence_registers(lower), fence_registers(acc[tile]);
+        wgmma_fence();
+        wgmma<HALF>(acc[tile], upper.at[0], lower.at[0], upper.at[1], lower.at[1], descriptor);
+        wgmma<HALF>(acc[tile], upper.at[2], lower.at[2], upper.at[3], lower.at[3], descriptor + 2);
+        wgmma_commit();
+        wgmma_wait<1>();  // this pair runs while the next is decoded
+    }
+}
+
+template <int COUNT, class Decoded>
+__device__ void multiply(float (&acc)[TILES][COUNT], Decoded decoded, u32 slot, int word) {
+    multiply_at(acc, decoded, wgmma_descriptor(slot, word_offset(word)));
+}
+
+template <int COUNT> __device__ void wait_for_products(float (&acc)[TILES][COUNT]) {
+    wgmma_wait<0>();
+#pragma unroll
+    for (auto& tile : acc) fence_registers(tile);
+}
+#else
 template <int COUNT, class Decoded>
 __device__ void multiply(float (&acc)[TILES][COUNT], Decoded decoded, u32 slot, int word) {
     Vector rows[2 * TILES];

@@ -28,12 +28,12 @@ from lt_tuner.ops.experts.operands import (
 )
 from lt_tuner.ops.experts.slots import regions, sort_kernel, sum_kernel
 from lt_tuner.problems import Problem
-from lt_tuner.problems.experts import Stack, slots, stacks_of
+from lt_tuner.problems.experts import Stack, experts_in_use, slots, stacks_of
 from lt_tuner.problems.formats import DESC_ACT
 from lt_tuner.problems.fusion import EXPERT_GLUS, fusion_of
 from lt_tuner.problems.problem import ceil_div, round_up
 from lt_tuner.solvers.base import Bindings, Plan
-from lt_tuner.solvers.kernel import Choices, Settings, summary_of
+from lt_tuner.solvers.kernel import Choices, Settings, power_of_two_below, summary_of
 
 NAME = "experts_staged"
 FILES = (tiled.FILE, stage.FILE)
@@ -68,7 +68,11 @@ def guess(problem: Problem, gpu: Card) -> Settings:
     # With few tokens a warp takes more rows, over which it spreads the cost of a step.
     glu = (1, 2) if tokens <= 64 else (2, 1) if tokens <= 128 else (3, 1)
     down = (1, 2) if tokens <= 32 else (2, 1)
-    return dict(zip(choices(gpu), (NAME, tokens, *glu, *down, 1), strict=True))
+    # The decoding's latency shows unless each SM has four warpgroups.
+    warpgroups = experts_in_use(problem) * ceil_div(problem.k, 64 * down[1])
+    split = min(4 * gpu.sm_count / warpgroups, problem.n / 2 / STEP / 8) if tokens <= 32 else 1
+    values = NAME, tokens, *glu, *down, power_of_two_below(split, _SPLITS[-1])
+    return dict(zip(choices(gpu), values, strict=True))
 
 
 def _tile_count(problem: Problem, tokens: int) -> int:
