@@ -290,7 +290,7 @@ def test_timing_rotates_by_the_experts_that_a_call_reads():
 @pytest.mark.parametrize("mode", [None, "row", "128x128", "g128", "q6_k", "g32_desc_act"])
 def test_every_size_has_a_default(card, mode):
     solver = OPERATIONS["experts"].solvers["experts"]
-    for m in (1, 2, 7, 16, 17, 500, 70_000):
+    for m in (1, 2, 4, 7, 16, 17, 128, 500, 70_000):
         for sizes, count, top_k in [
             ("256x16", 1, 1),
             ("1536x2048", 128, 8),

@@ -5,6 +5,7 @@ order of columns serve them. Otherwise the gate's sums wait for up's in the work
 """
 
 from dataclasses import replace
+from itertools import product
 from math import ceil, sqrt
 from operator import itemgetter
 from typing import NamedTuple
@@ -62,17 +63,22 @@ def choices(gpu: Card) -> Choices:
 
 
 def guess(problem: Problem, gpu: Card) -> Settings:
-    mean, offered = slots(problem) / problem.experts, choices(gpu)["tokens"]
+    """Takes tiles with room for a busy expert, or lower ones where a format needs too many registers."""
+    mean, offered = slots(problem) / problem.experts, choices(gpu)
     busy = min(problem.m, mean + 2.5 * sqrt(mean))
-    tokens = next(each for each in offered if each >= busy / ceil(busy / offered[-1]))
-    # With few tokens a warp takes more rows, over which it spreads the cost of a step.
-    glu = (1, 2) if tokens <= 64 else (2, 1) if tokens <= 128 else (3, 1)
-    down = (1, 2) if tokens <= 32 else (2, 1)
     # The decoding's latency shows unless each SM has four warpgroups.
-    warpgroups = experts_in_use(problem) * ceil_div(problem.k, 64 * down[1])
-    split = min(4 * gpu.sm_count / warpgroups, problem.n / 2 / STEP / 8) if tokens <= 32 else 1
-    values = NAME, tokens, *glu, *down, power_of_two_below(split, _SPLITS[-1])
-    return dict(zip(choices(gpu), values, strict=True))
+    warpgroups = experts_in_use(problem) * ceil_div(problem.k, 128)
+    parts = min(4 * gpu.sm_count / warpgroups, problem.n / 2 / STEP / 8)
+    for most, most_split in product(offered["tokens"][::-1], _SPLITS[::-1]):
+        tokens = next(each for each in _TOKENS if each >= busy / ceil(busy / most))
+        # With few tokens a warp takes more rows, over which it spreads the cost of a step.
+        glu = (1, 2) if tokens <= 64 else (2, 1) if tokens <= 128 else (3, 1)
+        down = (1, 2, power_of_two_below(parts, most_split)) if tokens <= 32 else (2, 1, 1)
+        settings = dict(zip(offered, (NAME, tokens, *glu, *down), strict=True))
+        launches = _launches(problem, gpu, settings)
+        if not any(tiled.objection(each.arguments.problem, each.tiling, each.grid, gpu) for each in launches):
+            break
+    return settings
 
 
 def _tile_count(problem: Problem, tokens: int) -> int:
@@ -110,7 +116,7 @@ def kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings)
         own, stack = arguments.problem, arguments.stacks[0]
         first_wave = min(grid.tiles * tiling.split, 4 // tiling.groups * gpu.sm_count)
         step_bytes = first_wave * tiling.rows * format_in(stack.scale_mode).step_bytes
-        product = tiled.kernel_on(arguments, gpu, tiling, grid).amended(
+        gemm = tiled.kernel_on(arguments, gpu, tiling, grid).amended(
             {
                 "stride_bias": own.n if role == "down" else problem.n,
                 "up_row": stack.n - own.n,
@@ -127,7 +133,7 @@ def kernels(problem: Problem, gpu: Card, settings: Settings, bindings: Bindings)
             arguments.at(slots(problem)), own.m, grid.steps, tiled.arrival_count(tiling, grid), early=at > 0
         )
         found += [
-            product,
+            gemm,
             staging.amended(
                 {"stride_scales": arguments.matrix_strides[-1]},
                 SORTED=role == "down",
@@ -163,14 +169,14 @@ def plan(problem: Problem, device: torch.device, settings: Settings, bindings: B
         )
     )
     steps = []
-    for (role, arguments, *_), product, staging in zip(launches, pairs[::2], pairs[1::2], strict=True):
+    for (role, arguments, *_), gemm, staging in zip(launches, pairs[::2], pairs[1::2], strict=True):
         stack, bias = arguments.stacks[0], "bias_down" if role == "down" else "bias_gate_up"
         own = places_of(problem, f"scale_{stack.name}", bias, *weight_operands(arguments.stacks))
         steps.append(
             (
                 role,
                 staging.launcher(device, "staged", "arrivals", "places", "x", "ids", "scales"),
-                product.launcher(
+                gemm.launcher(
                     device,
                     "staged",
                     "arrivals",
