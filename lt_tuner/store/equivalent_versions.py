@@ -1,19 +1,21 @@
-"""Versions of a solver whose sources differ, and whose kernels compile to the same machine code.
+"""Versions of a solver whose sources differ, and whose kernels do the same arithmetic.
 
 Each row names the current version exactly, so it lapses as soon as one of that solver's kernels is edited.
-Renew a row only after comparing the two versions' SASS, and delete it otherwise.
+Renew a row only after comparing the two versions' SASS, and their results on a GPU where that differs.
 """
 
 # The solver, its released version, and its current one.
 EQUIVALENT_VERSIONS = {
-    ("four_bit", "1-4b5edea40a6a", "1-0b8d2bb5eb62"),
-    ("four_bit", "1-9238bf518b02", "1-52ccb32df6b2"),  # fused
-    ("fp8", "1-4b5edea40a6a", "1-a58d915eacda"),
-    ("fp8", "1-9238bf518b02", "1-525529d83a42"),  # fused
-    ("experts", "1-76d22dc84157", "1-469ce1b972d1"),
-    ("tiled", "1-76e7ca36409f", "1-0566ceada90f"),
-    ("gemv", "1-dfa957b094fb", "1-898918588a63"),
-    ("nvfp4_gemv", "1-4b172649060e", "1-7450a09e85a1"),
+    ("four_bit", "1-4b5edea40a6a", "1-0fcffdc98068"),
+    ("four_bit", "1-9238bf518b02", "1-330b271f6658"),  # fused
+    ("fp8", "1-4b5edea40a6a", "1-a36694f33904"),
+    ("fp8", "1-9238bf518b02", "1-670a532dcc91"),  # fused
+    ("experts", "1-76d22dc84157", "1-89303cdbaf3f"),
+    ("tiled", "1-76e7ca36409f", "1-ae589db81ce3"),
+    ("gemv", "1-dfa957b094fb", "1-7be48b91b252"),
+    ("nvfp4_gemv", "1-4b172649060e", "1-27a6ec771501"),
+    ("scan", "1-5c5c4ec67f9a", "1-9b29894d4126"),
+    ("cublaslt", "1-99c3afd0102e", "1-9e2923fb03aa"),  # with the launch that rounds x to FP8
 }
 
 
