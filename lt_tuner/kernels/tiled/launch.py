@@ -106,7 +106,8 @@ def objection(problem: Problem, tiling: Tiling, grid: Grid, gpu: Card) -> str | 
         return "the stages do not fit in shared memory"
     if tiling.split * tiling.unroll > grid.steps:
         return "K is too short for so many parts"
-    if tiling.split > 1 and grid.tiles * tiling.split > _MOST_SPLIT_BLOCKS_AN_SM * gpu.sm_count:
+    most = _MOST_SPLIT_BLOCKS_AN_SM * (4 if problem.experts else 1)  # experts' are small, and some are empty
+    if tiling.split > 1 and grid.tiles * tiling.split > most * gpu.sm_count:
         return "the card is full without splitting K so far"
     if format_of(problem).scales_sums and parts_bytes(tiling, grid) > WORKSPACE_LIMIT:
         return "the parts' sums do not fit in the workspace"

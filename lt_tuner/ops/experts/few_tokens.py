@@ -83,7 +83,7 @@ def guess(problem: Problem, gpu: Card) -> Settings:
         rows = min((48, 32), key=lambda each: each * blocks_an_sm(slots(problem), inner, each))
         has_few_blocks = blocks_an_sm(slots(problem), inner, rows) <= 2
         glu = rows, power_of_two_below(steps / 2, 4 if has_few_blocks else 2), 1
-        rows = 32 if problem.m * problem.k / 32 >= 0.9 * gpu.sm_count else 16
+        rows = 16 if blocks_an_sm(problem.m, problem.k, 16) == 1 else 32
         sharing = 2 if blocks_an_sm(problem.m, problem.k, rows) == 2 else 1
         warps = power_of_two_below(min(down_steps / 2, _MOST_WARPS / sharing / problem.top_k), 8)
         down = rows, warps, sharing if down_steps >= 8 * warps else 1

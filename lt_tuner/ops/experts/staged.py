@@ -97,7 +97,9 @@ def _launches(problem: Problem, gpu: Card, settings: Settings) -> list[_Launch]:
         stages = 3 if tokens > 64 or not gpu.has_wgmma else 4
         tiling = Tiling(tokens, groups, tiles, 1, settings.get(prefix + "split", 1), stages)
         n = problem.k if role == "down" else problem.n // 2
-        own = replace(product_of(stacks[0], problem.dtype, _place_count(problem)), n=n)
+        own = replace(
+            product_of(stacks[0], problem.dtype, _place_count(problem)), n=n, experts=problem.experts
+        )
         grid = Grid.of(own.at(_tile_count(problem, tokens) * tokens), tiling, len(stacks))
         return _Launch(role, StackArguments(own, stacks=stacks), tiling, grid)
 
