@@ -6,11 +6,11 @@ Renew a row only after comparing the two versions' SASS, and their results on a 
 
 # The solver, its released version, and its current one.
 EQUIVALENT_VERSIONS = {
-    ("four_bit", "1-4b5edea40a6a", "1-0fcffdc98068"),
-    ("four_bit", "1-9238bf518b02", "1-330b271f6658"),  # fused
-    ("fp8", "1-4b5edea40a6a", "1-a36694f33904"),
-    ("fp8", "1-9238bf518b02", "1-670a532dcc91"),  # fused
-    ("experts", "1-76d22dc84157", "1-89303cdbaf3f"),
+    ("four_bit", "1-4b5edea40a6a", "1-7dddd9813d6a"),
+    ("four_bit", "1-9238bf518b02", "1-7424a12ccbae"),  # fused
+    ("fp8", "1-4b5edea40a6a", "1-6d534b79f26f"),
+    ("fp8", "1-9238bf518b02", "1-d636f192bf2b"),  # fused
+    ("experts", "1-76d22dc84157", "1-4352e603a1bb"),
     ("tiled", "1-76e7ca36409f", "1-ae589db81ce3"),
     ("gemv", "1-dfa957b094fb", "1-7be48b91b252"),
     ("nvfp4_gemv", "1-4b172649060e", "1-27a6ec771501"),

@@ -17,7 +17,7 @@
 #include "wgmma.cuh"
 
 // mma.sync is the faster for the few tokens that most experts have.
-#define MMA_SYNC (__CUDA_ARCH__ != 900 || (TOP && BLOCK_TOKENS == 16))
+#define NO_WGMMA (__CUDA_ARCH__ != 900 || (TOP && BLOCK_TOKENS == 16))
 
 constexpr int ACC_COUNT = BLOCK_TOKENS / 2;
 constexpr u32 THREADS = 128 * GROUPS, PLANE_BYTES = BLOCK_TOKENS * 128, SLOT_BYTES = 2 * PLANE_BYTES;
@@ -64,7 +64,7 @@ struct Ring {
     __device__ Ring(const Staged& x, u32 count) : source(x), steps(count) {
         if (threadIdx.x < STAGES) {
             mbarrier_init<1>(full_barrier(threadIdx.x));
-            mbarrier_init<MMA_SYNC ? THREADS : THREADS / 32>(empty_barrier(threadIdx.x));
+            mbarrier_init<NO_WGMMA ? THREADS : THREADS / 32>(empty_barrier(threadIdx.x));
             fence_proxy_async();
         }
         __syncthreads();
@@ -90,7 +90,7 @@ struct Ring {
     }
 
     __device__ void release_last(u32 step) const {
-        if (step && (MMA_SYNC || threadIdx.x % 32 == 0)) mbarrier_arrive(empty_barrier(step - 1));
+        if (step && (NO_WGMMA || threadIdx.x % 32 == 0)) mbarrier_arrive(empty_barrier(step - 1));
         __syncwarp();
     }
 
@@ -140,7 +140,7 @@ struct Ring {
 };
 #endif
 
-#if !MMA_SYNC
+#if !NO_WGMMA
 __device__ inline u32 word_offset(int word) { return word / 2 * PLANE_BYTES + word % 2 * 64; }
 
 template <int COUNT, class Decoded>
