@@ -42,6 +42,11 @@ def main() -> None:
         for m in (*FEW, MANY):
             problem = problem_of(name, m, kind)
             times[name, kind, m] = measure(problem, stacks, problem in tuned)
+            print(
+                f"{problem}:",
+                *(f"{rival} {us:.1f}" for rival, us in times[name, kind, m].items()),
+                flush=True,
+            )
     report(times)
 
 

@@ -11,8 +11,10 @@ from lt_tuner.cuda import kernel, nvrtc
 from lt_tuner.cuda.device import card
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.kernels.grouped import launch as tiled
+from lt_tuner.kernels.grouped import solver as grouped
 from lt_tuner.kernels.tiled import stage
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.ops.experts import many_tokens, staged
 from lt_tuner.ops.matmul.rewrites.solver import scratch_limit
 from lt_tuner.ops.verify import Verifier
 from lt_tuner.problems.problem import round_up
@@ -99,7 +101,7 @@ def as_ampere(monkeypatch):
     read = nvrtc._read
     monkeypatch.setattr(nvrtc, "_read", lambda program, what: read(program, what.replace("CUBIN", "PTX")))
     monkeypatch.setattr(nvrtc, "architecture", lambda capability: "compute_80")
-    for module in (kernel, tiled):
+    for module in (kernel, tiled, grouped, many_tokens, staged):
         monkeypatch.setattr(module, "card", lambda index: AMPERE)
     monkeypatch.setattr(kernel, "_function", kernel._function.__wrapped__)
 
