@@ -1,6 +1,6 @@
 """An operand's type, and how it lies in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 from typing import NamedTuple
@@ -93,3 +93,8 @@ def zeros_in_order(
         }
         for row in torch.zeros((count, nbytes), dtype=torch.uint8, device=device)
     ]
+
+
+def regions(sizes: Iterable[int]) -> list[int]:
+    """Returns where regions of these sizes start in a workspace, and then its size."""
+    return list(accumulate((round_up(size, WORKSPACE_ALIGNMENT) for size in sizes), initial=0))

@@ -78,6 +78,7 @@ FORMAT_SPECS = {
     )
 }
 SPEC_OF_SCALE_MODE = {mode: each for each in FORMAT_SPECS.values() for mode in each.scale_modes}
+WEIGHT_MODES = tuple(SPEC_OF_SCALE_MODE)
 SPEC_OF_SCALE_MODE["1x128"] = FORMAT_SPECS["fp8"]  # which only `scaled_matmul` takes
 
 

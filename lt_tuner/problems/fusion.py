@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
-from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE
+from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE, WEIGHT_MODES
 from lt_tuner.problems.problem import Problem, ceil_div
 
 GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
@@ -29,7 +29,7 @@ _WORDS = {
     "addend": "",
 }
 MIXING_MODES = {mode for mode, each in SPEC_OF_SCALE_MODE.items() if each.mixes}
-_MODES = {mode: "" for each in FORMAT_SPECS.values() for mode in each.scale_modes}
+_MODES = dict.fromkeys(WEIGHT_MODES, "")
 
 
 class Fusion(NamedTuple):

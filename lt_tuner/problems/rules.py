@@ -7,7 +7,14 @@ from math import prod
 
 from lt_tuner.errors import InputError, quoted
 from lt_tuner.problems import attention, experts, fusion, spelling
-from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE, FormatSpec, type_objection
+from lt_tuner.problems.formats import (
+    FORMAT_SPECS,
+    MIXED,
+    SPEC_OF_SCALE_MODE,
+    WEIGHT_MODES,
+    FormatSpec,
+    type_objection,
+)
 from lt_tuner.problems.limits import MAX_RANGE_M, MAX_SCAN_ELEMENTS, MAX_SIZE
 from lt_tuner.problems.problem import (
     BITS,
@@ -243,7 +250,7 @@ def _experts(op: str, sizes: Sequence[int], options: ProblemOptions) -> Problem:
     mode = _given(
         options.scale_mode, spelling.parse_scale_mode, "none" if op == experts.EXPERTS else "tensor"
     )
-    if mode != "none" and not any(mode in each.scale_modes for each in FORMAT_SPECS.values()):
+    if mode not in ("none", *WEIGHT_MODES):
         raise InputError(f"experts take the scale modes of the weight formats, not {mode}")
     count, top_k = (_required(op, name, getattr(options, name)) for name in ("experts", "top_k"))
     own = fusion.parse_fusion(options.fusion or "")

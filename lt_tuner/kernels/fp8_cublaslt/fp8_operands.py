@@ -1,14 +1,13 @@
 """The host's side of fp8_operands.cu: what cuBLASLt is asked, and the launch that makes its operands."""
 
 from dataclasses import replace
-from itertools import accumulate
 
 import torch
 
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.formats.fp8.scale_grid import grid_specs
-from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT, Spec
+from lt_tuner.formats.spec import Spec, regions
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.problems.problem import FP8, Problem, ceil_div, itemsize, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE, grid_shapes
@@ -89,9 +88,7 @@ def plan_around(product: Plan, problem: Problem, device: torch.device, bindings:
         return product
     fields = "new_a", "new_scale_a", "new_scale_b", "a", "scale_a", "scale_b"
     rewrite, multiply = kernel(problem, bindings).launcher(device, *fields), product.launch_on_parts()
-    *starts, workspace_bytes = accumulate(
-        round_up(size, WORKSPACE_ALIGNMENT) for size in (product.workspace_bytes, *sizes.values())
-    )
+    _, *starts, workspace_bytes = regions((product.workspace_bytes, *sizes.values()))
     places = dict(zip(sizes, starts, strict=True))
     at_a, at_scale_a, at_scale_b = (places.get(name) for name in ("a", "scale_a", "scale_b"))
     lacking = [] if problem.dtype in FP8 else [0]  # x has no scales yet

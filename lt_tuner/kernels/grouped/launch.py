@@ -76,8 +76,12 @@ class GroupedProduct:
 
     def tiles(self, rows: int, tokens: int) -> int:
         """Returns the most tiles that any grouping of the rows makes."""
-        parts = min(self.m, (self.m + self.groups * (tokens - 1)) // tokens)
-        return parts * ceil_div(self.weight_rows, rows)
+        return token_tiles(self.m, self.groups, tokens) * ceil_div(self.weight_rows, rows)
+
+
+def token_tiles(m: int, groups: int, tokens: int) -> int:
+    """Returns the most tiles of so many tokens that any grouping of M rows makes."""
+    return min(m, (m + groups * (tokens - 1)) // tokens)
 
 
 def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel:

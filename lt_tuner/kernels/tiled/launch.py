@@ -1,6 +1,6 @@
 """The host's side of quantised_tiled.cu: how a problem is cut up, and the launches."""
 
-from itertools import accumulate, product
+from itertools import product
 from math import hypot
 from typing import NamedTuple
 
@@ -12,12 +12,12 @@ from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.base import STEP
 from lt_tuner.formats.operands import weights_of
-from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
+from lt_tuner.formats.spec import regions
 from lt_tuner.formats.table import format_of
 from lt_tuner.kernels import gather
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.tiled import stage
-from lt_tuner.problems.problem import FP4, FP8, Problem, ceil_div, itemsize, round_up
+from lt_tuner.problems.problem import FP4, FP8, Problem, ceil_div, itemsize
 from lt_tuner.problems.scale_modes import BLOCKWISE
 from lt_tuner.solvers.base import Plan
 from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT
@@ -245,7 +245,7 @@ def _workspace_ends(arguments: Arguments, settings: Settings) -> list[int]:
         4 * arrival_count(tiling, grid),
         parts_bytes(tiling, grid),
     )
-    return list(accumulate(round_up(size, WORKSPACE_ALIGNMENT) for size in sizes))
+    return regions(sizes)[1:]
 
 
 def _cut(arguments: Arguments, settings: Settings) -> tuple[Tiling, Grid]:

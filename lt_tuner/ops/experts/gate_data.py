@@ -13,6 +13,7 @@ from lt_tuner.ops.routings import Routing, empty, even
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import FP8_EXPERTS, stacks_of
 from lt_tuner.problems.fusion import SWIGLU_OAI, fusion_of
+from lt_tuner.problems.problem import ceil_div
 from lt_tuner.solvers.base import Operands
 
 AT_ONCE = 2**23  # weights that are drawn or widened
@@ -39,7 +40,7 @@ def fill_exact(problem: Problem, routing: Routing, operands: Operands, generator
 
     def sparse(projection: int, rows: slice, k: int) -> torch.Tensor:
         # Any `period` neighbouring rows have every place along K between them.
-        period = max(1, -(-k // terms[projection]))
+        period = max(1, ceil_div(k, terms[projection]))
         is_term = (
             torch.arange(k, device=x.device) % period
             == torch.arange(rows.start, rows.stop, device=x.device)[:, None] % period

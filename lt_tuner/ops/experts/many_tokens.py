@@ -11,11 +11,12 @@ import torch
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.formats.base import STEP
+from lt_tuner.formats.spec import regions
 from lt_tuner.kernels.fp8_cublaslt import fp8_operands
 from lt_tuner.kernels.grouped import launch as tiled
 from lt_tuner.kernels.grouped.launch import GroupedProduct, GroupScales
 from lt_tuner.ops.experts.operands import StackArguments, places_of, product_of, swiglu_numbers
-from lt_tuner.ops.experts.slots import regions, sort_kernel, sum_kernel
+from lt_tuner.ops.experts.slots import sort_kernel, sum_kernel
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import FP8_EXPERTS, Stack, experts_in_use, is_fp8, slots, stacks_of
 from lt_tuner.problems.problem import ceil_div

@@ -1,11 +1,7 @@
 """The launches that sort slots into places by their experts, and that add up each token's results."""
 
-from collections.abc import Iterable
-from itertools import accumulate
-
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
-from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
 from lt_tuner.ops.experts.operands import routing_defines
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import slots
@@ -36,8 +32,3 @@ def sum_kernel(problem: Problem, bindings: Bindings) -> Kernel:
         threads=_SUM_THREADS,
         constants={"packs_a_token": problem.k // width, "blocks_a_token": blocks},
     )
-
-
-def regions(sizes: Iterable[int]) -> list[int]:
-    """Returns where regions of these sizes start in a workspace, and then its size."""
-    return list(accumulate((round_up(size, WORKSPACE_ALIGNMENT) for size in sizes), initial=0))

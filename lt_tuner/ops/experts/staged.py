@@ -15,7 +15,9 @@ import torch
 from lt_tuner.cuda.device import Card, card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.formats.base import STEP
+from lt_tuner.formats.spec import regions
 from lt_tuner.formats.table import format_in
+from lt_tuner.kernels.grouped.launch import token_tiles
 from lt_tuner.kernels.tiled import launch as tiled
 from lt_tuner.kernels.tiled import stage
 from lt_tuner.kernels.tiled.launch import Grid, Tiling
@@ -27,7 +29,7 @@ from lt_tuner.ops.experts.operands import (
     swiglu_numbers,
     weight_operands,
 )
-from lt_tuner.ops.experts.slots import regions, sort_kernel, sum_kernel
+from lt_tuner.ops.experts.slots import sort_kernel, sum_kernel
 from lt_tuner.problems import Problem
 from lt_tuner.problems.experts import Stack, experts_in_use, slots, stacks_of
 from lt_tuner.problems.formats import DESC_ACT
@@ -82,8 +84,7 @@ def guess(problem: Problem, gpu: Card) -> Settings:
 
 
 def _tile_count(problem: Problem, tokens: int) -> int:
-    """Returns the most tiles that any routing makes."""
-    return min(slots(problem), (slots(problem) + problem.experts * (tokens - 1)) // tokens)
+    return token_tiles(slots(problem), problem.experts, tokens)
 
 
 def _place_count(problem: Problem) -> int:

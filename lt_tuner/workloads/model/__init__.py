@@ -7,7 +7,7 @@ from dataclasses import replace
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.experts import EXPERTS, FP8_EXPERTS, experts_problem, may_round
-from lt_tuner.problems.formats import FORMAT_SPECS, MIXED
+from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, WEIGHT_MODES
 from lt_tuner.problems.fusion import SWIGLU_OAI
 from lt_tuner.problems.problem import FP4
 from lt_tuner.problems.rules import FP8_LINEAR_MODES, OPTION_PARSERS, RULES, parse_op
@@ -162,11 +162,7 @@ def _in_a_mixture(layer: Layer, options: ProblemOptions, own_dtype: str) -> Prob
         return ProblemOptions(
             dtype="fp32" if layer.is_fp32 else dtype, layout=layer.layout, epilogue=epilogue
         )
-    mode = (
-        others.scale_mode
-        if any(others.scale_mode in each.scale_modes for each in FORMAT_SPECS.values())
-        else "none"
-    )
+    mode = others.scale_mode if others.scale_mode in WEIGHT_MODES else "none"
     modes: tuple[str, ...] = (mode, mode)
     if layer.format and mode not in FP8_LINEAR_MODES and layer.glu != SWIGLU_OAI:
         modes += (mode,)  # checkpoints have gate and up apart, and only FP8's are joined
