@@ -1,4 +1,3 @@
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
     from lt_tuner.programs.collector import Totals
 
 _MOST_LISTED = 10
+# With it SGLang promises that a row's bits do not depend on M, which we would break.
+_DETERMINISTIC = "--enable-deterministic-inference"
 
 
 def run(
@@ -48,7 +49,8 @@ def run(
         raise InputError("--budget and --total-budget go with --tune")
     check_seconds("budget", budget)
     check_seconds("total budget", total_budget)
-    _refuse_deterministic_modes(command)
+    if _DETERMINISTIC in command:
+        raise InputError(f"{_DETERMINISTIC} needs the engine's own products, so run it without lt-tuner")
     index, cache = device_index(device), cache and user_cache(cache)
     if not shutil.which(command[0]):
         say(f"error: {command[0]!r} is no program that can be run; a script needs `python` before it")
@@ -59,7 +61,9 @@ def run(
     except OSError as error:
         say(f"error: cannot run {command[0]!r}: {error.strerror}")
         raise typer.Exit(ExitStatus.CANNOT_RUN) from None
-    untuned = [WorkloadEntry(*each) for each in totals.untuned.items()]
+    untuned = [
+        WorkloadEntry(*each, is_captured=each[0] in totals.captured) for each in totals.untuned.items()
+    ]
     entries, own_status = in_ranges(untuned), ExitStatus.FINE
     saved, troubles = file.save(entries)
     _summarise(totals, entries)
@@ -79,14 +83,6 @@ def run(
     exit_like(status or own_status)
 
 
-def _refuse_deterministic_modes(command: Sequence[str]) -> None:
-    # In these modes vLLM and SGLang promise that a row's bits do not depend on M, which we would break.
-    variable, flag = "VLLM_BATCH_INVARIANT", "--enable-deterministic-inference"
-    is_set = os.environ.get(variable, "").strip() not in ("", "0") or f"{variable}=1" in command
-    if mode := variable if is_set else flag if flag in command else None:
-        raise InputError(f"{mode} needs the engine's own products, so run the program without lt-tuner")
-
-
 def _summarise(totals: "Totals", entries: Sequence[WorkloadEntry]) -> None:
     if not totals.processes:
         say("lt-tuner: no Python process used torch on a GPU, so no winner was used")
@@ -100,7 +96,8 @@ def _summarise(totals: "Totals", entries: Sequence[WorkloadEntry]) -> None:
     if totals.defaults:
         say(f"{totals.defaults:,} of the misses ran an untuned kernel of ours.")
     if entries:
-        say(f"Untuned, the costliest first ({len(entries):,}):")
+        order = "those in an engine's CUDA graphs" if totals.captured else "the costliest"
+        say(f"Untuned, {order} first ({len(entries):,}):")
         for entry in costliest_first(entries)[:_MOST_LISTED]:
             say(f"{entry.count:12,}  {entry.problem}")
     if totals.is_full:

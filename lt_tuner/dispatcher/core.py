@@ -120,6 +120,12 @@ class Dispatcher:
                 for problem in problems:
                     plans.compile_ahead(problem)
 
+    def keeps_invariant(self, problem: Problem, device: torch.device) -> bool:
+        """Whether a batch-invariant range that can be replayed covers every M of the problem."""
+        with self._lock:
+            plans = self._plans_for(device)
+            return plans is not None and plans.keeps_invariant(problem)
+
     def close_fast_paths(self) -> None:
         """Closes every fast path. The routes stay, and make new ones."""
         with self._lock:

@@ -55,6 +55,7 @@ class Counts:
     def __init__(self) -> None:
         self.hits: Cell = Count()
         self.new_cell: Callable[[MissKind], Cell] = lambda kind: Count()
+        self.on_captured: Callable[[Problem], object] = lambda problem: None  # an engine's miss, in a graph
         self._misses: dict[MissKind, Cell] = {}
         self._hits_at_reset, self._misses_at_reset = 0, Counter[MissKind]()
 

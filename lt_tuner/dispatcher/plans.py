@@ -101,6 +101,13 @@ class Plans:
             return replace(loaded, problem=problem) if isinstance(loaded, LoadedPlan) else found
         return found
 
+    def keeps_invariant(self, problem: Problem) -> bool:
+        intervals = [each.problem for each in self.catalog.intervals(problem, batch_invariant=True)]
+        return {m for each in intervals for m in each.rows}.issuperset(problem.rows) and all(
+            isinstance(loaded := self.on_record(problem.at(each.m)), LoadedPlan) and loaded.batch_invariant
+            for each in intervals
+        )
+
     def in_any_layout(self, problem: Problem) -> LoadedPlan | None:
         found = (self.on_record(replace(problem, layout=layout)) for layout in ("nt", "nn", "tn", "tt"))
         return next((loaded for loaded in found if isinstance(loaded, LoadedPlan)), None)

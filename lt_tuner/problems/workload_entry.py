@@ -21,6 +21,7 @@ class WorkloadEntry:
     problem: Problem
     count: int = 1
     gpu_us: float | None = None  # of all its calls together, where that was measured
+    is_captured: bool = False  # in an engine's CUDA graph, whose replays are not counted
 
     @property
     def cost_us(self) -> float:
@@ -82,6 +83,7 @@ def merged(entries: Iterable[WorkloadEntry]) -> list[WorkloadEntry]:
                 hull(known.problem, problem) if problem.batch_invariant else problem,
                 known.count + entry.count,
                 known.cost_us + entry.cost_us if measured else None,
+                known.is_captured or entry.is_captured,
             )
         found[key] = entry
     return list(found.values())
@@ -97,4 +99,5 @@ def made_invariant(entry: WorkloadEntry) -> WorkloadEntry:
 
 
 def costliest_first(entries: Iterable[WorkloadEntry]) -> list[WorkloadEntry]:
-    return sorted(entries, key=lambda entry: -entry.cost_us)
+    """Sorts by cost, but captured problems come before all others, since most steps replay them."""
+    return sorted(entries, key=lambda entry: (not entry.is_captured, -entry.cost_us))

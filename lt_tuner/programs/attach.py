@@ -1,6 +1,8 @@
 """Turns on `route_torch` in one process of `lt-tuner run`, and counts its hits and misses."""
 
+import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 
 from lt_tuner.cuda import nvrtc
@@ -8,7 +10,7 @@ from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.dispatcher.counts import Cell, MissKind
 from lt_tuner.integrations.torch import route_torch
 from lt_tuner.ops.call import Miss
-from lt_tuner.programs.journal import Address, Journal
+from lt_tuner.programs.journal import CAPTURED, Address, Journal
 
 
 def attach(address: Sequence[str], on_cpu: bool, warn: Callable[[str], None]) -> None:
@@ -21,9 +23,12 @@ def attach(address: Sequence[str], on_cpu: bool, warn: Callable[[str], None]) ->
         return journal.cell(reason.value, kind.by_default, kind.untuned(on_cpu))
 
     DISPATCHER.counts.hits, DISPATCHER.counts.new_cell = journal.cell(None, False, None), new_cell
+    DISPATCHER.counts.on_captured = partial(journal.cell, CAPTURED, False)
     if on_cpu:
         route_torch.BACKEND = "CPU"
-    route_torch.route_torch()
+    # vLLM then promises that a row's bits do not depend on M, which only our plugin can keep.
+    if os.environ.get("VLLM_BATCH_INVARIANT", "").strip() in ("", "0"):
+        route_torch.SWITCH_OF_RUN.turn_on()
 
 
 def _preload() -> None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from lt_tuner.problems import Problem
 from lt_tuner.problems.limits import MAX_NAMED_MISSES
-from lt_tuner.programs.journal import CELL_BYTES, PATIENCE_S, Address
+from lt_tuner.programs.journal import CAPTURED, CELL_BYTES, PATIENCE_S, Address
 
 _MOST_BYTES = CELL_BYTES * 2**20  # only the pages that are written take memory
 _POLL_S = 0.05
@@ -33,6 +33,7 @@ class Totals:
     defaults: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
     untuned: Counter[Problem] = field(default_factory=Counter)
+    captured: set[Problem] = field(default_factory=set)  # those that an engine replays in CUDA graphs
     is_full: bool = False  # so that some problems went unnamed
 
 
@@ -83,7 +84,7 @@ class Collector(socketserver.ThreadingUnixStreamServer):
                 return
             offset = len(self._labels) * CELL_BYTES
             self._labels.append(label)
-            if label.untuned:
+            if label.untuned and reason != CAPTURED:
                 self._on_miss(label.untuned)
             if offset + CELL_BYTES <= os.fstat(self._memory).st_size:
                 socket.send_fds(request, [b"%d" % offset], [self._memory])
@@ -102,6 +103,8 @@ class Collector(socketserver.ThreadingUnixStreamServer):
             calls = int.from_bytes(cell[:8], sys.byteorder)
             if reason is None:
                 totals.hits += calls
+            elif reason == CAPTURED and untuned:
+                totals.captured.add(untuned)
             elif calls := calls if len(cell) == CELL_BYTES else 1:  # there was no room to count it
                 totals.reasons[reason] += calls
                 totals.defaults += calls * by_default

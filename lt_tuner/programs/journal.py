@@ -17,6 +17,7 @@ from typing import NamedTuple
 from lt_tuner.problems import Problem
 
 CELL_BYTES = 64  # a cache line, so that processes do not slow each other
+CAPTURED = "captured"  # in place of a reason: an engine replays this miss in a CUDA graph
 PATIENCE_S = 10
 _PAUSE_S = 120
 

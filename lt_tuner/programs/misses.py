@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from lt_tuner.api import SearchRun, remarks
@@ -21,9 +22,9 @@ _DOMINANT_SHARE = 0.25
 
 def in_ranges(entries: Iterable[WorkloadEntry]) -> list[WorkloadEntry]:
     """Joins values of M that lie close together into ranges, for each product that ran at many."""
-    families = defaultdict[Problem, list[WorkloadEntry]](list)
+    families = defaultdict[tuple[Problem, bool], list[WorkloadEntry]](list)
     for entry in entries:
-        families[entry.problem.at(1)].append(entry)
+        families[entry.problem.at(1), entry.is_captured].append(entry)
     return [entry for family in families.values() for entry in _joined(family)]
 
 
@@ -43,7 +44,7 @@ def _joined(family: list[WorkloadEntry]) -> Iterator[WorkloadEntry]:
     for run in runs:
         try:
             problem = over_range(run[-1].problem, run[0].problem.m)
-            yield WorkloadEntry(problem, sum(each.count for each in run))
+            yield replace(run[0], problem=problem, count=sum(each.count for each in run))
         except InputError:  # such as a batch, which has no ranges
             yield from run
 

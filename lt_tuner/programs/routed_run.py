@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from lt_tuner.integrations.vllm import VARIABLE as VLLM_VARIABLE
 from lt_tuner.programs.child import run_child
 from lt_tuner.programs.collector import Collector, Totals
 from lt_tuner.programs.misses_file import MissesFile
@@ -22,6 +23,7 @@ def run_routed(command: Sequence[str], misses: MissesFile, cache: Path | None) -
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
+            VLLM_VARIABLE: os.environ.get(VLLM_VARIABLE) or "1",
             "LT_TUNER_RUN": json.dumps({"address": collector.address, "on_cpu": not has_driver()}),
             **({CACHE_VARIABLE: str(cache)} if cache else {}),
         }

@@ -68,6 +68,9 @@ is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
 unregister: Callable[[torch.library.Library], None] = methodcaller("_destroy")
 
+# An integration may add a subclass whose `__torch_function__` only passes calls on.
+PLAIN_TYPES: set[type] = {torch.Tensor, torch.nn.Parameter}
+
 # `torch.compiler.disable`, but it imports the compiler only when the function is first called.
 never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo  # type: ignore[attr-defined]
 
@@ -99,7 +102,7 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 def is_plain(tensor: object) -> bool:
     """Whether the value is a tensor whose class has no say in what torch's functions do with it."""
     kind = type(tensor)
-    return kind in (torch.Tensor, torch.nn.Parameter) or (
+    return kind in PLAIN_TYPES or (
         isinstance(tensor, torch.Tensor)
         and kind.__torch_function__ is torch.nn.Parameter.__torch_function__  # type: ignore[attr-defined]
         and not is_wrapper(tensor)

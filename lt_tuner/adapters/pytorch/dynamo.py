@@ -1,5 +1,8 @@
 """The private names of Dynamo, AOTAutograd and fx. Importing them takes seconds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch._dynamo import config, maybe_mark_dynamic
@@ -31,6 +34,19 @@ __all__ = [
 ]
 
 
+_symbols_value = ContextVar[int | None]("symbols_value", default=None)
+
+
+@contextmanager
+def symbols_at(value: int) -> Iterator[None]:
+    """Has `traced_value` and `at_most` give every symbol this value, and add no guard."""
+    token = _symbols_value.set(value)
+    try:
+        yield
+    finally:
+        _symbols_value.reset(token)
+
+
 def current_backend() -> str | None:
     """The name of the backend for which Dynamo is tracing."""
     return getattr(InstructionTranslator.current_tx().output.compiler_fn, "compiler_name", None)
@@ -38,7 +54,11 @@ def current_backend() -> str | None:
 
 def traced_value(number: Any) -> Any:
     """The value that a symbolic number had during tracing, or None if it depends on data."""
-    return number if isinstance(number, int) else number.node.hint
+    if isinstance(number, int):
+        return number
+    if (value := _symbols_value.get()) is None:
+        return number.node.hint
+    return int(number.node.expr.subs(dict.fromkeys(number.node.expr.free_symbols, value)))
 
 
 def equal(first: Any, second: Any) -> bool:
@@ -53,6 +73,8 @@ def guard_equal(first: Any, second: Any) -> bool:
 
 def at_most(size: Any, limit: int) -> bool:
     """Whether `size <= limit`. Adds a guard, unless that might narrow a range given to `mark_dynamic`."""
+    if _symbols_value.get() is not None:
+        return bool(traced_value(size) <= limit)
     inputs = None if isinstance(size, int) else size.node.shape_env.tracked_fakes
     ranges = (
         each for fake in inputs or () for each in getattr(fake.symbolic_context, "constraint_sizes", ())

@@ -1,6 +1,7 @@
 """Inductor's private names. Importing them takes seconds more than Dynamo's."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,12 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import fwd_only
 
-__all__ = ["CustomGraphPass", "compile_fx", "config", "get_hash_for_files", "select_decomp_table"]
+__all__ = ["CustomGraphPass", "compile_fx", "config", "select_decomp_table"]
+
+
+def source_hash() -> bytes:
+    """A hash of this package's Python files, for the keys of compile caches."""
+    return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py")))))
 
 
 def config_patches(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,9 +111,7 @@ class _Pass(inductor.CustomGraphPass):
 
     def uuid(self) -> object:
         """The pass's part of Inductor's cache key, or None to turn that cache off so that the pass runs."""
-        if not self._may_be_cached:
-            return None
-        return inductor.get_hash_for_files(tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py")))))
+        return inductor.source_hash() if self._may_be_cached else None
 
 
 BACKEND = _Backend()

@@ -26,7 +26,7 @@ from lt_tuner.integrations.inductor.nodes import (
     stand_in,
     value_of,
 )
-from lt_tuner.integrations.inductor.singles import Single, may_fuse, single_at
+from lt_tuner.integrations.inductor.singles import Single, is_ours, may_fuse, single_at
 from lt_tuner.ops.call import Call, Request
 from lt_tuner.ops.fused.call import RMSNorm, request
 from lt_tuner.ops.matmul.call import LINEAR
@@ -61,8 +61,10 @@ class Launch:
             return function, options, [maker.whole(each) for each in tensors]
         x = maker.matrix(self.norm.x if self.norm else self.singles[0].tensors[0])
         singles, addends = [], []
-        for _, function, options, tensors, rows, addend in self.singles:
-            weights = (maker.rows(each, rows) if rows else maker.whole(each) for each in tensors[1:])
+        for single in self.singles:
+            _, function, options, tensors, rows, addend = single
+            cuts = zip(tensors[1:], single.cuts() or [None] * len(tensors), strict=False)
+            weights = (maker.rows(each, cut) if cut else maker.whole(each) for each, cut in cuts)
             singles.append((function, options, [x, *weights]))
             addends.append(addend and (maker.columns(addend, rows) if rows else maker.whole(addend)))
         norm = self.norm and RMSNorm(maker.whole(self.norm.weight), self.norm.eps, self.norm.offset)
@@ -113,14 +115,19 @@ def _is_one_plan(launch: Launch) -> bool:
     return bool(call and call.problem and call.ready)
 
 
-def find_launches(graph: Graph) -> list[Launch]:
+def find_launches(graph: Graph, only_ours: bool = False) -> list[Launch]:
     """The launches that cover every product that the dispatcher is to run, in the graph's order.
 
     They must then be written into the graph, from which any LoRA adapters have been taken.
+    With `only_ours`, torch's own products stay as they are.
     """
-    addends = take_adapters(graph, filter(may_fuse, filter(None, map(single_at, graph.nodes))))
+
+    def found() -> Iterator[Single]:
+        return filter(None, (single_at(each) for each in graph.nodes if is_ours(each) or not only_ours))
+
+    addends = take_adapters(graph, filter(may_fuse, found()))
     order = {node: at for at, node in enumerate(graph.nodes)}
-    singles = [each.with_addend(addends.get(each.node)) for each in filter(None, map(single_at, order))]
+    singles = [each.with_addend(addends.get(each.node)) for each in found()]
     fusable = {each.node: each for each in singles if may_fuse(each)}
     launches = list(_glus(graph, fusable))
     taken = {single.node for launch in launches for single in launch.singles}
@@ -144,7 +151,7 @@ def _may_be_a_sibling(single: Single) -> bool:
 
 def _is_worth_dispatching(launch: Launch) -> bool:
     """False for a large unaligned GEMM, which Inductor pads. That beats torch until a search does better."""
-    if launch.is_fused or str(launch.singles[0].node.target).startswith("lt_tuner."):
+    if launch.is_fused or is_ours(launch.singles[0].node):
         return True
     call = _described(launch)
     if not call or not call.problem or call.untunable:
@@ -174,11 +181,9 @@ def _part_of_merged(node: Node, singles: dict[Node, Single]) -> Single | None:
     if keeps_rows(node) or not (cut := columns_of(node)):
         return None
     whole, rows = singles.get(origin_of(cut[0])), cut[1]
-    if not (whole and whole.function is LINEAR and rows and rows.start % WIDTH_MULTIPLE == 0):
+    if not (whole and rows and rows.start % WIDTH_MULTIPLE == 0):
         return None
-    _, weight, *bias = map(value_of, whole.tensors)
-    is_broadcast = any(not equal(each.shape, weight.shape[:1]) for each in bias)  # and has no such rows
-    return None if is_broadcast else whole._replace(rows=rows)
+    return part if (part := whole._replace(rows=rows)).cuts() else None
 
 
 def _glu(root: Node, two: frozenset[Node], branches: dict[Node, Single]) -> Launch | None:

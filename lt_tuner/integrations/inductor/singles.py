@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
-from lt_tuner.adapters.pytorch.dynamo import OpOverload, at_most
+from lt_tuner.adapters.pytorch.dynamo import OpOverload, at_most, equal
+from lt_tuner.formats.base import STEP
 from lt_tuner.formats.spec import HALVES
 from lt_tuner.integrations.inductor.nodes import aten, source_of, value_of
 from lt_tuner.ops.call import Function
 from lt_tuner.ops.fused.call import SINGLES, most_rows
 from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
+from lt_tuner.problems.problem import ceil_div
 
 _OURS = {f"lt_tuner::{each.name}": each for each in (*SINGLES.values(), MATMUL, AFFINE)}
 
@@ -39,10 +42,33 @@ class Single(NamedTuple):
     def _alphas(self) -> int:
         return 0 if self.function is LINEAR else self.options.count(None)
 
+    def cuts(self) -> list[range | None] | None:
+        """Which rows of each tensor after x make up `rows`, or None if the weight cannot be cut there."""
+        codes, *others = map(value_of, self.tensors[1:])
+        if not self.rows or not (self.function is LINEAR or codes.dtype == torch.float8_e4m3fn):
+            return None
+        rows = self.rows
+        cuts: list[range | None] = [rows]
+        if self.function is not LINEAR:
+            scale = others.pop(0)
+            if equal(scale.numel(), 1) or equal(scale.shape[0], codes.shape[0]):
+                cuts.append(None if equal(scale.numel(), 1) else rows)
+            elif rows.start % STEP == 0:
+                cuts.append(range(rows.start // STEP, ceil_div(rows.stop, STEP)))
+            else:
+                return None
+        is_broadcast = any(not equal(bias.shape, codes.shape[:1]) for bias in others)  # and has no such rows
+        return None if is_broadcast else cuts + [rows] * len(others)
+
     def with_addend(self, addend: Node | None) -> "Single":
         """The product with any addend, which holds its bias too."""
         tensors = *self.tensors[: self._bias_at], *self.tensors[len(self.tensors) - self._alphas :]
         return self._replace(tensors=tensors, addend=addend) if addend else self
+
+
+def is_ours(node: Node) -> bool:
+    """Whether the node calls one of the dispatcher's single products."""
+    return isinstance(node.target, OpOverload) and node.target.name() in _OURS
 
 
 def single_at(node: Node) -> Single | None:

@@ -35,6 +35,13 @@ _in_place = ExitStack()
 class Switch(AbstractContextManager["Switch"]):
     """`route_torch` lasts until every switch has been undone. Leaving a `with` block undoes its own."""
 
+    def turn_on(self) -> "Switch":
+        with _lock:
+            if not _switches and (BACKEND != "CUDA" or torch.version.cuda):  # else torch has no such products
+                _override()
+            _switches.add(self)
+        return self
+
     def undo(self) -> None:
         with _lock:
             _switches.discard(self)
@@ -45,13 +52,12 @@ class Switch(AbstractContextManager["Switch"]):
         self.undo()
 
 
+SWITCH_OF_RUN = Switch()  # that `lt-tuner run` turns on, and an engine's plugin off
+
+
 def route_torch() -> Switch:
     """Sends torch's own products on a GPU through the dispatcher, in the whole process, until `undo()`."""
-    with _lock:
-        if not _switches and (BACKEND != "CUDA" or torch.version.cuda):  # else torch has no such products
-            _override()
-        _switches.add(switch := Switch())
-    return switch
+    return Switch().turn_on()
 
 
 class _DeclinedError(Exception):

@@ -1,0 +1,120 @@
+"""Takes part in a vLLM worker's start: it takes layers as the model loads, and routes torch in captures."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from lt_tuner.adapters import vllm
+from lt_tuner.adapters.pytorch.inductor import source_hash
+from lt_tuner.cuda.device import card
+from lt_tuner.dispatcher.core import DISPATCHER
+from lt_tuner.errors import first_line
+from lt_tuner.integrations.torch.route_torch import SWITCH_OF_RUN, route_torch
+from lt_tuner.integrations.vllm import LOG, experts, int4, linear
+from lt_tuner.integrations.vllm.graph import FusionPass
+from lt_tuner.integrations.vllm.verdict import Engine, Left, Taken
+
+_HOOK = "joint_custom_pre_pass"  # before vLLM's own passes, which then find what they would without us
+
+
+def attach(worker: Any) -> None:
+    """Wraps the worker's loading and its capture of CUDA graphs."""
+    config, load, warm_up = worker.vllm_config, worker.load_model, worker.compile_or_warm_up_model
+    compilation = config.compilation_config
+    if vllm.offloads_weights(config):
+        return LOG.info("lt-tuner stands aside, as weights are offloaded")
+    settings = compilation.inductor_compile_config
+    is_ours = isinstance(settings.get(_HOOK), FusionPass | None)
+    may_fuse = vllm.compiles_with_inductor(config) and is_ours and isinstance(config.additional_config, dict)
+
+    def load_model(*arguments: Any, **keywords: Any) -> Any:
+        if not _is_nvidia(worker.device):
+            LOG.info("lt-tuner stands aside, as %s is no NVIDIA GPU", worker.device)
+            return load(*arguments, **keywords)
+        SWITCH_OF_RUN.undo()  # it would slow every step that is not captured
+        engine = Engine(config, worker.device, _is_hopper(worker.device), vllm.is_batch_invariant(), may_fuse)
+        if may_fuse:  # now, since the model copies the settings as it is built
+            settings[_HOOK] = FusionPass(compilation.cudagraph_capture_sizes or (), worker.device)
+        with nullcontext() if int4.objection_to(engine) else vllm.preferring(int4.Int4LinearKernel):
+            result = load(*arguments, **keywords)
+        _take_layers(worker.get_model(), engine)
+        worker.compile_or_warm_up_model = lambda: _capture(warm_up, engine)
+        return result
+
+    worker.load_model = load_model
+    return None
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.cuda is not None
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return card(device.index).has_wgmma
+
+
+def _take_layers(model: torch.nn.Module, engine: Engine) -> None:
+    # vLLM would compile the small functions that a probe calls.
+    with vllm.set_current_vllm_config(engine.config), torch.compiler.set_stance("force_eager"):
+        verdicts = {name: _take(layer, engine) for name, layer in _layers_of(model).items()}
+    if engine.fuses:
+        _split_compile_range(engine, [each for each in verdicts.values() if isinstance(each, Taken)])
+    if isinstance(extras := engine.config.additional_config, dict):
+        # vLLM's compile cache knows nothing of plugins, but its key has this.
+        extras["lt_tuner"] = [source_hash().hex(), *(f"{name}: {each}" for name, each in verdicts.items())]
+    LOG.info("lt-tuner %s", _summary(Counter(verdicts.values())))
+
+
+def _layers_of(model: torch.nn.Module) -> dict[str, Any]:
+    """The modules that multiply. Embeddings do where no other is the head, as in Gemma."""
+    modules = dict(model.named_modules())
+    has_head = any(isinstance(each, vllm.ParallelLMHead) for each in modules.values())
+    kinds = (
+        vllm.LinearBase,
+        vllm.RoutedExperts,
+        vllm.ParallelLMHead if has_head else vllm.VocabParallelEmbedding,
+    )
+    return {name: each for name, each in modules.items() if isinstance(each, kinds)}
+
+
+def _take(layer: Any, engine: Engine) -> Taken | Left:
+    try:
+        if isinstance(layer, vllm.RoutedExperts):
+            return experts.take(layer, engine)
+        return int4.verdict_on(layer, engine) or linear.take(layer, engine)
+    except Exception as error:  # as when a name has moved, or vLLM's kernel refuses a probe
+        return Left(f"examining them failed: {first_line(error)}")
+
+
+def _split_compile_range(engine: Engine, taken: list[Taken]) -> None:
+    """Has vLLM compile a graph for few tokens, so that the one for many stays its own."""
+    weights = Counter[int | None]()
+    for each in taken:
+        weights[each.most_tokens] += each.graph_bytes
+    # Each range costs a compilation, so only the layers with the most bytes get one.
+    if (weights := +weights) and (most := weights.most_common(1)[0][0]) and most < engine.most_tokens:
+        compilation = engine.config.compilation_config
+        compilation.compile_ranges_endpoints = sorted({*compilation.compile_ranges_endpoints, most})
+
+
+def _summary(verdicts: Counter[Taken | Left]) -> str:
+    taken, left = (
+        ", ".join(each.counted(count) for each, count in verdicts.items() if isinstance(each, kind))
+        for kind in (Taken, Left)
+    )
+    return f"takes {taken or 'no layer'}; it leaves {left or 'no layer'} to vLLM"
+
+
+def _capture(warm_up: Callable[[], Any], engine: Engine) -> Any:
+    """Captures with torch's products routed, so that vLLM's own layers replay their tuned plans too."""
+    before = DISPATCHER.counts.misses()
+    with nullcontext() if engine.is_invariant else route_torch():
+        result = warm_up()
+    largest = max(engine.config.compilation_config.cudagraph_capture_sizes or [0])
+    for entry in DISPATCHER.counts.untuned(before):
+        if entry.problem.m <= largest:
+            DISPATCHER.counts.on_captured(entry.problem)
+    return result
