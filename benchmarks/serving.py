@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import count, pairwise
+from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -23,11 +23,13 @@ import torch
 import lt_tuner
 from benchmarks import harness
 from benchmarks.decode_cases import CONFIGS
+from lt_tuner.adapters.pytorch import spin
 
 _PROMPT, _NEW_TOKENS, _BATCHES, _LONG_PROMPT = 128, 256, (1, 8, 32), 4096
 _CAPTURED = [1, 2, 4, *range(8, 257, 8)]
-_SETTLING_STEPS, _TIMED_STEPS = 3, 12
-_CACHE_TOKENS = 26_000
+_SETTLING_STEPS, _TIMED_STEPS = 3, 3
+_HOST_CYCLES = 40_000_000  # in which the host queues a whole step
+_CACHE_TOKENS = 21_500
 _GPTQ = {
     "quant_method": "gptq",
     "bits": 4,
@@ -75,22 +77,27 @@ class Engine:
 
     def measure(self) -> dict[str, float]:
         """Returns microseconds, by what was timed."""
-        times = {f"step at batch {batch}": self._step_us(batch) for batch in _BATCHES}
+        times = {}
+        for batch in _BATCHES:
+            times[f"step at batch {batch}"], times[f"on the GPU at batch {batch}"] = self._steps_us(batch)
         times |= {f"prompt of {length}": self._prompt_us(length) for length in (_PROMPT, _LONG_PROMPT)}
-        return times | {f"captured {batch}": time for batch, time in self._every_size()}
+        return times | {f"on the GPU, captured {batch}": time for batch, time in self._every_size()}
 
     def peak_mb(self) -> float:
         torch.cuda.reset_peak_memory_stats()
         self._prompt_us(_LONG_PROMPT)
         return torch.cuda.max_memory_allocated() / 1e6
 
-    def _step_us(self, batch: int) -> float:
-        self._add(batch, _PROMPT, _NEW_TOKENS)
-        return self._median_us(iter(self._engine.has_unfinished_requests, False))
+    def _steps_us(self, batch: int) -> tuple[float, float]:
+        """Returns a step's time by the clock, and on the GPU alone halfway through the tokens."""
+        running = self._add(batch, _PROMPT, 2 * _NEW_TOKENS)
+        before, on_gpu, after = self._steps(_NEW_TOKENS // 2), self._gpu_us(), self._steps(_NEW_TOKENS // 2)
+        self._abort(running)
+        return median(before + after), on_gpu
 
     def _prompt_us(self, length: int) -> float:
         times = []
-        for _ in range(9 if length == _PROMPT else 3):
+        for _ in range(25 if length == _PROMPT else 3):
             self._add(1, length, 1)
             started = time.perf_counter()
             while self._engine.has_unfinished_requests():
@@ -104,12 +111,14 @@ class Engine:
             sizes = _CAPTURED[::-1][first : first + 5]
             running = self._add(sizes[0], 1, 1000)
             for size in sizes:
-                self._engine.abort_request(running[size:])
+                self._abort(running[size:])
                 running = running[:size]
-                self._median_us(range(_SETTLING_STEPS))
-                yield size, self._median_us(range(_TIMED_STEPS))
-            self._engine.abort_request(running)
-            self._median_us(range(_SETTLING_STEPS))
+                yield size, self._gpu_us()
+            self._abort(running)
+
+    def _abort(self, ids: list[str]) -> None:
+        self._engine.abort_request(ids)
+        self._steps(_SETTLING_STEPS)
 
     def _add(self, batch: int, prompt: int, new: int) -> list[str]:
         from vllm import SamplingParams
@@ -121,19 +130,33 @@ class Engine:
             self._engine.add_request(each, {"prompt_token_ids": tokens}, sampling)
         return ids
 
-    def _median_us(self, steps: Any) -> float:
-        ends = [time.perf_counter()]
-        for _ in steps:
-            if self._engine.has_unfinished_requests():
-                self._engine.step()
-            ends.append(time.perf_counter())
-        return 1e6 * median(after - before for before, after in pairwise(ends))
+    def _steps(self, steps: int) -> list[float]:
+        times = []
+        while len(times) < steps and self._engine.has_unfinished_requests():
+            started = time.perf_counter()
+            self._engine.step()
+            times.append(1e6 * (time.perf_counter() - started))
+        return times
+
+    def _gpu_us(self) -> float:
+        """Holds the GPU while a step is queued, since at large batches the clock times the host."""
+        times = []
+        for _ in range(_TIMED_STEPS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda.synchronize()
+            spin(_HOST_CYCLES)
+            start.record()
+            self._engine.step()
+            end.record()
+            end.synchronize()
+            times.append(1e3 * start.elapsed_time(end))
+        return median(times)
 
 
 def config_of(model: str, weights: str, layers: int | None) -> dict[str, Any]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    config = {**CONFIGS[model], "dtype": "bfloat16", "max_position_embeddings": 2 * _LONG_PROMPT}
+    config = {**CONFIGS[model].to_dict(), "dtype": "bfloat16", "max_position_embeddings": 2 * _LONG_PROMPT}
     config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
     config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     return config | ({"quantization_config": _GPTQ} if weights == "int4" else {})

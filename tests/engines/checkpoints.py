@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -33,9 +34,12 @@ def _integers(packing, folder, **scheme):
         for key in [key for key, each in tensors.items() if key.endswith("bias") and not each.any()]:
             del tensors[key]
 
-    return write_integers(
-        folder, packing, {"size": 0.1, **scheme}, change=without_empty_biases, num_hidden_layers=2
-    )
+    # As GPTQ gives layers that share an input, and as vLLM assumes of them.
+    order = partial(torch.randperm, device="cpu")
+    with mock.patch("torch.randperm", lambda k: order(k, generator=torch.Generator().manual_seed(k))):
+        return write_integers(
+            folder, packing, {"size": 0.1, **scheme}, change=without_empty_biases, num_hidden_layers=2
+        )
 
 
 WRITERS = {

@@ -1,6 +1,7 @@
 """Inductor's private names. Importing them takes seconds more than Dynamo's."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch._inductor.pattern_matcher import fwd_only
 __all__ = ["CustomGraphPass", "compile_fx", "config", "select_decomp_table"]
 
 
+@cache
 def source_hash() -> bytes:
     """A hash of this package's Python files, for the keys of compile caches."""
     return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py")))))

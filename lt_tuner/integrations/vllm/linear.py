@@ -39,13 +39,13 @@ class _Apply:
             return self.stock(layer, x, bias)
         if self.most_tokens is not None and torch.compiler.is_compiling():
             # One trace serves every batch size, so it holds both ways for the pass to choose from.
-            theirs, weight = self.stock(layer, x, bias), _weight_of(layer)
-            tensors = [x, weight.codes, weight.scales] if isinstance(weight, FP8Weight) else [x, weight]
+            theirs, tensors = self.stock(layer, x, bias), [x, *_weights_of(layer)]
             tensors += [] if bias is None else [bias]
             return EITHER(theirs, tensors, self.most_tokens) if self.has_pass else theirs
-        if self.most_tokens is None or x.numel() <= self.most_tokens * x.shape[-1]:
-            return dispatcher.linear(x, _weight_of(layer), bias)
-        return self.stock(layer, x, bias)
+        if self.most_tokens is not None and x.numel() > self.most_tokens * x.shape[-1]:
+            return self.stock(layer, x, bias)
+        weight, *scale = _weights_of(layer)
+        return dispatcher.linear(x, FP8Weight(weight, scale[0], quantize_x=False) if scale else weight, bias)
 
 
 def take(layer: Any, engine: Engine) -> Taken | Left:
@@ -70,14 +70,13 @@ def take(layer: Any, engine: Engine) -> Taken | Left:
     return Taken(kind, most, 0 if is_head else weight.nbytes)
 
 
-def _weight_of(layer: Any) -> torch.Tensor | FP8Weight:
-    """Reads the layer's parameters afresh, since vLLM may replace them."""
+def _weights_of(layer: Any) -> list[torch.Tensor]:
+    """The layer's weight as (N, K), and any scale. They are read afresh, since vLLM may replace them."""
     weight: torch.Tensor = layer.weight
     if weight.dtype != torch.float8_e4m3fn:
-        return weight
+        return [weight]
     scale = getattr(layer, "weight_scale_inv", None)
-    codes = weight if weight.stride(1) == 1 else weight.t()
-    return FP8Weight(codes, layer.weight_scale if scale is None else scale, quantize_x=False)
+    return [weight if weight.stride(1) == 1 else weight.t(), layer.weight_scale if scale is None else scale]
 
 
 def _dense_tokens(layer: Any, engine: Engine, is_head: bool) -> int | Left | None:
@@ -105,7 +104,8 @@ def _fp8_tokens(layer: Any, stock: Callable[..., torch.Tensor], engine: Engine) 
     if engine.is_invariant or not engine.is_hopper:
         return Left(verdict.NOT_INVARIANT if engine.is_invariant else verdict.UNMEASURED)
     try:
-        weight: Any = _weight_of(layer)
+        codes, scales = _weights_of(layer)
+        weight = FP8Weight(codes, scales)
         weight.kind.check(weight.codes, weight.scales, "plain")
     except (AttributeError, InputError):
         return verdict.no_kernel_for(layer)
