@@ -29,6 +29,7 @@ _PROMPT, _NEW_TOKENS, _BATCHES, _LONG_PROMPT = 128, 256, (1, 8, 32), 4096
 _CAPTURED = [1, 2, 4, *range(8, 257, 8)]
 _SETTLING_STEPS, _TIMED_STEPS = 3, 3
 _HOST_CYCLES = 40_000_000  # in which the host queues a whole step
+_PROMPT_ROUNDS = 5  # for each round of steps, since the host and the power limit disturb prompts more
 _CACHE_TOKENS = 21_500
 _GPTQ = {
     "quant_method": "gptq",
@@ -57,7 +58,7 @@ class Engine:
         Path(folder, "config.json").write_text(json.dumps(config))
         size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         token_bytes = 4 * size * config["num_key_value_heads"] * config["num_hidden_layers"]
-        self._is_short = weights == "invariant"  # whose ranges must cover every size
+        is_short = weights == "invariant"  # whose ranges must cover every size
         self._llm = LLM(
             folder,
             load_format="dummy",
@@ -65,7 +66,7 @@ class Engine:
             quantization="fp8" if weights == "fp8" else None,
             max_model_len=_LONG_PROMPT + 1,
             max_num_seqs=_CAPTURED[-1],
-            max_num_batched_tokens=_CAPTURED[-1] if self._is_short else _LONG_PROMPT,
+            max_num_batched_tokens=_CAPTURED[-1] if is_short else _LONG_PROMPT,
             enable_prefix_caching=False,
             kv_cache_memory_bytes=token_bytes * _CACHE_TOKENS,
             gpu_memory_utilization=0.01,  # beside a fixed cache, only a check of free memory
@@ -75,18 +76,19 @@ class Engine:
         self._engine, self._ids = self._llm.llm_engine, map(str, count())
         self._vocabulary, self._random = range(config["vocab_size"]), random.Random(0)
 
-    def measure(self) -> dict[str, float]:
-        """Returns microseconds, by what was timed."""
+    def steps(self) -> dict[str, float]:
         times = {}
         for batch in _BATCHES:
             times[f"step at batch {batch}"], times[f"on the GPU at batch {batch}"] = self._steps_us(batch)
-        times |= {f"prompt of {length}": self._prompt_us(length) for length in (_PROMPT, _LONG_PROMPT)}
         return times | {f"on the GPU, captured {batch}": time for batch, time in self._every_size()}
 
-    def peak_mb(self) -> float:
+    def prompts(self) -> dict[str, float]:
+        return {f"prompt of {length}": self._prompt_us(length) for length in (_PROMPT, _LONG_PROMPT)}
+
+    def peak(self) -> dict[str, float]:
         torch.cuda.reset_peak_memory_stats()
         self._prompt_us(_LONG_PROMPT)
-        return torch.cuda.max_memory_allocated() / 1e6
+        return {"peak, MB": torch.cuda.max_memory_allocated() / 1e6}
 
     def _steps_us(self, batch: int) -> tuple[float, float]:
         """Returns a step's time by the clock, and on the GPU alone halfway through the tokens."""
@@ -97,7 +99,7 @@ class Engine:
 
     def _prompt_us(self, length: int) -> float:
         times = []
-        for _ in range(25 if length == _PROMPT else 3):
+        for _ in range(9 if length == _PROMPT else 1):
             self._add(1, length, 1)
             started = time.perf_counter()
             while self._engine.has_unfinished_requests():
@@ -193,16 +195,13 @@ def race(cases: Sequence[tuple[str, str, int | None]], rounds: int, cache: str) 
                 spawn.Process(target=serve, args=(theirs, own, *case)).start()
                 theirs.close()
 
-    def ask(key: Any, method: str) -> Any:
-        engines[key].send(method)
-        return engines[key].recv()
-
     found = {key: defaultdict(list, {"start-up, s": [each.recv()]}) for key, each in engines.items()}
-    for key in list(engines) * rounds:
-        for what, value in ask(key, "measure").items():
-            found[key][what].append(value)
-    for key, each in engines.items():
-        found[key]["peak, MB"].append(ask(key, "peak_mb"))
+    for method in [*["steps", *["prompts"] * _PROMPT_ROUNDS] * rounds, "peak"]:
+        for key in random.sample(list(engines), len(engines)):
+            engines[key].send(method)
+            for what, value in engines[key].recv().items():
+                found[key][what].append(value)
+    for each in engines.values():
         each.send(None)
     for case in cases:
         report(case, {name: each for (own, name), each in found.items() if own == case})
@@ -213,7 +212,7 @@ def report(case: Any, found: dict[str, dict[str, list[float]]]) -> None:
     print(f"\n{harness.machine()}; {case[0]}, {case[1]}, in microseconds\n")
     rows = []
     for what in found["plugin"]:
-        values = [min(each[what]) for each in found.values()]
+        values = [median(each[what]) for each in found.values()]
         rows.append([what, *values, *(f"{each / values[-1]:.3f}" for each in values[:-1])])
     harness.print_table(["", *found, *(f"over {each}" for each in rivals)], rows)
 
@@ -226,7 +225,7 @@ def main() -> None:
         default=["Llama-3-8B:bf16"],
         help="MODEL:WEIGHTS[:LAYERS], with bf16, fp8, int4 or invariant. All must fit the card at once.",
     )
-    parser.add_argument("--rounds", type=int, default=2, help="the best counts")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--budget", type=float, default=0.3, help="to tune each invariant stretch")
     parser.add_argument("--cache", help="that holds the invariant ranges, or gets them")
     arguments = parser.parse_args()

@@ -28,6 +28,7 @@ def assert_like_vllm(serve, tolerance, **settings):
     assert not any(stock["stats"].values())
     assert ours["lines"][0].endswith("it leaves no layer to vLLM"), ours["lines"]
     assert ours["stats"]["hits"] + ours["stats"]["defaults"] > 0
+    assert ours["stats"]["reasons"].keys() == {"no record"}  # none fell back for its strides or addresses
     return ours
 
 

@@ -13,8 +13,6 @@ from lt_tuner.formats.spec import DTYPE_NAMES, HALVES
 from lt_tuner.integrations.vllm import verdict
 from lt_tuner.integrations.vllm.verdict import Engine, Left, Taken
 
-_MOST_TOKENS = 16_384
-
 
 @dataclass(frozen=True)
 class _Apply:
@@ -25,7 +23,7 @@ class _Apply:
     def __call__(
         self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared: Any
     ) -> torch.Tensor:
-        if len(x) > _MOST_TOKENS or topk_ids.dtype not in (torch.int32, torch.int64):
+        if topk_ids.dtype not in (torch.int32, torch.int64):
             return self.stock(layer, x, topk_weights, topk_ids, **shared)
         return dispatcher.experts(x, layer.w13_weight, layer.w2_weight, topk_ids, topk_weights)
 
@@ -45,7 +43,7 @@ def take(layer: Any, engine: Engine) -> Taken | Left:
         return Left("their experts are not plain SwiGLU in a checkpoint's layout")
     pytorch.PLAIN_TYPES.update(map(type, layer.parameters(recurse=False)))
     method.apply = _Apply(method.apply)
-    return Taken(f"{DTYPE_NAMES[layer.w13_weight.dtype]} MoE layer", _MOST_TOKENS)
+    return Taken(f"{DTYPE_NAMES[layer.w13_weight.dtype]} MoE layer")
 
 
 def _agrees(layer: Any) -> bool:

@@ -43,7 +43,8 @@ class Int4LinearKernel(vllm.MPLinearKernel):  # type: ignore[misc]
         self._transform_param(layer, self.w_s_name, lambda _: stack.scales)
         for name in (self.w_zp_name, getattr(self, "w_gidx_name", None)):
             self._transform_param(layer, name, lambda old: old.new_empty(0))
-        vllm.replace_parameter(layer, "weight_alpha", stack.alpha)
+        # A plan reads in place only what starts on 16 bytes.
+        vllm.replace_parameter(layer, "weight_alpha", torch.as_tensor(stack.alpha)[:, None].repeat(1, 4))
         pytorch.PLAIN_TYPES.update(map(type, layer.parameters(recurse=False)))
 
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -55,7 +56,7 @@ class Int4LinearKernel(vllm.MPLinearKernel):  # type: ignore[misc]
         results = []
         for at, own_bias in enumerate([None] * len(codes) if bias is None else bias.chunk(len(codes))):
             results.append(
-                dispatcher.linear(x, QuantizedWeight("int4", codes[at], scales[at], alphas[at]), own_bias)
+                dispatcher.linear(x, QuantizedWeight("int4", codes[at], scales[at], alphas[at, 0]), own_bias)
             )
         return results[0] if len(results) == 1 else torch.cat(results, -1)
 

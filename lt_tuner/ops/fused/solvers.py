@@ -21,7 +21,6 @@ from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS, fusion_of, most_fused_t
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
 
-_FEW_TOKENS = 2  # for which plain cores are the fastest
 Singles = Mapping[str, Operation]  # the operations of a fused problem's products, by name
 
 
@@ -113,7 +112,7 @@ class QueuedSolver(FusedDecodingSolver):
     """Runs 16-bit weights through the quantised kernels, whose tall blocks suit many tokens."""
 
     def takes(self, problem: Problem) -> bool:
-        return suits_our_kernels(problem) and problem.m > _FEW_TOKENS and problem.k % 8 == 0
+        return suits_our_kernels(problem) and problem.m > 1 and problem.k % 8 == 0
 
     def other_guess(self, problem: Problem, gpu: Card) -> Settings:
         return next(each for each in defaults.for_queues(problem, gpu) if self.fits(problem, gpu, each))
