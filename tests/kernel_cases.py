@@ -242,6 +242,14 @@ GROUPED = [
     problem("130x20001x136", layout="nt", epilogue="bias_gelu_tanh"),
     problem("600x131x520", layout="nt", dtype="bf16"),
 ]
+PLANES = [
+    problem("300x520x264", dtype="fp32", layout="nt", epilogue="bias"),
+    problem("131x77x1001", dtype="fp32", layout="tn", epilogue="bias_relu"),
+    problem("200x130x96", dtype="fp16x3", layout="nn", batch=3, epilogue="bias_gelu_tanh"),
+    problem("70x333x520", dtype="fp32", layout="tt", batch=2),
+    problem("2200x1301x70", dtype="fp16x3", layout="nt"),
+    problem("1x1x1", dtype="fp32"),
+]
 SCAN = [
     scan("1x1023", "fp32"),
     scan("1x1500001", "fp32"),

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lt_tuner.problems.problem import BITS, Problem, ceil_div
+from lt_tuner.problems.problem import BITS, Problem, ceil_div, is_full_fp32
 
 _STAGE_BITS = 1024  # of K in one stage of algorithm 66: 64 values of 16 bits
 _TILE_OUTPUTS, _TILE_SIDE = 2**16, 768  # no tile of its has more
@@ -61,7 +61,7 @@ KNOWN = (
 def may_drop_end_of_k(problem: Problem, sm_count: int) -> bool:
     """Whether some likely split count leaves a remainder, and parts that are whole stages."""
     m, n, k = problem.m, problem.n, problem.k
-    if problem.dtype == "fp32" or not problem.batch * m * n:  # true fp32 uses no tensor cores
+    if is_full_fp32(problem.dtype) or not problem.batch * m * n:
         return False
     stage = _STAGE_BITS // BITS[problem.dtype]
     tiles = problem.batch * max(ceil_div(m * n, _TILE_OUTPUTS), ceil_div(max(m, n), _TILE_SIDE))

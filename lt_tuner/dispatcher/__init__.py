@@ -25,7 +25,8 @@ from lt_tuner.ops.attention.call import RoPE
 from lt_tuner.ops.call import check_product_options
 from lt_tuner.ops.cumsum.call import CUMSUM, implied_dtype, whole_dim
 from lt_tuner.ops.fused.call import RMSNorm
-from lt_tuner.ops.matmul.call import LINEAR, MATMUL
+from lt_tuner.ops.matmul.call import LINEAR, LINEAR_FP16X3, MATMUL, MATMUL_FP16X3
+from lt_tuner.ops.matmul.precision import check_call, set_program_precision
 from lt_tuner.ops.product import activate
 from lt_tuner.ops.quantized.call import LINEARS, NVFP4_DUAL_GEMM, NVFP4_MATMUL, linear_request
 from lt_tuner.ops.scaled_matmul.call import adds_bias_apart
@@ -66,10 +67,22 @@ __all__ = [
 
 
 def matmul(
-    a: torch.Tensor, b: torch.Tensor, *, out_dtype: torch.dtype | None = None, out: torch.Tensor | None = None
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`torch.matmul(a, b)`. 16-bit operands may give `out_dtype=torch.float32`, and int8 gives int32."""
-    return DISPATCHER.dispatch(MATMUL, (out_dtype,), (a, b), out)
+    """`torch.matmul(a, b)`. 16-bit operands may give `out_dtype=torch.float32`, and int8 gives int32.
+
+    For fp32 operands, `precision="fp16x3"` is faster. It keeps 22 bits of each value, and fewer of those that
+    are under 2**-17 of the largest in their row of a or their column of b.
+    """
+    if precision is None:
+        return DISPATCHER.dispatch(MATMUL, (out_dtype,), (a, b), out)
+    check_call(precision, getattr(a, "dtype", type(a).__name__))
+    return DISPATCHER.dispatch(MATMUL_FP16X3, (out_dtype,), (a, b), out)
 
 
 def linear(
@@ -79,13 +92,19 @@ def linear(
     *,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`activation(F.linear(x, weight, bias))`, where the activation is None, "relu" or "gelu_tanh".
 
     x is (..., K), weight (N, K) and bias (N,). A weight of (batch, N, K) multiplies x of (batch, M, K).
     A `QuantizedWeight` of any format gives a result of x's type, and autocast has no effect on it.
+    `precision` is as in `matmul`.
     """
+    function = LINEAR
+    if precision is not None:
+        function = LINEAR_FP16X3
+        check_call(precision, getattr(weight, "dtype", type(weight).__name__))
     if isinstance(weight, QuantizedWeight):
         function, options, operands = linear_request(x, weight, bias)
         if activation is None and out_dtype is None:
@@ -96,7 +115,7 @@ def linear(
             raise InputError(f"with a quantised weight the result has x's type, not {out_dtype}")
         return result if out is None else deliver(lambda: result, out, operands)
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    return DISPATCHER.dispatch(LINEAR, (activation, out_dtype), tensors, out)
+    return DISPATCHER.dispatch(function, (activation, out_dtype), tensors, out)
 
 
 def scaled_matmul(
@@ -273,8 +292,15 @@ def write_misses(path: PathLike) -> None:
     write_workload(path, DISPATCHER.counts.untuned())
 
 
-def configure(*, cache: PathLike | None = None, strict: bool | None = None) -> None:
-    """Sets the cache directory, or whether a miss raises `MissError`. None leaves a setting as it is."""
+def configure(
+    *, cache: PathLike | None = None, strict: bool | None = None, precision: str | None = None
+) -> None:
+    """Sets the cache directory, whether a miss raises `MissError`, or "fp32" or "fp16x3" for fp32 products.
+
+    None leaves a setting as it is.
+    """
+    if precision is not None:
+        set_program_precision(precision)
     DISPATCHER.configure(cache, strict)
 
 

@@ -203,8 +203,8 @@ class PlanRoute(Route):
             operands = [self._specs[name].conform(each, plan.alignment) for name, each in arranged.items()]
         result = self._new_output() if out is None else out
         target = result if self._ready else result.view(self._output_shape)
-        if not self._launch(plan, target, operands, [each.data_ptr() for each in operands]):
-            return self._fallback.run(tensors, out)
+        if instead := self._launch(plan, target, operands, [each.data_ptr() for each in operands]):
+            return instead.run(tensors, out)
         for at in range(self._call.written):
             if operands[at] is not tensors[at]:
                 tensors[at].copy_(operands[at])
@@ -241,20 +241,26 @@ class PlanRoute(Route):
             ):
                 return self.run(others, None)
             out = new_output()
-            return out if launch(plan, out, others, addresses) else self._fallback.run(others, None)
+            instead = launch(plan, out, others, addresses)
+            return out if instead is None else instead.run(others, None)
 
         return FastPath(matches, hit)
 
-    def _launch(self, plan: Plan, out: torch.Tensor, operands: Tensors, addresses: list[int]) -> bool:
-        """Launches the plan. Returns False if the device refuses, as a green context may with clusters."""
+    def _launch(self, plan: Plan, out: torch.Tensor, operands: Tensors, addresses: list[int]) -> Route | None:
+        """Launches the plan, or returns the route to take if it cannot, as in a green context."""
         index = self._index
         stream = 0 if index is None else current_stream(index)
         if self._refusing and self._place(stream) in self._refusing:
-            return False
-        # From torch's allocator for each call: no two streams, threads or graphs can then share it.
-        workspace = (
-            allocate(plan.workspace_bytes, stream) if plan.workspace_bytes and index is not None else 0
-        )
+            return self._fallback
+        try:
+            # From torch's allocator for each call: no two streams, threads or graphs can then share it.
+            workspace = (
+                allocate(plan.workspace_bytes, stream) if plan.workspace_bytes and index is not None else 0
+            )
+        except torch.OutOfMemoryError:
+            if self._loaded_plan.batch_invariant or not self._call.asks_cublas:
+                raise
+            return self._context.miss(Miss.NO_MEMORY)  # a program that fitted under torch must still fit
         try:
             if plan.launch:
                 plan.launch(stream, workspace, out.data_ptr(), *addresses)
@@ -262,12 +268,12 @@ class PlanRoute(Route):
                 plan.run(out, dict(zip(self._specs, operands, strict=True)), workspace)
         except CudaError as error:
             self._give_way(stream, error)
-            return False
+            return self._fallback
         finally:
             if workspace:
                 release(workspace)
         self._count.value += 1
-        return True
+        return None
 
     def _give_way(self, stream: int, error: CudaError) -> None:
         context = self._context

@@ -19,6 +19,7 @@ TORCH_DTYPES = {
     "bf16": torch.bfloat16,
     "fp32": torch.float32,
     "tf32": torch.float32,
+    "fp16x3": torch.float32,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
     "fp4_e2m1": torch.uint8,  # two values a byte; torch can hardly even copy its own FP4 type
@@ -26,7 +27,7 @@ TORCH_DTYPES = {
     "int32": torch.int32,
     "int64": torch.int64,
 }
-DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items() if name != "tf32"}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items() if name not in ("tf32", "fp16x3")}
 DTYPE_NAMES[torch.float4_e2m1fn_x2] = "fp4_e2m1"
 HALVES = (torch.float16, torch.bfloat16)
 

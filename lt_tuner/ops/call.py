@@ -34,6 +34,7 @@ class Miss(str, Enum):
     AUTOCAST = "autocast"
     OBSERVED = "traced or subclassed"
     NOT_LAUNCHED = "refused by the device"
+    NO_MEMORY = "no memory for scratch"
     FLOAT64 = "torch is wrong here: computed in float64"
 
 

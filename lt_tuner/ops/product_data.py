@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from lt_tuner.formats.spec import TORCH_DTYPES
-from lt_tuner.problems.problem import FP8, Problem
+from lt_tuner.problems.problem import FP8, Problem, is_full_fp32
 
 # Hopper's FP8 tensor cores keep this many bits of a sum. tests/gpu measures it.
 FP8_ACCUMULATOR_BITS = 14
@@ -68,7 +68,7 @@ def gate_data(problem: Problem) -> list[Data]:
     # With few outputs and a long K the exact data's sums grow until rounding hides the loss of a few terms.
     is_coarse = exact_density(problem, 2.5) * max(problem.m, problem.n) < 1
     end = replace(exact, name="end_of_k", draw_b=partial(_end_of_k, exact.draw_b, problem.k))
-    return [exact, *[end] * is_coarse, *large, _random(problem)]
+    return [exact, *[end] * is_coarse, *large, *_like_sgemm(problem), _random(problem)]
 
 
 def _end_of_k(draw: Draw, k: int, block: Block) -> torch.Tensor:
@@ -120,6 +120,47 @@ def _large(problem: Problem, cancel: bool) -> Data:
     return Data(name, a, b, partial(_whole_bias, unit), unit, rtol=rtol, atol=4 * slack)
 
 
+def _like_sgemm(problem: Problem) -> list[Data]:
+    """Returns data on which fp32 products from narrower planes go wrong most easily."""
+    if problem.op != "matmul" or not is_full_fp32(problem.dtype) or _gelu_slack(problem):
+        return []
+
+    def positive(block: Block) -> torch.Tensor:
+        return block.empty().uniform_(2.0**-10, 1, generator=block.generator)
+
+    def with_infinity(block: Block) -> torch.Tensor:
+        return positive(block).masked_fill_(_is_first(block), torch.inf)
+
+    def any_size(block: Block) -> torch.Tensor:
+        """Every bit of the mantissa is in use, from the subnormals up, and one value is the largest float."""
+        bits = torch.empty_like(block.empty(), dtype=torch.int32).random_(
+            0, 200 << 23, generator=block.generator
+        )
+        return bits.view(torch.float32).masked_fill_(_is_first(block), torch.finfo().max).mul_(block.signs())
+
+    def one_hot(block: Block) -> torch.Tensor:
+        return block.signs().mul_(
+            block.indices(block.ks) == block.indices(block.rows)[:, None] * 37 % problem.k
+        )
+
+    def zeros(block: Block) -> torch.Tensor:
+        return block.empty().zero_()
+
+    # Sums that are truncated drift with K, where rounding errors grow only with its root.
+    drift = Data(
+        "positive", with_infinity, positive, positive, 1.0, False, 2.0**-24 * (2 * sqrt(problem.k) + 16)
+    )
+    one_hots = [
+        Data("one_hot_b", any_size, one_hot, zeros, 1.0),
+        Data("one_hot_a", one_hot, any_size, zeros, 1.0),
+    ]
+    return [*one_hots * (problem.dtype == "fp32"), drift]
+
+
+def _is_first(block: Block) -> torch.Tensor:
+    return (block.indices(block.rows)[:, None] == 0) & (block.indices(block.ks) == 0)
+
+
 def _random(problem: Problem) -> Data:
     """Returns Gaussian data, scaled so that outputs are about 1."""
     if problem.dtype == "int8":
@@ -134,7 +175,7 @@ def _random(problem: Problem) -> Data:
 def _summation_error(problem: Problem) -> float:
     """Returns the most that a sound accumulator loses on the random data."""
     k = problem.k
-    if problem.dtype == "fp32":
+    if is_full_fp32(problem.dtype):
         return 2.0**-24 * (12 * sqrt(k) + 32)
     # Tensor cores truncate, so their errors add up where rounding errors would cancel.
     truncation = 2.0**-23 * (k / 2 + 32)
@@ -149,7 +190,7 @@ def _gelu_slack(problem: Problem) -> float:
     """Returns the error to allow in tanh. The hardware's has 11 bits, too few only for true fp32."""
     if problem.activation != "gelu_tanh":
         return 0.0
-    return 2.0**-19 if problem.dtype == "fp32" else 2.0**-10
+    return 2.0**-19 if is_full_fp32(problem.dtype) else 2.0**-10
 
 
 def _epsilon(problem: Problem) -> float:

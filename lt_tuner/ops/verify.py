@@ -162,5 +162,5 @@ def _count_misses(out: torch.Tensor, expected: torch.Tensor, gate: Gate) -> int:
         if gate.exact:
             near += (got == wanted).sum()
         else:
-            near += ((got - wanted).abs_() <= wanted.abs().mul_(gate.rtol).add_(gate.atol)).sum()
+            near += torch.isclose(got.to(wanted.dtype), wanted, gate.rtol, gate.atol).sum()
     return out.numel() - int(near)

@@ -11,6 +11,7 @@ BITS = {
     "bf16": 16,
     "fp32": 32,
     "tf32": 32,
+    "fp16x3": 32,
     "fp8_e4m3": 8,
     "fp8_e5m2": 8,
     "fp4_e2m1": 4,
@@ -18,7 +19,7 @@ BITS = {
     "int32": 32,
     "int64": 64,
 }
-FP4 = "fp4_e2m1"
+FP4, FP16X3 = "fp4_e2m1", "fp16x3"
 FP8 = ("fp8_e4m3", "fp8_e5m2")
 SCALE_MODES = ("none", "mxfp8", MIXED, *SPEC_OF_SCALE_MODE)
 
@@ -125,8 +126,13 @@ def problem_of(op: str, sizes: Sequence[int], dtype: str, layout: str, **others:
 
 
 def storage_dtype(dtype: str) -> str:
-    """Returns the type that tensors are stored in, since tf32 is only a way to multiply fp32."""
-    return "fp32" if dtype == "tf32" else dtype
+    """Returns the type that tensors are stored in, since tf32 and fp16x3 are only ways to multiply fp32."""
+    return "fp32" if dtype in ("tf32", FP16X3) else dtype
+
+
+def is_full_fp32(dtype: str) -> bool:
+    """Whether torch and cuBLASLt multiply the type with SGEMM, which uses no tensor cores."""
+    return dtype in ("fp32", FP16X3)
 
 
 def bias_dtype(problem: Problem) -> str:

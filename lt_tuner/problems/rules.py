@@ -35,6 +35,7 @@ MATMUL_OUTPUTS = {
     "bf16": ("bf16", "fp32"),
     "fp32": ("fp32",),
     "tf32": ("fp32",),
+    "fp16x3": ("fp32",),
     "int8": ("int32",),
 }
 SCALED_OUTPUTS = ("bf16", "fp16", "fp32")

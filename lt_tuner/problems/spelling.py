@@ -19,6 +19,7 @@ _DTYPES = {
     "bf16": "bfloat16",
     "fp32": "float32 f32 float single",
     "tf32": "tensorfloat32 tfloat32",
+    "fp16x3": "",
     "fp8_e4m3": "fp8 float8 f8 e4m3 e4m3fn fp8e4m3fn float8e4m3 float8e4m3fn f8e4m3",
     "fp8_e5m2": "e5m2 float8e5m2 f8e5m2",
     "fp4_e2m1": "fp4 nvfp4 e2m1 float4e2m1fnx2",

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from lt_tuner.problems.attention import attention_of
 from lt_tuner.problems.experts import expert_size, experts_in_use, slots
-from lt_tuner.problems.problem import BITS, Problem
+from lt_tuner.problems.problem import BITS, Problem, is_full_fp32
 from lt_tuner.problems.rules import RULES, over_range
 
 # A Hopper card's, roughly. They only rank problems.
@@ -67,7 +67,7 @@ def estimated_us(problem: Problem) -> float:
         read = round(experts_in_use(problem) * expert_size(problem))
         multiplied = slots(problem) * expert_size(problem)
     nbytes = (m * k * a_bits + read * BITS.get(problem.dtype_b, 4) + m * n * BITS[problem.out_dtype]) / 8
-    rate = _FP32_FLOP_A_US if problem.dtype == "fp32" else _16_BIT_FLOP_A_US * 16 / max(a_bits, 8)
+    rate = _FP32_FLOP_A_US if is_full_fp32(problem.dtype) else _16_BIT_FLOP_A_US * 16 / max(a_bits, 8)
     return _LAUNCH_US + problem.batch * max(nbytes / _BYTES_A_US, 2 * multiplied / rate)
 
 

@@ -25,7 +25,15 @@ Settings = dict[str, Any]
 # For one kernel, the values that each setting may take, in their natural order. "kernel" names the file.
 Choices = Mapping[str, tuple[int | str, ...]]
 
-C_TYPES = {"fp16": "fp16", "bf16": "bf16", "fp32": "fp32", "tf32": "fp32", "int32": "i32", "int64": "i64"}
+C_TYPES = {
+    "fp16": "fp16",
+    "bf16": "bf16",
+    "fp32": "fp32",
+    "tf32": "fp32",
+    "fp16x3": "fp32",
+    "int32": "i32",
+    "int64": "i64",
+}
 
 _COMPILED_AHEAD = 8
 

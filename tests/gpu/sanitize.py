@@ -28,6 +28,7 @@ from tests.kernel_cases import (
     GEMV,
     GROUPED,
     NVFP4,
+    PLANES,
     QUANTIZED_EXPERTS,
     REWRITES,
     SCAN,
@@ -52,6 +53,7 @@ GROUPS = [
     *(("experts", EXPERTS[at::2]) for at in range(2)),
     *(("experts", QUANTIZED_EXPERTS[at::3]) for at in range(3)),
     ("tiled", GROUPED),
+    ("planes", PLANES),
     ("choose_experts", [(1, 128), (77, 40), (301, 1024)]),
     ("rewrite", REWRITES),
     *(("attention", ATTENTION[at::3]) for at in range(3)),
@@ -95,6 +97,8 @@ def launch_all(name, problems):
         out, operands = operation.output_spec(tuned).zeros(GPU), operation.zeros(tuned, GPU)
         if tuned.experts:  # whose routing decides what is read and written
             operation.gates(tuned)[2].fill(operands, torch.Generator(GPU))
+        if name == "planes":  # whose inf is repaired
+            operation.gates(tuned)[-2].fill(operands, torch.Generator(GPU))
         if name == "attention":  # whose lengths and masks do
             operation.gates(tuned)[1].fill(operands, torch.Generator(GPU))
         for plan in plans_of(name, tuned):

@@ -16,6 +16,7 @@ from lt_tuner.formats.table import FORMATS
 from lt_tuner.kernels import gather
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.fp8_cublaslt import fp8_operands
+from lt_tuner.kernels.planes import launch as planes
 from lt_tuner.kernels.skinny.gemv import gemv_kernel
 from lt_tuner.kernels.tiled import wide
 from lt_tuner.ops import OPERATIONS
@@ -32,6 +33,7 @@ from tests.kernel_cases import (
     GEMV,
     HOPPER,
     KERNEL_CASES,
+    PLANES,
     problem,
     some_configs,
 )
@@ -89,8 +91,13 @@ def test_every_kernel_compiles_with_no_warning_and_has_the_arguments_that_the_ho
         configs = some_configs(name, tuned, card, 1)[1:]
         kernels += [each for config in configs for each in solver.kernels(tuned, card, config)]
     expected = set((ROOT / "lt_tuner").rglob("*.cu"))
-    if card is not HOPPER:
-        expected.remove(nvrtc.source_files()[f"{wide.FILE}.cu"])
+    if card is HOPPER:
+        solver = OPERATIONS["matmul"].solvers["planes"]
+        kernels += [
+            one for each in PLANES[:3] for one in solver.kernels(each, card, solver.guess(each, card))
+        ]
+    else:
+        expected -= {nvrtc.source_files()[f"{name}.cu"] for name in (wide.FILE, *planes.FILES)}
     assert {kernel.variant.path for kernel in kernels} == expected
 
     assertions = {kernel.variant: layout_assertions(kernel.variant) for kernel in kernels}

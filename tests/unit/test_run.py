@@ -173,6 +173,29 @@ def test_standard_input_and_nohup_reach_the_program(program):
     assert run.returncode == 0
 
 
+@on_cpu
+def test_an_engines_captured_misses_come_first_and_the_plugin_is_on(program, tmp_path):
+    engine = """
+        import os
+        from lt_tuner.dispatcher.core import DISPATCHER
+        product(2)
+        for each in DISPATCHER.counts.untuned():
+            DISPATCHER.counts.on_captured(each.problem)
+        product(8192)
+        print(os.environ["LT_TUNER_VLLM"])
+    """
+    result = cli("run", *program(PRODUCT, engine))
+    assert result.stdout == "1\n"
+    assert 0 < result.stderr.index(" 2x24x64") < result.stderr.index(" 8192x24x64")
+    assert saved(tmp_path) == {"2x24x64": 1, "8192x24x64": 1}
+
+
+@on_cpu
+def test_torch_is_not_routed_where_vllm_promises_batch_invariance(program, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert "0 hits and 0 misses" in cli("run", *program(PRODUCT, "product(2)")).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -180,7 +203,6 @@ def test_standard_input_and_nohup_reach_the_program(program):
         (["--budget", "1", "--", "true"], 2, "go with --tune"),
         (["--tune", "--total-budget", "0", "--", "true"], 2, "positive number of seconds"),
         (["--misses", "-", "--", "true"], 2, "ordinary file"),
-        (["--", "env", "VLLM_BATCH_INVARIANT=1", "true"], 2, "the engine's own products"),
         (["--", "true", "--enable-deterministic-inference"], 2, "the engine's own products"),
     ],
 )

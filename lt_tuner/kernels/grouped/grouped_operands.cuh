@@ -75,6 +75,7 @@ template <int PIECE> __device__ void copy_vector(char* to, const char* from, int
 
 // A thread's share of a tile's tokens, among COPIERS. Hopper's TMA cannot gather rows.
 template <u32 COPIERS> struct TokenCopier {
+    static constexpr bool USES_TMA = false;
     static constexpr u32 PASS = COPIERS / 8, PASSES = (BLOCK_TOKENS + PASS - 1) / PASS;
     u32 rows[PASSES], tokens;
 

@@ -1,10 +1,9 @@
-// Brings grouped_tiled's steps through STAGES of shared memory.
+// Brings a tile's steps through STAGES of shared memory. It follows grouped_operands.cuh, or its like.
 //
 // For each tile, the threads that multiply call `start`. For each step they call `acquire`, and then
 // `release_last` once they have finished with the step before. `last_stage` is then theirs to write, each
 // warpgroup in its own weights, until `finish`.
 #pragma once
-#include "grouped_operands.cuh"
 #include "mbarrier.cuh"
 
 constexpr u32 CONSUMERS = 128 * GROUPS;
@@ -70,7 +69,7 @@ struct Pipeline {
 
     __device__ char* acquire(const Arguments&, u32) {
         mbarrier_wait(full_barrier(place), phase);
-        fence_proxy_async();  // for the tokens
+        if (!TokenCopier<128>::USES_TMA) fence_proxy_async();
         __syncwarp();
         return advance();
     }

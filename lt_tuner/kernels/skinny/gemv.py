@@ -17,7 +17,7 @@ from lt_tuner.kernels.skinny.schedule import (
     splits,
 )
 from lt_tuner.problems.fusion import fusion_of
-from lt_tuner.problems.problem import ACTIVATIONS, Problem, ceil_div, itemsize, round_up
+from lt_tuner.problems.problem import ACTIVATIONS, Problem, ceil_div, is_full_fp32, itemsize, round_up
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import C_TYPES, Choices, KernelSolver, Settings, power_of_two_below, summary_of
 from lt_tuner.store.record import Config
@@ -70,7 +70,7 @@ class GemvSolver(KernelSolver):
             return False
         if problem.dtype == "tf32":
             return m <= 4
-        if problem.dtype == "fp32":
+        if is_full_fp32(problem.dtype):
             return m <= 8 or k_major
         if problem.n % 8 or problem.k % 8:  # where torch has no fast kernel
             return m > 1 or k_major

@@ -1,6 +1,7 @@
 """Describes calls to `matmul` and `linear`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,25 +13,28 @@ from lt_tuner.formats.spec import DTYPE_NAMES
 from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_product_options
 from lt_tuner.ops.geometry import Geometry, geometry_of
 from lt_tuner.ops.matmul.in_torch import TorchProduct, default_output, float_product, torch_way
-from lt_tuner.problems.problem import EPILOGUE_NAMES
+from lt_tuner.ops.matmul.precision import program_precision
+from lt_tuner.problems.problem import EPILOGUE_NAMES, FP16X3
 from lt_tuner.problems.rules import MATMUL_OUTPUTS
 from lt_tuner.solvers.base import Operands
 
 
-def describe_matmul(tensors: Tensors, out_dtype: torch.dtype | None) -> Call:
+def describe_matmul(tensors: Tensors, out_dtype: torch.dtype | None, precision: str | None = None) -> Call:
     check_tensors("a b", tensors)
-    return _describe(TorchProduct(False, None, out_dtype), *tensors)
+    return _describe(TorchProduct(False, None, out_dtype), precision, *tensors)
 
 
-def describe_linear(tensors: Tensors, activation: str | None, out_dtype: torch.dtype | None) -> Call:
+def describe_linear(
+    tensors: Tensors, activation: str | None, out_dtype: torch.dtype | None, precision: str | None = None
+) -> Call:
     check_tensors("x weight bias", tensors)
-    return _describe(TorchProduct(True, activation, out_dtype), *tensors)
+    return _describe(TorchProduct(True, activation, out_dtype), precision, *tensors)
 
 
 def describe_affine(tensors: Tensors) -> Call:
     """Describes `a @ b + bias`, as `addmm` and transformers' Conv1D compute it."""
     check_tensors("x weight bias", tensors)
-    return _describe(TorchProduct(False, None, None), *tensors)
+    return _describe(TorchProduct(False, None, None), None, *tensors)
 
 
 def _traceable(transposes: bool, tensors: Tensors, *options: Any) -> torch.Tensor:
@@ -44,10 +48,18 @@ LINEAR = Function(
     "linear", describe_linear, "str? activation, ScalarType? out_dtype", traceable=partial(_traceable, True)
 )
 AFFINE = Function("affine", describe_affine, traceable=partial(_traceable, False))
+MATMUL_FP16X3, LINEAR_FP16X3 = (
+    replace(each, name=f"{each.name}_{FP16X3}", describe=partial(each.describe, precision=FP16X3))
+    for each in (MATMUL, LINEAR)
+)
 
 
 def _describe(
-    product: TorchProduct, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None
+    product: TorchProduct,
+    precision: str | None,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None = None,
 ) -> Call:
     check_product_options(product.activation, product.out_dtype)
     through_torch = torch_way(product, a, b, bias is not None)
@@ -56,8 +68,8 @@ def _describe(
     dtype = DTYPE_NAMES.get(a.dtype)
     if geometry is None or dtype not in MATMUL_OUTPUTS:
         return Call(through_torch=through_torch, untunable=Miss.UNSUPPORTED)
-    if dtype == "fp32" and pytorch.fp32_precision() == "tf32":
-        dtype = "tf32"
+    if dtype == "fp32":
+        dtype = "tf32" if pytorch.fp32_precision() == "tf32" else precision or program_precision()
     out_dtype = product.out_dtype or default_output(a)
     out_name = DTYPE_NAMES.get(out_dtype, str(out_dtype))
     epilogue = EPILOGUE_NAMES[bias is not None, product.activation]

@@ -25,6 +25,7 @@ _DATA_TYPES = {
     "bf16": DataType.R_16BF,
     "fp32": DataType.R_32F,
     "tf32": DataType.R_32F,
+    "fp16x3": DataType.R_32F,
     "fp8_e4m3": DataType.R_8F_E4M3,
     "fp8_e5m2": DataType.R_8F_E5M2,
     "fp4_e2m1": DataType.R_4F_E2M1,

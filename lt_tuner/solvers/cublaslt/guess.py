@@ -3,7 +3,7 @@
 from lt_tuner.problems.problem import BITS, Problem, ceil_div
 
 # Of one Hopper SM. Other cards differ by a factor, which leaves the order much the same.
-_FLOP_PER_US = {"fp32": 0.4e6, "tf32": 3e6, "fp16": 6e6, "bf16": 6e6}
+_FLOP_PER_US = {"fp32": 0.4e6, "fp16x3": 0.4e6, "tf32": 3e6, "fp16": 6e6, "bf16": 6e6}
 _NARROW_FLOP_PER_US = 12e6
 _SM_BYTES_PER_US = 120e3
 _MEMORY_BYTES_PER_US = 3e6

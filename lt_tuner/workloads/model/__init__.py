@@ -9,7 +9,7 @@ from lt_tuner.problems import Problem, ProblemOptions, make_problem
 from lt_tuner.problems.experts import EXPERTS, FP8_EXPERTS, experts_problem, may_round
 from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, WEIGHT_MODES
 from lt_tuner.problems.fusion import SWIGLU_OAI
-from lt_tuner.problems.problem import FP4
+from lt_tuner.problems.problem import FP4, storage_dtype
 from lt_tuner.problems.rules import FP8_LINEAR_MODES, OPTION_PARSERS, RULES, parse_op
 from lt_tuner.problems.spelling import parse_dtype, parse_scale_mode
 from lt_tuner.problems.workload_entry import WorkloadEntry
@@ -22,7 +22,7 @@ from lt_tuner.workloads.model.sharding import sharded
 MAX_TOKEN_COUNTS = 1024
 
 _HALVES = ("fp16", "bf16")
-_FLOATS = (*_HALVES, "fp32", "tf32")
+_FLOATS = (*_HALVES, "fp32", "tf32", "fp16x3")
 
 
 def model_entries(
@@ -124,7 +124,7 @@ def _options_by_layer(
     for layer in layers:
         own = options
         if layer.format:  # a layer narrows x to bf16 if its format does not take that type
-            dtype = parse_dtype(options.dtype).replace("tf32", "fp32")
+            dtype = storage_dtype(parse_dtype(options.dtype))
             dtype = dtype if dtype in RULES[parse_op(layer.format.op)].x_dtypes else "bf16"
             own = replace(options, op=layer.format.op, scale_mode=layer.format.scale_mode, dtype=dtype)
         try:

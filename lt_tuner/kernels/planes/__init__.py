@@ -1,0 +1,1 @@
+"""fp32 GEMMs on 16-bit tensor cores, with each value split into planes."""
