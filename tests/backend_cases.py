@@ -41,6 +41,10 @@ def parameters(dtype, device):
         for name, kind in (("fp8_", "128x128"), ("q4k_", "q4k"), ("nvfp4_", "plain"))
         for index in range(2)
     }
+    merged = {"rows": ("row", N), "tensor": ("tensor", N), "blocks": ("128x128", 256), "cut": ("128x128", N)}
+    quantised |= {
+        f"fp8_{name}": weight_of(kind, 2 * n, K, dtype, device)[0] for name, (kind, n) in merged.items()
+    }
     return SimpleNamespace(**{name: each.to(device, dtype) for name, each in tensors.items()}, **quantised)
 
 
@@ -136,6 +140,14 @@ def quantised_gate(product, name):
     return Pattern(run, ["norm silu residual"])
 
 
+def merged_fp8(name, fusion):
+    def run(x, r, p):
+        gate, up = fp8(x, getattr(p, f"fp8_{name}")).chunk(2, -1)
+        return F.silu(gate) * up
+
+    return Pattern(run, [fusion])
+
+
 def with_norm(normalise, fusion="norm"):
     return Pattern(lambda x, r, p: F.linear(normalise(x, p).to(x.dtype), p.up), [fusion])
 
@@ -188,6 +200,10 @@ PATTERNS = {
     "overwritten input": Pattern(overwritten_input, ["", ""]),
     "late weight": Pattern(late_weight, ["", ""]),
     "FP8": quantised_gate(fp8, "fp8_"),
+    "merged FP8 rows": merged_fp8("rows", "silu"),
+    "merged FP8 with one scale": merged_fp8("tensor", "silu"),
+    "merged FP8 blocks": merged_fp8("blocks", "silu"),
+    "merged FP8 that would cut a block": merged_fp8("cut", ""),
     "Q4_K": quantised_gate(dispatcher.q4k_linear, "q4k_"),
     "NVFP4": quantised_gate(nvfp4, "nvfp4_"),
     "mixed formats": Pattern(

@@ -57,6 +57,10 @@ def is_batch_invariant() -> bool:
     return bool(envs.VLLM_BATCH_INVARIANT)
 
 
+def compiles(config: Any) -> bool:
+    return bool(config.compilation_config.mode != CompilationMode.NONE)
+
+
 def compiles_with_inductor(config: Any) -> bool:
     compilation = config.compilation_config
     return bool(compilation.mode == CompilationMode.VLLM_COMPILE and compilation.backend == "inductor")

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from lt_tuner.adapters.pytorch.dynamo import OpOverload, at_most, equal
 from lt_tuner.formats.base import STEP
-from lt_tuner.formats.spec import HALVES
+from lt_tuner.formats.spec import ALIGNMENT, HALVES
 from lt_tuner.integrations.inductor.nodes import aten, source_of, value_of
 from lt_tuner.ops.call import Function
 from lt_tuner.ops.fused.call import SINGLES, most_rows
@@ -53,7 +53,10 @@ class Single(NamedTuple):
             scale = others.pop(0)
             if equal(scale.numel(), 1) or equal(scale.shape[0], codes.shape[0]):
                 cuts.append(None if equal(scale.numel(), 1) else rows)
-            elif rows.start % STEP == 0:
+            elif (
+                rows.start % STEP == 0
+                and rows.start // STEP * scale.stride(0) * scale.itemsize % ALIGNMENT == 0
+            ):
                 cuts.append(range(rows.start // STEP, ceil_div(rows.stop, STEP)))
             else:
                 return None

@@ -16,9 +16,8 @@ from lt_tuner.formats.weight import FP8Weight
 from lt_tuner.integrations.vllm import verdict
 from lt_tuner.integrations.vllm.graph import EITHER
 from lt_tuner.integrations.vllm.verdict import Engine, Left, Taken
-from lt_tuner.ops.matmul.call import LINEAR
-from lt_tuner.problems import Problem
 from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS
+from lt_tuner.problems.problem import problem_of
 
 _MOST_FP8_TOKENS = 64  # beyond it vLLM gains more from FP8's tensor cores than it pays to round x
 _PROBED_ROWS = 256
@@ -81,14 +80,16 @@ def _weights_of(layer: Any) -> list[torch.Tensor]:
 
 def _dense_tokens(layer: Any, engine: Engine, is_head: bool) -> int | Left | None:
     """Returns the most tokens that the dispatcher is to take, or None for any number."""
-    weight, bias = (
-        layer.weight,
-        None if getattr(layer, "skip_bias_add", False) else getattr(layer, "bias", None),
-    )
-    if weight.dtype not in HALVES or not weight.is_contiguous() or not weight.numel():
+    if layer.weight.dtype not in HALVES or not layer.weight.is_contiguous() or not layer.weight.numel():
         return Left("their weights are not dense fp16 or bf16")
-    meta = [torch.empty_like(each, device="meta") for each in (weight[:1], weight, bias) if each is not None]
-    problem: Problem = LINEAR.describe([each.data for each in meta], None, None).problem  # type: ignore[assignment]
+    # Of the shards along K, only the first adds the bias.
+    skips_bias = getattr(layer, "skip_bias_add", False) or (
+        hasattr(layer, "reduce_results") and layer.tp_rank
+    )
+    epilogue = "none" if skips_bias or getattr(layer, "bias", None) is None else "bias"
+    problem = problem_of(
+        "matmul", (1, *layer.weight.shape), DTYPE_NAMES[layer.weight.dtype], "nt", epilogue=epilogue
+    )
     if engine.is_invariant:
         is_tuned = DISPATCHER.keeps_invariant(problem.between(1, engine.most_tokens), engine.device)
         return None if is_tuned else Left(verdict.NOT_INVARIANT)
@@ -109,11 +110,8 @@ def _fp8_tokens(layer: Any, stock: Callable[..., torch.Tensor], engine: Engine) 
         weight.kind.check(weight.codes, weight.scales, "plain")
     except (AttributeError, InputError):
         return verdict.no_kernel_for(layer)
-    (n, k), dtype, input_scale = (
-        weight.shape,
-        engine.config.model_config.dtype,
-        getattr(layer, "input_scale", None),
-    )
+    (n, k), dtype = weight.shape, engine.config.model_config.dtype
+    input_scale = getattr(layer, "input_scale", None)
     if dtype not in HALVES or k != getattr(layer, "input_size_per_partition", k):
         return verdict.no_kernel_for(layer)
     # Any of vLLM's ways to round x keeps these values.

@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
+from hashlib import sha256
+from math import inf
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ from lt_tuner.integrations.vllm import LOG, experts, int4, linear
 from lt_tuner.integrations.vllm.graph import FusionPass
 from lt_tuner.integrations.vllm.verdict import Engine, Left, Taken
 
+_NO_GRAPH = Left("no graph is compiled for as few tokens as suit ours")
 _HOOK = "joint_custom_pre_pass"  # before vLLM's own passes, which then find what they would without us
 
 
@@ -26,22 +30,25 @@ def attach(worker: Any) -> None:
     compilation = config.compilation_config
     if vllm.offloads_weights(config):
         return LOG.info("lt-tuner stands aside, as weights are offloaded")
-    settings = compilation.inductor_compile_config
-    is_ours = isinstance(settings.get(_HOOK), FusionPass | None)
-    may_fuse = vllm.compiles_with_inductor(config) and is_ours and isinstance(config.additional_config, dict)
+    settings, is_invariant = compilation.inductor_compile_config, vllm.is_batch_invariant()
+    has_room = isinstance(settings.get(_HOOK), FusionPass | None) and isinstance(
+        config.additional_config, dict
+    )
+    # What is fused depends on the number of tokens, and so would a row's bits.
+    may_fuse = vllm.compiles_with_inductor(config) and has_room and not is_invariant
 
     def load_model(*arguments: Any, **keywords: Any) -> Any:
         if not _is_nvidia(worker.device):
             LOG.info("lt-tuner stands aside, as %s is no NVIDIA GPU", worker.device)
             return load(*arguments, **keywords)
         SWITCH_OF_RUN.undo()  # it would slow every step that is not captured
-        engine = Engine(config, worker.device, _is_hopper(worker.device), vllm.is_batch_invariant(), may_fuse)
+        engine = Engine(config, worker.device, _is_hopper(worker.device), is_invariant, may_fuse)
         if may_fuse:  # now, since the model copies the settings as it is built
             settings[_HOOK] = FusionPass(compilation.cudagraph_capture_sizes or (), worker.device)
         with nullcontext() if int4.objection_to(engine) else vllm.preferring(int4.Int4LinearKernel):
             result = load(*arguments, **keywords)
         _take_layers(worker.get_model(), engine)
-        worker.compile_or_warm_up_model = lambda: _capture(warm_up, engine)
+        worker.compile_or_warm_up_model = partial(_capture, engine, warm_up)
         return result
 
     worker.load_model = load_model
@@ -60,11 +67,15 @@ def _take_layers(model: torch.nn.Module, engine: Engine) -> None:
     # vLLM would compile the small functions that a probe calls.
     with vllm.set_current_vllm_config(engine.config), torch.compiler.set_stance("force_eager"):
         verdicts = {name: _take(layer, engine) for name, layer in _layers_of(model).items()}
-    if engine.fuses:
-        _split_compile_range(engine, [each for each in verdicts.values() if isinstance(each, Taken)])
+    if vllm.compiles(engine.config):
+        in_graph = {
+            name: each for name, each in verdicts.items() if isinstance(each, Taken) and each.graph_bytes
+        }
+        fewest = _split_compile_range(engine, list(in_graph.values())) if engine.fuses else inf
+        verdicts |= {name: _NO_GRAPH for name, each in in_graph.items() if (each.most_tokens or inf) < fewest}
     if isinstance(extras := engine.config.additional_config, dict):
         # vLLM's compile cache knows nothing of plugins, but its key has this.
-        extras["lt_tuner"] = [source_hash().hex(), *(f"{name}: {each}" for name, each in verdicts.items())]
+        extras["lt_tuner"] = sha256(source_hash() + repr(verdicts).encode()).hexdigest()
     LOG.info("lt-tuner %s", _summary(Counter(verdicts.values())))
 
 
@@ -89,15 +100,15 @@ def _take(layer: Any, engine: Engine) -> Taken | Left:
         return Left(f"examining them failed: {first_line(error)}")
 
 
-def _split_compile_range(engine: Engine, taken: list[Taken]) -> None:
-    """Has vLLM compile a graph for few tokens, so that the one for many stays its own."""
-    weights = Counter[int | None]()
+def _split_compile_range(engine: Engine, taken: list[Taken]) -> int:
+    """Has vLLM compile a graph for few tokens, and returns how many. The graph for more stays its own."""
+    compilation, weights = engine.config.compilation_config, Counter[int | None]()
     for each in taken:
         weights[each.most_tokens] += each.graph_bytes
     # Each range costs a compilation, so only the layers with the most bytes get one.
-    if (weights := +weights) and (most := weights.most_common(1)[0][0]) and most < engine.most_tokens:
-        compilation = engine.config.compilation_config
+    if weights and (most := weights.most_common(1)[0][0]) and most < engine.most_tokens:
         compilation.compile_ranges_endpoints = sorted({*compilation.compile_ranges_endpoints, most})
+    return int(min(compilation.compile_ranges_endpoints))
 
 
 def _summary(verdicts: Counter[Taken | Left]) -> str:
@@ -108,7 +119,7 @@ def _summary(verdicts: Counter[Taken | Left]) -> str:
     return f"takes {taken or 'no layer'}; it leaves {left or 'no layer'} to vLLM"
 
 
-def _capture(warm_up: Callable[[], Any], engine: Engine) -> Any:
+def _capture(engine: Engine, warm_up: Callable[[], Any]) -> Any:
     """Captures with torch's products routed, so that vLLM's own layers replay their tuned plans too."""
     before = DISPATCHER.counts.misses()
     with nullcontext() if engine.is_invariant else route_torch():
