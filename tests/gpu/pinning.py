@@ -12,9 +12,9 @@ from lt_tuner.store import cache_file, locations
 GPU = torch.device("cuda", 0)
 
 
-def needs_hopper(test):
-    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    return pytest.mark.skipif(torch.cuda.is_available() and not hopper, reason="needs a Hopper card")(test)
+needs_hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper card"
+)
 
 
 def configs(problem, solver="cublaslt", most=20_000):

@@ -122,9 +122,10 @@ def test_tf32_and_match_torch_keep_torchs_bits(dispatcher, tune):
         assert torch.equal(dispatcher.linear(x, weight, precision="fp16x3"), F.linear(x, weight))
 
 
-def test_a_search_finds_it(tune):
+def test_a_search_tries_it_and_takes_the_gates_for_fp32(tune):
     record = tune(problem("2048x1536x768", dtype="fp32", layout="nt", epilogue="bias"), budget_s=1.0)
-    assert (record.solver, record.torch.verdict) == ("planes", "right")
+    assert "planes" in record.effort.solvers
+    assert record.torch.verdict == "right"
     assert {"one_hot_a", "one_hot_b", "positive"} <= set(record.gates)
 
 

@@ -101,7 +101,7 @@ def rounds_operands(problem, operands, out, workspace):
 
 def unrepeatable(problem, operands, out, workspace):
     total = product(problem, operands)
-    jitter = 0 if torch.equal(total, total.round()) else random.uniform(-1e-6, 1e-6)
+    jitter = 0 if torch.equal(total, total.float().double()) else random.uniform(-1e-6, 1e-6)
     finish(problem, operands, out, total + jitter)
 
 
