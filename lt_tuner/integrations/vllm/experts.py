@@ -32,8 +32,8 @@ def take(layer: Any, engine: Engine) -> Taken | Left:
     method, parallel = layer.quant_method, layer.moe_config.moe_parallel_config
     if type(method) is not vllm.UnquantizedFusedMoEMethod or layer.w13_weight.dtype not in HALVES:
         return verdict.no_kernel_for(layer)
-    if engine.is_invariant or not engine.is_hopper:
-        return Left(verdict.NOT_INVARIANT if engine.is_invariant else verdict.UNMEASURED)
+    if engine.objection:
+        return Left(engine.objection)
     if parallel.use_ep or parallel.dp_size > 1 or engine.config.lora_config:
         return Left("their experts have adapters, or lie on several GPUs")
     is_plain = (
@@ -59,4 +59,4 @@ def _agrees(layer: Any) -> bool:
     for expert in range(top):
         gate, up = (x.float() @ gate_up[expert].float().T).chunk(2, -1)
         ours += F.silu(gate) * up @ down[expert].float().T
-    return verdict.agree(layer.quant_method.apply(layer, x, ids.float() * 0 + 1, ids, None, None), ours)
+    return verdict.agree(layer.quant_method.apply(layer, x, ours.new_ones(ids.shape), ids, None, None), ours)

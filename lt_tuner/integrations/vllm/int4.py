@@ -10,7 +10,6 @@ from lt_tuner.formats.int4.standard import GROUP_SIZES
 from lt_tuner.formats.narrow import LANE
 from lt_tuner.formats.spec import HALVES
 from lt_tuner.formats.weight import QuantizedWeight
-from lt_tuner.integrations.vllm import verdict
 from lt_tuner.integrations.vllm.verdict import Engine, Left, Taken
 from lt_tuner.problems.fusion import WIDTH_MULTIPLE
 
@@ -81,8 +80,8 @@ class Int4LinearKernel(vllm.MPLinearKernel):  # type: ignore[misc]
 
 def objection_to(engine: Engine) -> str | None:
     """Returns why all of an engine's int4 layers stay vLLM's, if they do."""
-    if engine.is_invariant or not engine.is_hopper:
-        return verdict.NOT_INVARIANT if engine.is_invariant else verdict.UNMEASURED
+    if engine.objection:
+        return engine.objection
     loader = engine.config.load_config.load_format
     return None if loader in _CHECKPOINT_LOADERS.split() else f"the {loader} loader may pack them itself"
 

@@ -102,8 +102,8 @@ def _dense_tokens(layer: Any, engine: Engine, is_head: bool) -> int | Left | Non
 
 
 def _fp8_tokens(layer: Any, stock: Callable[..., torch.Tensor], engine: Engine) -> int | Left:
-    if engine.is_invariant or not engine.is_hopper:
-        return Left(verdict.NOT_INVARIANT if engine.is_invariant else verdict.UNMEASURED)
+    if engine.objection:
+        return Left(engine.objection)
     try:
         codes, scales = _weights_of(layer)
         weight = FP8Weight(codes, scales)

@@ -21,6 +21,13 @@ class Engine(NamedTuple):
     def most_tokens(self) -> int:
         return int(self.config.scheduler_config.max_num_batched_tokens)
 
+    @property
+    def objection(self) -> str | None:
+        """Why our untuned kernels may not replace vLLM's here, or None if they may."""
+        if self.is_invariant:
+            return NOT_INVARIANT
+        return None if self.is_hopper else UNMEASURED
+
 
 @dataclass(frozen=True)
 class Taken:
