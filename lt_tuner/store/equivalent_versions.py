@@ -10,8 +10,8 @@ EQUIVALENT_VERSIONS = {
     ("four_bit", "1-9238bf518b02", "1-7424a12ccbae"),  # fused
     ("fp8", "1-4b5edea40a6a", "1-6d534b79f26f"),
     ("fp8", "1-9238bf518b02", "1-d636f192bf2b"),  # fused
-    ("experts", "1-76d22dc84157", "1-646e9a1ce924"),
-    ("tiled", "1-76e7ca36409f", "1-44542f3d359d"),
+    ("experts", "1-76d22dc84157", "1-9eb5c10e26dc"),
+    ("tiled", "1-76e7ca36409f", "1-8b6c7c477048"),
     ("gemv", "1-dfa957b094fb", "1-7be48b91b252"),
     ("nvfp4_gemv", "1-4b172649060e", "1-27a6ec771501"),
     ("scan", "1-5c5c4ec67f9a", "1-9b29894d4126"),

@@ -4,14 +4,12 @@
 #pragma once
 #include "grouped_operands.cuh"
 #include "mma.cuh"
-#include "turns.cuh"
 #include "wgmma.cuh"
 #ifdef FORMAT
 #include "decoders.cuh"
 #endif
 
 constexpr int ACC_COUNT = BLOCK_TOKENS / 2;
-constexpr bool TAKES_TURNS = ROUNDED && GROUPS == 2;
 using Sums = float[TILES][ACC_COUNT];
 
 // A lane's four pairs of row g or g + 8 of its warp's, over 32 of K, as they are stored.
@@ -110,14 +108,12 @@ __device__ void multiply_rounded(Sums& acc, const char* tiles, const char* x, co
     for (int tile = 0; tile < TILES; ++tile) {
         float sums[WIDTH / 2];
         const u64 own_tile = of_tiles + tile * TILE_BYTES / 16;
-        if (TAKES_TURNS) Turns::await();
         fence_registers(sums);
         wgmma_fence();
         wgmma_fp8<true>(sums, own_tile, of_x);
 #pragma unroll
         for (u32 at = 2; at < DEPTH / 16; at += 2) wgmma_fp8<false>(sums, own_tile + at, of_x + at);
         wgmma_commit();
-        if (TAKES_TURNS) Turns::pass();
         const float scale = scales[tile];
         scales[tile] = next_scale(tile);
         wgmma_wait<0>();

@@ -121,7 +121,6 @@ __device__ inline void store(const Sums& acc, const Arguments& given, const Tile
 __device__ inline void consume(const Arguments& given, u32 warpgroup) {
     Pipeline pipeline;
     Scheduler scheduler = scheduler_of(given);
-    if (TAKES_TURNS) Turns::start();
     for (Tile tile; scheduler.next(tile);) {
         Sums acc = {};
         pipeline.start(given, tile);
@@ -129,7 +128,6 @@ __device__ inline void consume(const Arguments& given, u32 warpgroup) {
         store(acc, given, tile, warpgroup, pipeline.last_stage() + warpgroup * TILES * TILE_BYTES);
         pipeline.finish();
     }
-    if (TAKES_TURNS) Turns::finish();
     using Piece = Pack<HALF, WHOLE ? 8 : 1>;
     const u64 pieces = given.n * sizeof(HALF) / sizeof(Piece);
     for (u64 at = scheduler.first_token * pieces + blockIdx.x * CONSUMERS + threadIdx.x;
