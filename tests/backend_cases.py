@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from transformers import BertConfig, BertModel, SiglipVisionConfig, SiglipVisionModel, ViTConfig, ViTModel
 
 import lt_tuner
 from lt_tuner import dispatcher
@@ -260,10 +261,48 @@ MODEL_FUSIONS = {
     **{key: {**_LAYERS, "norm": 1} for key in ["llama", "qwen2", "qwen3"]},
     "gemma": {"norm 64+32+32": 2, "norm gelu_tanh": 2, "residual": 4, "norm": 1},
     "phi3": {"norm silu": 2, "residual": 4, "norm": 3},
-    "gpt2": {},
-    "bert": {"64+64+64": 2, "residual": 4},
+    "gpt2": {"bias_gelu_tanh": 2},
+    "bert": {"64+64+64": 2, "residual": 4, "bias_gelu_erf": 3},
     "t5": {"norm 64+64+64": 4, "norm gelu_tanh": 4, "64+64+64+64": 1, "norm": 2, "residual": 10},
 }
+
+
+# For an encoder's two layers on many rows: its family, its type, whether under autocast, and its calls.
+ENCODERS = [
+    ("bert", torch.float32, False, {"64+64+64": 2, "residual": 4, "bias_gelu_erf": 2}),
+    ("vit", torch.float32, False, {"64+64+64": 2, "residual": 4, "bias_gelu_erf": 2}),
+    ("bert", torch.bfloat16, False, {"64+64+64": 2, "residual": 4, "": 2}),
+    # Its residual is transposed, as the convolution left it.
+    ("siglip", torch.float16, False, {"64+64+64": 2, "": 4, "bias_gelu_tanh": 2}),
+    ("siglip", torch.float32, True, {"64+64+64": 2, "": 4, "bias_gelu_tanh": 2}),
+    ("bert", torch.float32, True, {"64+64+64": 2, "": 4 + 2}),
+]
+
+
+def check_encoder(compiled, capsys, device, family, dtype, autocast, fusions, **options):
+    sizes = {"hidden_size": 64, "intermediate_size": 136, "num_hidden_layers": 2, "num_attention_heads": 2}
+    images = {"image_size": 32, "patch_size": 4}
+    torch.manual_seed(0)
+    if family == "bert":
+        model = BertModel(BertConfig(**sizes, vocab_size=99), add_pooling_layer=False)
+    elif family == "vit":
+        model = ViTModel(ViTConfig(**sizes, **images), add_pooling_layer=False)
+    else:
+        model = SiglipVisionModel(SiglipVisionConfig(**sizes, **images, vision_use_head=False))
+    for name, each in model.named_parameters():  # so that biases and GELU's curve show
+        if "norm" not in name.lower():
+            each.data.normal_(std=0.2)
+    whole = compiled(model := model.to(device, dtype).eval(), **options)
+    for batch in (5, 9)[: 1 + bool(options)]:
+        given = (
+            torch.randint(99, (batch, 60)) if family == "bert" else torch.randn(batch, 3, 32, 32).to(dtype)
+        )
+        with torch.autocast(torch.device(device).type, enabled=autocast):
+            result, expected = (each(given.to(device))[0].double() for each in (whole, model))
+        assert (result - expected).norm() < (
+            2e-2 if autocast or dtype.itemsize == 2 else 1e-5
+        ) * expected.norm()
+    assert shown(capsys) == fusions
 
 
 _QUANTISED = {"norm 256+128+128": 2, "norm silu": 2, "residual": 4, "norm": 1}
@@ -302,9 +341,8 @@ def shown(capsys):
     for line in capsys.readouterr().err.splitlines():
         count, _, name = line.strip().partition("  ")
         if count.isdigit() and not name.startswith("decode_attention"):
-            words = (
-                word for word in name.split() if word in ("norm", *GATES, "residual", "addend") or "+" in word
-            )
+            known = ("norm", *GATES, "residual", "addend", "bias_gelu_erf", "bias_gelu_tanh", "gelu_erf")
+            words = (word for word in name.split() if word in known or "+" in word)
             found[" ".join(words)] += int(count)
     return found
 

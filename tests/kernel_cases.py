@@ -2,13 +2,14 @@
 
 import random
 from functools import partial
-from itertools import cycle, islice, product
+from itertools import cycle, islice
 
 from lt_tuner.cuda.device import Card
 from lt_tuner.formats.table import FORMATS, format_of
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.problems.formats import FORMAT_SPECS
 from lt_tuner.problems.problem import round_up
+from lt_tuner.solvers.kernel import combinations
 from tests.helpers import problem
 
 HOPPER = Card("Hopper", (9, 0), 132, 50 * 2**20, 227 * 2**10)
@@ -43,6 +44,7 @@ GEMV = [
     problem("16x36x1024", layout="nt", dtype="tf32"),
     problem("7x101x1500", dtype="fp32", epilogue="bias"),
     problem("1x1x1"),
+    problem("4x136x1032", layout="nt", dtype="bf16", epilogue="bias_gelu_erf"),
 ]
 NVFP4 = [
     problem("1000x4096", op="nvfp4_gemv", batch=2),
@@ -242,13 +244,28 @@ GROUPED = [
     problem("130x20001x136", layout="nt", epilogue="bias_gelu_tanh"),
     problem("600x131x520", layout="nt", dtype="bf16"),
 ]
+# Aligned, for Hopper's split-K.
+FEW_ROWS = [
+    problem("29x1000x2056", layout="nt", dtype="bf16"),
+    problem("64x264x8200", layout="nt", epilogue="bias_gelu_erf"),
+    problem("101x4104x520", layout="nt", dtype="bf16", epilogue="bias_relu"),
+    problem("9x8x8", layout="nt"),
+]
+FUSED_PLANES = [
+    problem("300x792x264", op="fused_linear", dtype="fp32", fusion="264+264+264", epilogue="bias"),
+    problem("131x144x520", op="fused_linear", dtype="fp16x3", fusion="72+72"),
+    problem("200x136x1032", op="fused_linear", dtype="fp32", fusion="residual", epilogue="bias"),
+    problem("77x520x136", op="fused_linear", dtype="fp16x3", fusion="residual"),
+]
 PLANES = [
     problem("300x520x264", dtype="fp32", layout="nt", epilogue="bias"),
     problem("131x77x1001", dtype="fp32", layout="tn", epilogue="bias_relu"),
     problem("200x130x96", dtype="fp16x3", layout="nn", batch=3, epilogue="bias_gelu_tanh"),
     problem("70x333x520", dtype="fp32", layout="tt", batch=2),
     problem("2200x1301x70", dtype="fp16x3", layout="nt"),
+    problem("260x200x136", dtype="fp32", layout="nt", epilogue="bias_gelu_erf"),
     problem("1x1x1", dtype="fp32"),
+    *FUSED_PLANES,
 ]
 SCAN = [
     scan("1x1023", "fp32"),
@@ -293,6 +310,12 @@ MANY_ROWS = {
     problem("70x160x264", op="fused_linear", fusion="64+64+24+8", epilogue="bias"): "in_turn concurrent",
     problem("40x72x1032", op="fused_linear", dtype="bf16", fusion="residual"): "residual_as_c",
     problem("130x264x72", op="fused_linear", fusion="residual", epilogue="bias"): "residual_as_c",
+    problem(
+        "50x72x136", op="fused_linear", dtype="tf32", fusion="residual", epilogue="bias"
+    ): "residual_as_c",
+    problem(
+        "50x144x136", op="fused_linear", dtype="fp32", fusion="72+72", epilogue="bias"
+    ): "in_turn concurrent",
 }
 KERNEL_CASES = [
     *(("gemv", each) for each in GEMV),
@@ -313,7 +336,7 @@ def some_configs(name, tuned, card, count):
     solver = OPERATIONS[tuned.op].solvers[name]
     chosen = [solver.guess(tuned, card)]
     for choices in solver.choices(tuned, card):
-        every = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+        every = list(combinations(choices))
         random.Random(tuned.key).shuffle(every)
         chosen += islice(filter(partial(solver.fits, tuned, card), every), count)
     return chosen

@@ -8,6 +8,10 @@ import torch
 
 from lt_tuner.errors import InputError, NoGpuError, first_line
 
+# How many clusters of each size run at once on 132 SMs, at one block to an SM. Each must lie within one GPC.
+_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+CLUSTER_SIZES = tuple(_CLUSTERS)
+
 
 @dataclass(frozen=True)
 class Card:
@@ -20,6 +24,9 @@ class Card:
     @property
     def has_wgmma(self) -> bool:
         return self.capability == (9, 0)
+
+    def clusters_at_once(self, size: int) -> int:
+        return max(_CLUSTERS[size] * self.sm_count // _CLUSTERS[1], 1)
 
 
 @cache

@@ -95,7 +95,7 @@ def linear(
     precision: str | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`activation(F.linear(x, weight, bias))`, where the activation is None, "relu" or "gelu_tanh".
+    """`activation(F.linear(x, weight, bias))`, where the activation is None, "relu", "gelu" or "gelu_tanh".
 
     x is (..., K), weight (N, K) and bias (N,). A weight of (batch, N, K) multiplies x of (batch, M, K).
     A `QuantizedWeight` of any format gives a result of x's type, and autocast has no effect on it.

@@ -1,6 +1,7 @@
 """Chooses a call's route on first sight, and again where that choice may not last."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,7 @@ from lt_tuner.dispatcher import end_of_k
 from lt_tuner.dispatcher.counts import Count
 from lt_tuner.dispatcher.fast_path import FastPath, Matches, while_unchanged
 from lt_tuner.dispatcher.plans import LoadedPlan, NotLoadedError, Plans, warn_once
-from lt_tuner.dispatcher.routes import CallContext, PlanRoute, Route, TorchRoute
+from lt_tuner.dispatcher.routes import CallContext, GraphOrEagerRoute, PlanRoute, Route, TorchRoute
 from lt_tuner.errors import CudaError
 from lt_tuner.ops.call import Miss, Tensors
 from lt_tuner.ops.geometry import has_far_rows
@@ -69,10 +70,26 @@ def _route(context: CallContext, plans: Plans, found_wrong: bool) -> Route:
     if isinstance(loaded, Miss):
         if context.suits_a_plan and not context.strict and (default := plans.default(call.problem, loaded)):
             return _plan_route(context, default, loaded)
-        return context.miss(loaded)
-    if loaded.is_torch and not context.torch_is_wrong:
-        return TorchRoute(call, context.device, context.counts.hits)
-    return _plan_route(context, loaded)
+        return _quicker_to_launch(context, plans, context.miss(loaded), loaded) or context.miss(loaded)
+    if context.torch_is_wrong:
+        return _plan_route(context, loaded)
+    in_torch = TorchRoute(call, context.device, context.counts.hits)
+    winner = in_torch if loaded.is_torch else _plan_route(context, loaded)
+    if loaded.waits_for_host and (route := _quicker_to_launch(context, plans, winner)):
+        return route
+    return GraphOrEagerRoute(winner, in_torch) if loaded.graphs_only else winner
+
+
+def _quicker_to_launch(
+    context: CallContext, plans: Plans, in_graph: Route, missed: Miss | None = None
+) -> Route | None:
+    """Wins back the host time that `route_torch` costs an eager program, where a kernel of ours can."""
+    call = context.call
+    if call.is_routed and call.problem and call.ready and not context.strict:
+        with suppress(NotLoadedError):
+            if own := plans.default(call.problem, Miss.REFUSED, eager=True):
+                return GraphOrEagerRoute(in_graph, _plan_route(context, own, missed))
+    return None
 
 
 def _plan_route(context: CallContext, loaded: LoadedPlan, missed: Miss | None = None) -> Route:

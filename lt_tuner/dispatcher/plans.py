@@ -55,6 +55,7 @@ class LoadedPlan:
     batch_invariant: bool = False  # nothing else may stand in for it
     source: tuple[Solver, Config] | None = None
     matches_torch: bool = False  # by request, and on dense operands
+    waits_for_host: bool = False  # it is cuBLAS's, and takes longer to launch than to run
 
     def padded(self, row_strides: Mapping[str, int], device: torch.device) -> Plan | None:
         """Returns the plan for padded rows, or None if it cannot read them or would lose promised bits."""
@@ -112,15 +113,15 @@ class Plans:
         found = (self.on_record(replace(problem, layout=layout)) for layout in ("nt", "nn", "tn", "tt"))
         return next((loaded for loaded in found if isinstance(loaded, LoadedPlan)), None)
 
-    def default(self, problem: Problem, reason: Miss) -> LoadedPlan | None:
-        """Returns the first plan that a solver offers untuned."""
+    def default(self, problem: Problem, reason: Miss, eager: bool = False) -> LoadedPlan | None:
+        """Returns the first plan that a solver offers untuned, or for an `eager` program."""
         if problem in self._torchs_bits:
             return None
         operation = self._operations[problem.op]
         problem = operation.untuned_form(problem)
         for name, solver in operation.solvers_for(problem).items():
             try:
-                if config := solver.default(problem, self._device):
+                if config := (solver.eager_default if eager else solver.default)(problem, self._device):
                     with setting_up(self._device):
                         plan = solver.build(problem, config, self._device)
                     return LoadedPlan(problem, operation, plan, source=(solver, config))
@@ -186,7 +187,10 @@ class Plans:
         invariant = record.problem.batch_invariant
         graphs_only = operation.torch_may_win and not invariant and loses_on_the_host(record)
         source, matches_torch = (solver, config), record.effort.match_torch
-        return LoadedPlan(problem, operation, plan, is_torch, graphs_only, invariant, source, matches_torch)
+        waits = not (record.is_own_kernel or record.promises_bits) and record.host_us > record.time_us
+        return LoadedPlan(
+            problem, operation, plan, is_torch, graphs_only, invariant, source, matches_torch, waits
+        )
 
     def _advise(self, listed: StoredRecord) -> None:
         """Warns of stale records, once for each file, with the command that mends them."""

@@ -73,16 +73,16 @@ class TorchRoute(Route):
 
     def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor:
         if out is None:
-            return self.way_for(tensors)(*tensors)
+            return self._way_for(tensors)(*tensors)
         if self._into and takes_directly(out, self._call, tensors):
             self._into(out, *tensors)
             return out
         return deliver(partial(self._compute, *tensors), out, tensors)
 
     def fast_path(self, tensors: Tensors, matches: Matches) -> FastPath:
-        return FastPath(matches, self.way_for(tensors))
+        return FastPath(matches, self._way_for(tensors))
 
-    def way_for(self, tensors: Tensors) -> Callable[..., torch.Tensor]:
+    def _way_for(self, tensors: Tensors) -> Callable[..., torch.Tensor]:
         direct = bypass.linear_in_torch(self._call, tensors, self._count) if self._may_bypass else None
         return direct or self._compute
 
@@ -133,6 +133,20 @@ class _Refusal(Route):
         raise MissError(self._message)
 
 
+class GraphOrEagerRoute(Route):
+    """Takes the route that is quicker to launch, except in a CUDA graph, where launches cost nothing."""
+
+    def __init__(self, in_graph: Route, eager: Route) -> None:
+        self._in_graph, self._eager = in_graph, eager
+
+    def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor:
+        return (self._in_graph if is_capturing() else self._eager).run(tensors, out)
+
+    def fast_path(self, tensors: Tensors, matches: Matches) -> FastPath:
+        in_graph, eager = (each.fast_path(tensors, matches).run for each in (self._in_graph, self._eager))
+        return FastPath(matches, lambda *others: (in_graph if is_capturing() else eager)(*others))
+
+
 class PlanRoute(Route):
     def __init__(self, context: CallContext, loaded: LoadedPlan, count: Cell | None = None) -> None:
         call, device = context.call, context.device
@@ -153,8 +167,6 @@ class PlanRoute(Route):
                 self._plan, self._ready = padded, True
             elif call.row_strides.keys() == {"a"} and not loaded.matches_torch:
                 self._may_copy = True
-        loses = loaded.graphs_only and not context.torch_is_wrong
-        self._eager = TorchRoute(call, device, self._count) if loses else None
         self._specs = loaded.operation.operand_specs(loaded.problem)
         self._output_shape = loaded.operation.output_spec(loaded.problem).shape
         empty = empty_cuda if device.type == "cuda" else partial(_empty_on, device)
@@ -179,8 +191,6 @@ class PlanRoute(Route):
             bits |= tensor.data_ptr()
         if out is None and self._autocast_converts():
             return self._context.miss(Miss.AUTOCAST).run(tensors, out)
-        if self._eager and not is_capturing():
-            return self._eager.run(tensors, out)
         index, plan = self._index, self._plan
         if index is not None and index != current_device():
             with torch.cuda.device(index):
@@ -213,14 +223,9 @@ class PlanRoute(Route):
         return result
 
     def fast_path(self, tensors: Tensors, matches: Matches) -> FastPath:
-        plan, index, eager = self._plan, self._index, self._eager
+        plan, index = self._plan, self._index
         if not self._ready or self._autocast_converts() or any(map(torch.is_neg, tensors)):
             return super().fast_path(tensors, matches)
-        if eager:
-            compute = eager.way_for(tensors)
-            return FastPath(
-                matches, lambda *others: self.run(others, None) if is_capturing() else compute(*others)
-            )
         alignment, launch, new_output = plan.alignment, self._launch, self._new_output
         wants_grad = any(tensor.requires_grad for tensor in tensors)
         on_gpu = index is not None

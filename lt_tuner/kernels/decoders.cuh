@@ -79,10 +79,6 @@ __device__ inline u32 from_fp16(u32 pair, float factor) {
                          widen(fp16{(unsigned short)(pair >> 16)}) * factor);
 }
 
-// The power of two that brings a positive float with these bits to the top of fp16's range, as an exponent.
-__device__ inline int fp16_headroom(u32 bits) { return min(14 + 127 - int(bits >> 23), 126); }
-__device__ inline float two_to_the(int power) { return __int_as_float(power + 127 << 23); }
-
 // Two e4m3 as two fp16, which are too small by 2^E4M3_LACKS on cards that have no instruction for it.
 constexpr int E4M3_LACKS = __CUDA_ARCH__ >= 890 ? 0 : 8;
 __device__ inline u32 from_e4m3(unsigned short two) {

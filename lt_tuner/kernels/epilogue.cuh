@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-enum Activation : i64 { NONE, RELU, GELU_TANH };  // in the order of ACTIVATIONS in problems/problem.py
+enum Activation : i64 { NONE, RELU, GELU_TANH, GELU };        // as ACTIVATIONS in problems/problem.py
 enum class Gate { NONE, SILU, GELU, GELU_TANH, SWIGLU_OAI };  // as EXPERT_GLUS in problems/fusion.py
 
 // The numbers of gpt-oss's GLU.
@@ -13,6 +13,7 @@ struct Swiglu {
 __device__ inline float activate(float value, Activation activation) {
     if (activation == RELU) return value < 0 ? 0 : value;  // keeps NaN, as torch does
     if (activation == NONE) return value;
+    if (activation == GELU) return 0.5f * value * (1 + erff(0.7071067812f * value));
     return 0.5f * value * (1 + tanhf(0.7978845608f * (value + 0.044715f * value * value * value)));
 }
 

@@ -84,6 +84,7 @@ class Call:
     # is only kept from going wrong.
     is_counted: bool = True
 
+    is_routed: bool = False  # by `route_torch`, from a program that did not ask for us
     asks_cublas: bool = False  # whether torch's way does, on a GPU
     follows_autocast: bool = False
 

@@ -14,7 +14,7 @@ from lt_tuner.formats.blocks import BLOCK_ELEMENTS, Ranges, blocks, slices
 from lt_tuner.formats.spec import TORCH_DTYPES, Spec
 from lt_tuner.ops.base import Gate, Operation
 from lt_tuner.ops.product_data import Block, Data, gate_data
-from lt_tuner.problems.problem import FP4, Problem, bias_dtype
+from lt_tuner.problems.problem import FP4, GELUS, Problem, bias_dtype
 from lt_tuner.solvers.base import Operands
 
 
@@ -24,10 +24,10 @@ def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
         return values
     if activation == "relu":
         return F.relu(values, inplace=not values.requires_grad)
-    if activation != "gelu_tanh":
+    if activation not in GELUS:
         raise UnsupportedError(f"there is no activation {activation!r}")
     gelu = F.gelu if values.requires_grad else torch.ops.aten.gelu_
-    return gelu(values, approximate="tanh")
+    return gelu(values, approximate="none" if activation == "gelu" else "tanh")
 
 
 def combined(

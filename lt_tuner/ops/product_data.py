@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from lt_tuner.formats.spec import TORCH_DTYPES
-from lt_tuner.problems.problem import FP8, Problem, is_full_fp32
+from lt_tuner.problems.problem import FP8, GELUS, Problem, is_full_fp32
 
 # Hopper's FP8 tensor cores keep this many bits of a sum. tests/gpu measures it.
 FP8_ACCUMULATOR_BITS = 14
@@ -77,7 +77,7 @@ def _end_of_k(draw: Draw, k: int, block: Block) -> torch.Tensor:
 
 def exact_density(problem: Problem, mean_square: float) -> float:
     """Returns the share of terms that keeps sums among the integers that the output type holds exactly."""
-    largest = 256 if problem.activation == "gelu_tanh" or problem.out_dtype == "bf16" else 2048
+    largest = 256 if problem.activation in GELUS or problem.out_dtype == "bf16" else 2048
     of_scales = 2.5**2 if problem.scale_mode not in ("none", "tensor", "row") else 1
     return (largest / _SIGMAS) ** 2 / (mean_square * of_scales) / problem.k
 
@@ -95,7 +95,7 @@ def _signed(problem: Problem) -> Data:
         return block.chance(density).masked_fill_(owner, 1).mul_(block.signs())
 
     # On multiples of 16, GELU is exactly ReLU.
-    unit = 32.0 if problem.activation == "gelu_tanh" else 1.0
+    unit = 32.0 if problem.activation in GELUS else 1.0
     a, b = (dense, sparse) if problem.n >= problem.m else (sparse, dense)
     return Data("exact", a, b, partial(_whole_bias, unit), unit)
 
@@ -187,8 +187,8 @@ def _summation_error(problem: Problem) -> float:
 
 
 def _gelu_slack(problem: Problem) -> float:
-    """Returns the error to allow in tanh. The hardware's has 11 bits, too few only for true fp32."""
-    if problem.activation != "gelu_tanh":
+    """Returns the error to allow in GELU. The hardware's tanh has 11 bits, too few only for true fp32."""
+    if problem.activation not in GELUS:
         return 0.0
     return 2.0**-19 if is_full_fp32(problem.dtype) else 2.0**-10
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
 from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE, WEIGHT_MODES
-from lt_tuner.problems.problem import Problem, ceil_div
+from lt_tuner.problems.problem import Problem, ceil_div, is_full_fp32, storage_dtype
 
 GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
 SWIGLU_OAI = "swiglu_oai"  # gpt-oss's GLU, which only experts have
@@ -16,9 +16,12 @@ MOST_MATRICES = 4
 MOST_TOKENS = 16  # that every card fuses with weights of any format, and that cuBLASLt leaves to our kernels
 MOST_SKINNY_TOKENS = 32
 _MOST_FP8_TOKENS = 384  # beyond it FP8's own tensor cores are faster, though x must be rounded for them
-MOST_SIBLING_ROWS = 256  # beyond it each product fills the card, so joining them gains nothing
+MOST_TILED_GELU_TOKENS = 64  # beyond it cuBLASLt and a pass for the GELU beat our 16-bit tiles
+MOST_SIBLING_ROWS = 256  # beyond it each wide product fills the card, so joining them gains nothing
+_WIDEST_ENCODER = 1536
 WIDTH_MULTIPLE = 8  # of a result that another follows, so that all start on 16 bytes
 
+_HALVES = ("fp16", "bf16")
 _WORDS = {
     "norm": "rmsnorm",
     "residual": "",
@@ -100,7 +103,13 @@ def most_fused_tokens(op: str, has_wgmma: bool = True) -> int | None:
 
 
 def suits_our_kernels(problem: Problem, has_wgmma: bool = True) -> bool:
-    return problem.m <= (most_fused_tokens(problem.op, has_wgmma) or problem.m)
+    most = most_fused_tokens(problem.op, has_wgmma) or problem.m
+    return problem.dtype in _HALVES and problem.m <= most
+
+
+def gains_on_many_rows(problem: Problem) -> bool:
+    """Whether siblings or a residual are worth fusing with any number of rows."""
+    return is_full_fp32(problem.dtype) or max(fusion_of(problem).widths) <= _WIDEST_ENCODER
 
 
 def suits_cublaslt(problem: Problem) -> bool:
@@ -137,6 +146,13 @@ def objection(problem: Problem, has_wgmma: bool = True) -> str | None:
         return "an addend takes the place of a bias"
     if problem.batch > 1:
         return "it takes no batch"
+    if problem.out_dtype != storage_dtype(problem.dtype) or problem.out_dtype not in (*_HALVES, "fp32"):
+        return "it takes and gives one of fp16, bf16 and fp32"
+    if problem.dtype not in _HALVES and not (suits_cublaslt(problem) and len(set(fusion.widths)) == 1):
+        return (
+            f"fp32 is fused only above {MOST_TOKENS} rows, with a residual or with siblings of one width, "
+            f"and that width and K must be multiples of {WIDTH_MULTIPLE}"
+        )
     if not (suits_our_kernels(problem, has_wgmma) or suits_cublaslt(problem)):
         most = most_fused_tokens(problem.op, has_wgmma)
         if problem.op != FUSED_DENSE:
@@ -144,8 +160,6 @@ def objection(problem: Problem, has_wgmma: bool = True) -> str | None:
         if fusion.norm or fusion.glu or fusion.addend:
             return f"a norm, an addend or a GLU is fused for up to {most} rows"
         return f"above {most} rows, K and every width must be multiples of {WIDTH_MULTIPLE}"
-    if problem.dtype not in ("fp16", "bf16") or problem.out_dtype != problem.dtype:
-        return "it takes and gives fp16 or bf16"
     if problem.layout != "nt" or problem.activation:
         return "it takes layout nt, and no epilogue but a bias"
     for format in filter(None, map(SPEC_OF_SCALE_MODE.get, scale_modes_of(problem))):

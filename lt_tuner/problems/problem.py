@@ -27,7 +27,7 @@ SCALE_MODES = ("none", "mxfp8", MIXED, *SPEC_OF_SCALE_MODE)
 class Epilogue(NamedTuple):
     has_bias: bool
     activation: str | None
-    cublaslt: str  # its name in `cublasLtEpilogue_t`
+    cublaslt: str = ""  # its name in `cublasLtEpilogue_t`, if it has one
 
 
 EPILOGUES = {
@@ -37,7 +37,10 @@ EPILOGUES = {
     "gelu_tanh": Epilogue(False, "gelu_tanh", "GELU"),
     "bias_relu": Epilogue(True, "relu", "RELU_BIAS"),
     "bias_gelu_tanh": Epilogue(True, "gelu_tanh", "GELU_BIAS"),
+    "gelu_erf": Epilogue(False, "gelu"),  # since cuBLASLt's GELU is the one with tanh
+    "bias_gelu_erf": Epilogue(True, "gelu"),
 }
+GELUS = ("gelu", "gelu_tanh")
 EPILOGUE_NAMES = {(each.has_bias, each.activation): name for name, each in EPILOGUES.items()}
 ACTIVATIONS = tuple(dict.fromkeys(each.activation for each in EPILOGUES.values()))  # as epilogue.cuh has them
 

@@ -93,7 +93,9 @@ def parse_epilogue(value: object) -> str:
     """Reads `bias`, an activation, or both in either order, such as `bias+relu` or `gelu_bias`."""
     letters = re.sub(r"[+,]", "", squeeze(value))
     plain = [(name, each) for name, each in EPILOGUES.items() if not each.has_bias]
-    activations = {squeeze(word): each.activation for name, each in plain for word in (name, each.cublaslt)}
+    activations = {
+        squeeze(word): each.activation for name, each in plain for word in (name, each.cublaslt or name)
+    }
     rest = letters.replace("bias", "", 1) or "none"
     if rest not in activations:
         raise InputError(f"unknown epilogue {quoted(value)}: choose from {', '.join(EPILOGUES)}")

@@ -10,13 +10,14 @@ from lt_tuner.api import SearchRun, remarks
 from lt_tuner.errors import InputError
 from lt_tuner.problems import Problem, ProblemOptions
 from lt_tuner.problems.limits import DEFAULT_MODEL_BUDGET_S, MAX_RANGE_M
+from lt_tuner.problems.ranges import stretches
 from lt_tuner.problems.rules import over_range
 from lt_tuner.problems.workload_entry import WorkloadEntry
 from lt_tuner.tuning.session import Outcome
 from lt_tuner.workloads import Workload
 
 _MOST_SEPARATE = 8  # values of M for one product
-_WIDEST_GAP = 128  # verifying so many values of M takes about as long as a search
+_WIDEST_GAP, _WIDEST_RATIO = 128, 3  # between two values of one range, whichever is the wider
 _DOMINANT_SHARE = 0.25
 
 
@@ -37,16 +38,30 @@ def _joined(family: list[WorkloadEntry]) -> Iterator[WorkloadEntry]:
         # A range spreads its calls evenly, which would hide the M of decoding among those of the prompts.
         if entry.cost_us >= dominant_us or entry.problem.m > MAX_RANGE_M:
             yield entry
-        elif runs and entry.problem.m - runs[-1][-1].problem.m <= _WIDEST_GAP:
+        elif runs and entry.problem.m <= max(
+            (last := runs[-1][-1].problem.m) + _WIDEST_GAP, _WIDEST_RATIO * last
+        ):
             runs[-1].append(entry)
         else:
             runs.append([entry])
     for run in runs:
         try:
-            problem = over_range(run[-1].problem, run[0].problem.m)
+            first, last = _likely_ends(run)
+            problem = over_range(run[0].problem.at(last), first)
             yield replace(run[0], problem=problem, count=sum(each.count for each in run))
         except InputError:  # such as a batch, which has no ranges
             yield from run
+
+
+def _likely_ends(run: list[WorkloadEntry]) -> tuple[int, int]:
+    """Scattered values are a sample of the requests' sizes, so the next requests may lie a little beyond."""
+    lowest, highest = run[0].problem, run[-1].problem
+    if len(run) <= _MOST_SEPARATE or len(run) > highest.m - lowest.m or run[0].is_captured:
+        return lowest.m, highest.m
+    # Whole stretches cost no more searches than their parts.
+    every = list(stretches(lowest.between(1, MAX_RANGE_M)))
+    first, last = (next(each for each in every if m <= each.m) for m in (lowest.m // 2, highest.m))
+    return first.rows.start, last.m
 
 
 def search_for(

@@ -119,6 +119,10 @@ class Solver(ABC):
         """A config that needs no search to be right and to beat torch. May raise as `space` does."""
         return None
 
+    def eager_default(self, problem: Problem, device: torch.device) -> Config | None:
+        """As `default`, for one launch that costs the host less than torch's, and the GPU about as much."""
+        return None
+
     def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
         """Adapts a config from another library or card to this one, or raises an LtTunerError."""
         return config

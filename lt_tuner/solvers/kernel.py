@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -109,6 +109,10 @@ class KernelSolver(Solver):
         raise CacheError(f"the {self.name} solver has no such config for this problem")
 
 
+def combinations(choices: Choices) -> Iterator[Settings]:
+    return (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
+
+
 def summary_of(settings: Settings) -> str:
     return ", ".join(
         str(value) if name == "kernel" else f"{name} {value}" for name, value in settings.items()
@@ -163,8 +167,7 @@ class KernelSpace(Space):
                 if self._guess.get(name) in values
             )
 
-        configs = (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
-        yield from sorted(configs, key=distance)
+        yield from sorted(combinations(choices), key=distance)
 
     def _offer(self, candidates: Iterable[Settings]) -> Configs:
         fitting = (each for each in candidates if self._solver.fits(self._problem, self._gpu, each))

@@ -6,16 +6,17 @@ Renew a row only after comparing the two versions' SASS, and their results on a 
 
 # The solver, its released version, and its current one.
 EQUIVALENT_VERSIONS = {
-    ("four_bit", "1-4b5edea40a6a", "1-7dddd9813d6a"),
-    ("four_bit", "1-9238bf518b02", "1-7424a12ccbae"),  # fused
-    ("fp8", "1-4b5edea40a6a", "1-6d534b79f26f"),
-    ("fp8", "1-9238bf518b02", "1-d636f192bf2b"),  # fused
-    ("experts", "1-76d22dc84157", "1-9eb5c10e26dc"),
-    ("tiled", "1-76e7ca36409f", "1-8b6c7c477048"),
-    ("gemv", "1-dfa957b094fb", "1-7be48b91b252"),
-    ("nvfp4_gemv", "1-4b172649060e", "1-27a6ec771501"),
-    ("scan", "1-5c5c4ec67f9a", "1-9b29894d4126"),
-    ("cublaslt", "1-99c3afd0102e", "1-9e2923fb03aa"),  # with the launch that rounds x to FP8
+    ("four_bit", "1-4b5edea40a6a", "1-2fa5c3e5c456"),
+    ("four_bit", "1-9238bf518b02", "1-83fd363d0c95"),  # fused
+    ("fp8", "1-4b5edea40a6a", "1-0b7e016618e4"),
+    ("fp8", "1-9238bf518b02", "1-4547e4eac910"),  # fused
+    ("experts", "1-76d22dc84157", "1-e85764fc9ac7"),
+    ("tiled", "1-76e7ca36409f", "1-2e9f0bb26eff"),
+    ("rewrite", "1-1-668bece42d37", "1-1-d4250724bcfe"),
+    ("gemv", "1-dfa957b094fb", "1-b6dfdbd329a7"),
+    ("nvfp4_gemv", "1-4b172649060e", "1-4c61d2d51fa9"),
+    ("scan", "1-5c5c4ec67f9a", "1-f9dc70dd76de"),
+    ("cublaslt", "1-99c3afd0102e", "1-8bb0fa11a11d"),  # with the launch that rounds x to FP8
 }
 
 

@@ -32,7 +32,7 @@ _TYPES = {
     "r_32i": "int32",
 }
 # Not the aux forms, which also keep values for a backward pass.
-_EPILOGUES = {each.cublaslt.lower() for each in EPILOGUES.values()}
+_EPILOGUES = {each.cublaslt.lower() for each in EPILOGUES.values() if each.cublaslt}
 # The library's modes for our a and our b -> ours.
 _SCALE_MODES = {
     ("scalar_32f", "scalar_32f"): None,

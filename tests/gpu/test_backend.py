@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 
 from tests import hub_kernels
 from tests.backend_cases import (
+    ENCODERS,
     ESCAPES,
     LORA_FUSIONS,
     MODEL_FUSIONS,
@@ -15,6 +16,7 @@ from tests.backend_cases import (
     QUANTISED_FUSIONS,
     assert_near,
     check,
+    check_encoder,
     check_own_storage,
     inputs,
     model_step,
@@ -53,6 +55,11 @@ def test_siblings_of_more_rows_under_cuda_graphs(compiled, dispatcher, capsys):
     for _ in range(4):
         check(whole, function, inputs(40, HALF, GPU), p)
     assert (shown(capsys), counters["inductor"]["cudagraph_skips"]) == ({"72+72": 1}, 0)
+
+
+@pytest.mark.parametrize("case", ENCODERS, ids=lambda case: "-".join(map(str, case[:3])))
+def test_an_encoder_is_fused(compiled, dispatcher, capsys, case):
+    check_encoder(compiled, capsys, GPU, *case)
 
 
 def test_dynamic_shapes_under_cuda_graphs(compiled, dispatcher):

@@ -49,9 +49,23 @@ def test_configs_pass_every_gate_and_so_does_sgemm(tuned):
 def test_a_large_product_goes_in_pieces_of_bounded_scratch(monkeypatch, swapped, dtype, layout, batch):
     monkeypatch.setattr(planes, "WORKSPACE_LIMIT", 2**19)
     tuned = problem("700x900x264", dtype=dtype, layout=layout, batch=batch, epilogue="bias")
-    config = {"kernel": planes.FILE, "swapped": swapped, "width": 64}
+    config = {"kernel": planes.FILE, "planes": 2 if dtype == "fp16x3" else 3, "swapped": swapped, "width": 64}
     assert SOLVER.build(tuned, config, GPU).workspace_bytes <= 2**19
     assert rejections("planes", tuned, [config]) == []
+
+
+@pytest.mark.parametrize(("fusion", "swapped"), [("304+304+304", 0), ("residual", 0), ("residual", 1)])
+def test_a_fused_product_goes_in_pieces_too(monkeypatch, fusion, swapped):
+    monkeypatch.setattr(planes, "WORKSPACE_LIMIT", 2**19)
+    tuned = problem("700x912x264", op="fused_linear", dtype="fp32", fusion=fusion, epilogue="bias")
+    config = {"kernel": planes.FILE, "planes": 3, "swapped": swapped, "width": 64}
+    assert SOLVER.build(tuned, config, GPU).workspace_bytes <= 2**19
+    assert rejections("planes", tuned, [config]) == []
+
+
+def test_a_narrow_product_under_fp16x3_takes_three_planes(dispatcher):
+    x, weight = normal(96, 4096), normal(8192, 4096)
+    assert torch.equal(ours(dispatcher, x, weight.T, precision="fp16x3"), ours(dispatcher, x, weight.T))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from lt_tuner.problems.problem import round_up
 from lt_tuner.tuning.worker.buffers import Buffers
 from tests.gpu.pinning import GPU, configs, needs_hopper, pin
 from tests.helpers import exact_linear, integers, problem, python
-from tests.kernel_cases import AMPERE, GEMV, KERNEL_CASES, REWRITES, WIDE_CASES, some_configs
+from tests.kernel_cases import AMPERE, FEW_ROWS, GEMV, KERNEL_CASES, REWRITES, WIDE_CASES, some_configs
 from tests.nvfp4_data import exact_gemv, gemv_operands
 
 
@@ -43,6 +43,12 @@ def test_a_kernels_configs_pass_every_gate(name, tuned):
 @pytest.mark.parametrize(("name", "tuned"), WIDE_CASES, ids=str)
 def test_fused_configs_for_many_rows_pass_every_gate(name, tuned):
     assert rejections(name, tuned, some_configs(name, tuned, card(0), 5)) == []
+
+
+@needs_hopper
+@pytest.mark.parametrize("tuned", FEW_ROWS, ids=str)
+def test_tiles_that_split_k_pass_every_gate(tuned):
+    assert rejections("split_k", tuned, some_configs("split_k", tuned, card(0), 8)) == []
 
 
 @needs_hopper

@@ -9,7 +9,7 @@ from torch import nn
 
 import lt_tuner
 from lt_tuner.integrations.torch import route_torch
-from tests.gpu.pinning import GPU
+from tests.gpu.pinning import GPU, needs_hopper
 from tests.helpers import cli, integers
 from tests.models import tiny_model
 
@@ -89,7 +89,7 @@ def test_time_and_memory_of_autotune_beside_a_full_card(dispatcher, cache):
         assert '"m": 24, "n": 384, "k": 512' in misses.read()
 
 
-@pytest.mark.parametrize("shape", [(100, 512), (4, 50, 512)])
+@pytest.mark.parametrize("shape", [(130, 512), (4, 50, 512)])
 @pytest.mark.parametrize("bias", [True, False])
 @torch.inference_mode()
 def test_a_routed_layers_miss_has_torchs_bits_even_in_a_graph(dispatcher, shape, bias):
@@ -103,3 +103,21 @@ def test_a_routed_layers_miss_has_torchs_bits_even_in_a_graph(dispatcher, shape,
     graph.replay()
     assert all(torch.equal(each, expected) for each in results)
     assert dispatcher.stats()["misses"] == 4
+
+
+@needs_hopper
+@pytest.mark.parametrize("m", [12, 32, 64, 128])
+@torch.inference_mode()
+def test_few_routed_rows_take_one_launch_of_ours_except_in_a_graph(dispatcher, m):
+    layer, graph = nn.Linear(8200, 2568, True, GPU, torch.bfloat16), torch.cuda.CUDAGraph()
+    x = torch.randn(m, 1, 8200, device=GPU).bfloat16()
+    exact = nn.functional.linear(x.double(), layer.weight.double(), layer.bias.double())
+    with lt_tuner.route_torch():
+        results = [layer(x) for _ in range(3)] + [nn.functional.linear(x, layer.weight, layer.bias)]
+        with torch.cuda.graph(graph):
+            captured = layer(x)
+    graph.replay()
+    assert (dispatcher.stats()["defaults"], dispatcher.stats()["misses"]) == (4, 5)
+    assert torch.equal(captured, layer(x))
+    assert all(torch.equal(each, results[0]) for each in results)
+    assert (results[0] - exact).norm() <= 1.01 * (captured - exact).norm()

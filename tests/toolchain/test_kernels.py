@@ -29,6 +29,7 @@ from tests.helpers import ROOT, python
 from tests.kernel_cases import (
     AMPERE,
     BLACKWELL,
+    FEW_ROWS,
     FP8_OPERANDS,
     GEMV,
     HOPPER,
@@ -92,10 +93,9 @@ def test_every_kernel_compiles_with_no_warning_and_has_the_arguments_that_the_ho
         kernels += [each for config in configs for each in solver.kernels(tuned, card, config)]
     expected = set((ROOT / "lt_tuner").rglob("*.cu"))
     if card is HOPPER:
-        solver = OPERATIONS["matmul"].solvers["planes"]
-        kernels += [
-            one for each in PLANES[:3] for one in solver.kernels(each, card, solver.guess(each, card))
-        ]
+        for name, cases in (("planes", PLANES[:3] + PLANES[-3:-1]), ("split_k", FEW_ROWS[:2])):
+            solver = OPERATIONS["matmul"].solvers[name]
+            kernels += [one for each in cases for one in solver.kernels(each, card, solver.guess(each, card))]
     else:
         expected -= {nvrtc.source_files()[f"{name}.cu"] for name in (wide.FILE, *planes.FILES)}
     assert {kernel.variant.path for kernel in kernels} == expected

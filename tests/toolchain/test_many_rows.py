@@ -47,8 +47,8 @@ def matrices(library, address, layout):
 
 
 def values(address, length, kind):
-    dtype = torch.float16 if kind == DataType.R_16F else torch.bfloat16
-    return torch.frombuffer((ctypes.c_int16 * length).from_address(address), dtype=dtype)
+    dtype = {DataType.R_16F: torch.float16, DataType.R_32F: torch.float32}.get(kind, torch.bfloat16)
+    return torch.frombuffer((ctypes.c_byte * (length * dtype.itemsize)).from_address(address), dtype=dtype)
 
 
 @pytest.fixture
@@ -172,10 +172,15 @@ def test_untuned_siblings_run_side_by_side_with_picks_that_need_no_gates(gpu, mo
     uneven, in_16_bits, whole = Fields(1, split_k=3), Fields(2, split_k=2), Fields(3)
     picks = [(Algo(), each) for each in (uneven, in_16_bits, whole)]
     monkeypatch.setattr(product.Product, "heuristic", lambda self: picks)
-    monkeypatch.setattr(many_rows, "aside", lambda device, work: work())
+    monkeypatch.setattr(solver, "aside", lambda device, work: work())
     config = SOLVER.default(PAIR, CPU)
     assert (config["way"], [each["id"] for each in config["parts"]]) == ("concurrent", [3])
-    assert SOLVER.default(PAIR.at(257), CPU) is None
+    assert SOLVER.default(PAIR.at(257), CPU) == config
+    assert SOLVER.default(problem("257x8192x64", op="fused_linear", fusion="4096+4096"), CPU) is None
+    assert (
+        SOLVER.default(problem("257x8192x64", op="fused_linear", fusion="residual"), CPU)["way"]
+        == "residual_as_c"
+    )
     picks.pop()
     assert SOLVER.default(PAIR, CPU) is None
 

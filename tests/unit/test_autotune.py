@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import random
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -14,12 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 import lt_tuner
 from lt_tuner import dispatcher
+from lt_tuner.dispatcher import routes
 from lt_tuner.integrations.torch import route_torch
 from lt_tuner.problems import ProblemOptions
 from lt_tuner.problems.workload_entry import WorkloadEntry
 from lt_tuner.programs.attach import attach
 from lt_tuner.programs.collector import Collector
 from lt_tuner.programs.misses import in_ranges
+from lt_tuner.store import cache_file
+from lt_tuner.tuning.agenda import agenda
 from lt_tuner.workloads import Workload
 from tests.helpers import integers, problem
 from tests.unit import cpu_solvers
@@ -137,9 +142,66 @@ def joined(rows, **options):
 def test_many_close_values_of_m_become_ranges():
     assert joined(dict.fromkeys([1, 8, 32], 1)) == {"1": 1, "8": 1, "32": 1}
     prompts = dict.fromkeys([*range(20, 300, 10), 2000, 2010, 9000, 20_000, 20_001], 1)
-    expected = {"1": 5000, "20-290": 28, "2000-2010": 2, "9000": 1, "20000": 1, "20001": 1}
+    expected = {"1": 5000, "9-384": 28, "2000-2010": 2, "9000": 1, "20000": 1, "20001": 1}
     assert joined({1: 5000, **prompts}) == expected
     assert len(joined(prompts, batch=2)) == len(prompts)
+
+
+@pytest.mark.parametrize(
+    ("record", "capturing", "runs_ours"),
+    [
+        (None, False, True),
+        (None, True, False),
+        ({"host_us": 200}, False, True),
+        ({"host_us": 200}, True, False),
+        ({"host_us": 20}, False, False),
+        ({"host_us": 200, "match_torch": True}, False, False),
+    ],
+    ids=str,
+)
+def test_a_routed_call_that_waits_for_the_host_takes_a_quicker_launch(
+    solvers, tune, cache, monkeypatch, record, capturing, runs_ours
+):
+    launches, layer, x = [], mlp()[0], integers(8, 64)
+    solvers(("right", 150))
+    if record:
+        tuned = tune(problem("8x32x64", layout="nt", epilogue="bias"), match_torch="match_torch" in record)
+        cache_file.save(cache, cpu_solvers.TARGET, tuned.model_copy(update={"host_us": record["host_us"]}))
+    monkeypatch.setitem(
+        cpu_solvers.BEHAVIOURS, "quick", lambda *given: launches.append(cpu_solvers.right(*given))
+    )
+    monkeypatch.setattr(cpu_solvers.CpuSolver, "eager_default", lambda *_: {"does": "quick", "us": 100})
+    monkeypatch.setattr(routes, "is_capturing", lambda: capturing)
+    expected = layer(x)
+    with lt_tuner.route_torch():
+        for _ in range(3):
+            assert torch.equal(layer(x), expected)
+        assert torch.equal(F.linear(x, layer.weight, layer.bias), expected)
+    assert (len(launches), dispatcher.stats()["hits"]) == (4 * runs_ours, 4 * bool(record))
+    dispatcher.linear(x, layer.weight, layer.bias)  # whose bits stay the same in a graph and out of one
+    assert len(launches) == 4 * runs_ours
+
+
+def test_sizes_that_were_all_seen_get_no_wider_range():
+    assert joined(dict.fromkeys(range(10, 41), 1)) == {"10-40": 31}
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        lambda dice: dice.randint(1, 32) * dice.randint(8, 512),
+        lambda dice: 32 * dice.randint(20, 256),
+        lambda dice: 2 ** dice.randrange(6) * min(512, 2 + int(dice.lognormvariate(4, 0.8))),
+    ],
+    ids=["any batch", "one batch", "short texts"],
+)
+def test_an_embedders_next_requests_are_covered_by_fewer_searches_than_it_had_sizes(tokens):
+    dice = random.Random(0)
+    seen = Counter(tokens(dice) for _ in range(60))
+    searches = agenda(in_ranges(WorkloadEntry(problem((m, 768, 768)), count) for m, count in seen.items()))
+    covered = {m for each in searches for m in each.rows}
+    assert sum(tokens(dice) in covered for _ in range(1000)) >= 950
+    assert len(searches) < len(seen) / 2
 
 
 @given(st.dictionaries(st.integers(1, 20_000) | st.integers(1, 300), st.integers(1, 1000), min_size=1))

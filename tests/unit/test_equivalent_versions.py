@@ -42,7 +42,7 @@ def test_a_released_promise_of_bits_holds_until_its_kernel_is_edited(op, solver,
 
 def test_a_row_serves_only_its_own_solver_and_one_direction():
     for solver, released, current in EQUIVALENT_VERSIONS:
-        assert not promising_bits("rewrite", released).fits_version(current)
+        assert not promising_bits("attention", released).fits_version(current)
         assert not promising_bits(solver, current).fits_version(released)
 
 

@@ -111,7 +111,7 @@ def test_it_is_the_default_only_where_it_is_faster(monkeypatch, shape, is_ours):
     st.sampled_from(solver.WIDTHS),
 )
 def test_pieces_cover_the_product_within_the_limit_on_scratch(shape, batch, layout, swapped, width):
-    work = launch.Work.of(problem(shape, dtype="fp32", layout=layout, batch=batch), swapped, width)
+    work = launch.Work.of(problem(shape, dtype="fp32", layout=layout, batch=batch), 3, swapped, width)
     sizes = [tuple(each.stop - each.start for each in piece) for piece in work.pieces()]
     assert sum(count * rows * columns for count, rows, columns in sizes) == batch * shape[0] * shape[1]
-    assert max(sum(work.cut(*each).scratch) for each in set(sizes)) <= launch.WORKSPACE_LIMIT
+    assert max(work.cut(*each).scratch[-1] for each in set(sizes)) <= launch.WORKSPACE_LIMIT

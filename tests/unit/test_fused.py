@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import lt_tuner
 from lt_tuner import InputError, dispatcher
+from lt_tuner.adapters.pytorch import tf32
 from lt_tuner.errors import MissError, UnsupportedError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.problems import ProblemOptions
@@ -238,7 +239,9 @@ def fused(shape, fusion, **options):
         (lambda: fused("33x64x64", "norm"), "up to 32 rows"),
         (lambda: fused("385x64x256", "32+32", op="fused_fp8_linear"), "up to 384 rows"),
         (lambda: fused("33x64x60", "32+32"), "K and every width must be multiples of 8"),
-        (lambda: fused("1x64x64", "norm", dtype="fp32"), "fp16 or bf16"),
+        (lambda: fused("1x64x64", "norm", dtype="fp32"), "fp32 is fused only above 16 rows"),
+        (lambda: fused("40x64x64", "48+16", dtype="fp32"), "siblings of one width"),
+        (lambda: fused("40x64x64", "residual", out_dtype="fp32"), "one of fp16, bf16 and fp32"),
         (lambda: fused("1x64x64", "norm", layout="nn"), "layout nt"),
         (lambda: fused("1x64x48", "norm", op="fused_nvfp4_linear"), "multiple of 64"),
         (lambda: problem("1x64x64", fusion="norm"), "matmul takes no fusion"),
@@ -278,7 +281,8 @@ def test_the_public_call_is_the_searched_problem_and_agrees_with_the_reference(t
     for gate in (gates[0], gates[-1]):
         operands, expected = filled(tuned, gate)
         function, options, tensors = operation.example(tuned, operands)
-        call = function.describe(tensors, *options)
+        with tf32(tuned.dtype == "tf32"):
+            call = function.describe(tensors, *options)
         assert (call.problem, call.ready) == (tuned, True)
         assert len(expected.unique()) > 10
         # Apart, each product is rounded before the gate or the residual.

@@ -16,7 +16,6 @@ from lt_tuner.store import cache_file
 from lt_tuner.tuning.agenda import agenda, with_total_budget
 from lt_tuner.tuning.messages import SearchOptions
 from lt_tuner.tuning.session import Session
-from lt_tuner.tuning.worker import ranges as range_search
 from lt_tuner.workloads import Workload
 from tests.helpers import exact_linear, integers, padded, problem
 from tests.unit.cpu_solvers import KIND, TARGET
@@ -136,18 +135,27 @@ def test_any_m_in_a_range_hits_and_torch_is_shunned_only_where_it_is_wrong(solve
     assert cpu_dispatcher.stats()["reasons"] == {"torch is wrong here: computed in float64": 1}
 
 
-def test_a_long_range_is_verified_at_every_m_though_timed_at_some(solvers, tune, monkeypatch):
-    monkeypatch.setattr(range_search, "_MOST_TIMED", 8)
-    solvers(("right", 50), at={38: {"50": ["unwritten", 50]}, 56: {"50": ["right", 120]}})
-    tune(linear("33-64"))
+def test_a_long_range_is_verified_at_every_m_though_timed_at_some(solvers, tune):
+    at = {140: {"50": ["unwritten", 50]}, 151: {"50": ["sums_in_16_bits", 50]}, 172: {"50": ["right", 120]}}
+    solvers(("right", 50), at=at)
+    tune(linear("129-192"))
     assert intervals(tune.records) == [
-        (33, 37, 50),
-        (38, 38, "torch"),
-        (39, 52, 50),
-        (53, 59, "torch"),
-        (60, 64, 50),
+        *[(129, 139, 50), (140, 140, "torch"), (141, 150, 50), (151, 151, "torch"), (152, 167, 50)],
+        *[(168, 176, "torch"), (177, 192, 50)],
     ]
-    assert sum(each.interval.timed for each in tune.records) == 9
+    assert sum(each.interval.timed for each in tune.records) == 14
+
+
+def test_in_a_wide_stretch_every_winner_is_exact_and_imprecision_spreads_to_its_neighbours(solvers, tune):
+    at = {
+        600: {"50": ["one_bit", 50]},
+        601: {"50": ["overruns_output", 50], "torch": ["drops_end_of_k", 100]},
+    }
+    solvers(("right", 50), ("right", 60), at={**at, 734: {"50": ["sums_in_16_bits", 50]}})
+    tune(linear("513-768"))
+    winners = {m: winner for first, last, winner in intervals(tune.records) for m in range(first, last + 1)}
+    assert list(winners) == list(range(513, 769))
+    assert [m for m, winner in winners.items() if winner != 50] == [600, 601, *range(718, 751)]
 
 
 def test_match_torch_holds_at_every_m(solvers, tune):

@@ -135,7 +135,7 @@ def test_bad_arguments_are_named():
     for call, message in [
         (lambda: dispatcher.matmul([[1.0]], x), "a must be a tensor"),
         (lambda: dispatcher.linear(x, None), "weight must be a tensor"),
-        (lambda: dispatcher.linear(x, x, activation="gelu"), "'relu' or 'gelu_tanh'"),
+        (lambda: dispatcher.linear(x, x, activation="silu"), "'gelu_tanh' or 'gelu'"),
         (lambda: dispatcher.matmul(x, x, out_dtype="fp32"), "must be a torch.dtype"),
         (lambda: dispatcher.matmul(a, b), "call scaled_matmul"),
         (lambda: dispatcher.scaled_matmul(x, x, scale_a, scale_b), "takes FP8 or packed FP4"),

@@ -1,4 +1,4 @@
-"""Recognises an RMSNorm or a GLU, such as SwiGLU, by its formula, however a model spells it.
+"""Recognises an RMSNorm, an activation or a GLU by its formula, however a model spells it.
 
 Only smooth arithmetic is read, so a clamp, a mask or any other step ends the match.
 """
@@ -24,7 +24,7 @@ from lt_tuner.integrations.inductor.nodes import (
     value_of,
 )
 
-_MOST_NODES = 32
+MOST_NODES = 32
 _X, _WEIGHT, _GATE_PROJ, _UP_PROJ = sympy.symbols("x weight gate_proj up_proj", real=True)
 _MEAN_SQUARE = sympy.Symbol("mean_square", positive=True)
 
@@ -84,7 +84,7 @@ class _Reader:
     def __call__(self, node: Any) -> Any:
         if type(node) in (int, float) and isfinite(node):
             return sympy.Rational(node)
-        if not is_tensor(node) or value_of(node).dtype not in self._dtypes or self._visits > _MOST_NODES:
+        if not is_tensor(node) or value_of(node).dtype not in self._dtypes or self._visits > MOST_NODES:
             raise _NoMatchError
         if node not in self.read:
             self._visits += 1
@@ -100,11 +100,11 @@ class _Reader:
         return operation(*map(self, node.args)) if operation else self(source_of(node))
 
 
-def glu_at(root: Node, first: Node, second: Node) -> tuple[str, set[Node]] | None:
-    """The activation's name and the nodes involved, if `root` is activation(first) * second."""
+def activation_at(root: Node, first: Node, second: Node | None = None) -> tuple[str, set[Node]] | None:
+    """The activation's name and the nodes involved, if `root` is activation(first), times any `second`."""
     reader = _Reader(value_of(first).dtype, {first: _GATE_PROJ, second: _UP_PROJ}.get)
     try:
-        name = _activation_of(reader(root))
+        name = _activation_of(reader(root) * (1 if second else _UP_PROJ))
     except _NoMatchError:
         return None
     wanted = value_of(first)
@@ -163,7 +163,7 @@ def _squared_input(root: Node) -> Node | None:
         if node.target in _REDUCTIONS:
             x: Node = next(iter(source_of(node).all_input_nodes), node)
             return source_of(x) if x.target == CONVERT and value_of(x).dtype != value_of(root).dtype else x
-        if is_arithmetic(node) and len(nearest) < _MOST_NODES:
+        if is_arithmetic(node) and len(nearest) < MOST_NODES:
             nearest += filter(is_tensor, node.all_input_nodes)
     return None
 

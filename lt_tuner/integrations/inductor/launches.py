@@ -13,31 +13,37 @@ from torch.fx import Graph, Node
 
 from lt_tuner.adapters.pytorch.dynamo import equal, statically_known_true
 from lt_tuner.errors import InputError
-from lt_tuner.integrations.inductor.formulas import Norm, glu_at, is_arithmetic, norm_at
+from lt_tuner.integrations.inductor.formulas import MOST_NODES, Norm, activation_at, is_arithmetic, norm_at
 from lt_tuner.integrations.inductor.lora import READS_FOR_ADAPTER, take_adapters
 from lt_tuner.integrations.inductor.nodes import (
+    CONVERT,
     SPLITS,
     aten,
     columns_of,
     is_tensor,
     keeps_rows,
     origin_of,
+    packet_of,
     readers_of,
+    source_of,
     stand_in,
     value_of,
 )
 from lt_tuner.integrations.inductor.singles import Single, is_ours, may_fuse, single_at
 from lt_tuner.ops.call import Call, Request
 from lt_tuner.ops.fused.call import RMSNorm, request
-from lt_tuner.ops.matmul.call import LINEAR
+from lt_tuner.ops.matmul.call import ACTIVATED, AFFINE, LINEAR
 from lt_tuner.problems import Problem
 from lt_tuner.problems.alignment import unaligned_sizes
 from lt_tuner.problems.fusion import (
     MOST_MATRICES,
     MOST_SIBLING_ROWS,
+    MOST_TILED_GELU_TOKENS,
     MOST_TOKENS,
     WIDTH_MULTIPLE,
+    gains_on_many_rows,
 )
+from lt_tuner.problems.problem import GELUS, is_full_fp32
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Launch:
     norm: Norm | None = None
     glu: str | None = None
     residual: Node | None = None
+    activation: str | None = None  # of a product that is otherwise alone
 
     @property
     def is_fused(self) -> bool:
@@ -58,6 +65,8 @@ class Launch:
         """The request, on the tensors that the maker's methods make from nodes."""
         if not self.is_fused:
             _, function, options, tensors, *_ = self.singles[0]
+            if self.activation:
+                function, options = ACTIVATED, (function is LINEAR, self.activation)
             return function, options, [maker.whole(each) for each in tensors]
         x = maker.matrix(self.norm.x if self.norm else self.singles[0].tensors[0])
         singles, addends = [], []
@@ -135,18 +144,54 @@ def find_launches(graph: Graph, only_ours: bool = False) -> list[Launch]:
     most = 1 if any("as_strided" in str(node.target) for node in order) else MOST_MATRICES
     launches += _siblings([each for each in fusable.values() if each.node not in taken], most, order)
     launches = _with_residuals(_with_norms(launches))
-    others = [each for each in singles if each.node not in fusable]
-    # Of more rows, Inductor joins the residual to the next norm, which takes a launch anyway.
-    launches += _siblings(list(filter(_may_be_a_sibling, others)), most, order)
-    launches += (Launch([each], [each.node]) for each in others if not _may_be_a_sibling(each))
+    launches += _with_many_rows([each for each in singles if each.node not in fusable], most, order, launches)
+    launches = [_with_gelu(each) or each for each in launches]
     return sorted(filter(_is_worth_dispatching, launches), key=lambda each: order[each.results[0]])
 
 
-def _may_be_a_sibling(single: Single) -> bool:
-    """Whether the product may share a launch, as in QKV. Adds no guard, which would cost a third graph."""
-    rows = prod(value_of(single.tensors[0]).shape[:-1])
-    is_plain = single.function is LINEAR and not any(single.options)
-    return is_plain and statically_known_true(rows <= MOST_SIBLING_ROWS)
+def _with_many_rows(
+    singles: Sequence[Single], most: int, order: dict[Node, int], earlier: Sequence[Launch]
+) -> Iterator[Launch]:
+    """Fuses siblings and residuals where that gains. Adds no guard, which would cost a third graph."""
+    siblings, with_residuals = [], []
+    for single in singles:
+        alone, rows = Launch([single], [single.node]), prod(value_of(single.tensors[0]).shape[:-1])
+        is_few = statically_known_true(rows <= MOST_SIBLING_ROWS)
+        gains = single.is_plain and (problem := alone.problem) and gains_on_many_rows(problem)
+        if not (gains or (single.is_plain and is_few)):
+            yield alone
+            continue
+        siblings.append(single)
+        # Inductor joins a residual to the next norm, so all that we can save is a pass over it.
+        with_residuals += [single] * bool(gains and not is_few)
+    joined = _siblings(siblings, most, order)
+    yield from (each for each in joined if each.singles[0] not in with_residuals)
+    yield from _with_residuals([each for each in joined if each.singles[0] in with_residuals], earlier)
+
+
+def _with_gelu(launch: Launch) -> Launch | None:
+    """Fuses the GELU that alone reads a lone product, where a kernel with that epilogue is the faster."""
+    single = launch.singles[0]
+    if launch.is_fused or not (single.is_plain or single.function is AFFINE):
+        return None
+    reached = [single.node]
+    for root in reached:
+        if root.target == CONVERT or packet_of(root) is aten.mul:
+            name, inside = activation_at(root, single.node) or (None, set())
+            fused = replace(launch, results=[root], activation=name)
+            if name in GELUS and _only_reaches(root, single.node, inside) and _is_dense(root):
+                problem = fused.problem if _is_one_plan(fused) else None
+                return fused if problem and _has_epilogue(problem) else None
+        if len(reached) < MOST_NODES:
+            reached += (user for user in root.users if is_arithmetic(user) and user not in reached)
+    return None
+
+
+def _has_epilogue(problem: Problem) -> bool:
+    """False for the exact GELU where cuBLASLt, which lacks it, has the faster GEMM."""
+    if is_full_fp32(problem.dtype) or problem.m <= MOST_TILED_GELU_TOKENS:
+        return True
+    return problem.activation == "gelu_tanh" and problem.dtype != "tf32"
 
 
 def _is_worth_dispatching(launch: Launch) -> bool:
@@ -189,8 +234,7 @@ def _part_of_merged(node: Node, singles: dict[Node, Single]) -> Single | None:
 def _glu(root: Node, two: frozenset[Node], branches: dict[Node, Single]) -> Launch | None:
     for first, second in permutations(two):
         pair = branches[first], branches[second]
-        same_input = origin_of(pair[0].tensors[0]) is origin_of(pair[1].tensors[0])
-        if same_input and (found := glu_at(root, first, second)):
+        if pair[0].input == pair[1].input and (found := activation_at(root, first, second)):
             glu, inside = found
             launch = Launch(pair, [root], glu=glu)
             is_only_reader = all(_only_reaches(root, each.node, inside) for each in pair)
@@ -209,13 +253,14 @@ def _only_reaches(root: Node, node: Node, inside: set[Node]) -> bool:
 
 def _siblings(singles: Sequence[Single], most: int, order: dict[Node, int]) -> list[Launch]:
     """Joins up to `most` products of the same input, such as QKV, into each launch."""
-    by_input = defaultdict[Node, list[Launch]](list)
+    by_input = defaultdict[object, list[Launch]](list)
     for single in singles:
-        launches = by_input[origin_of(single.tensors[0])]
+        launches = by_input[single.input]
         for at, launch in enumerate(launches):
             wider = Launch([*launch.singles, single], [*launch.results, single.node])
             # A launch takes the place of its first product, so the others' weights must exist by then.
-            exist = all(order[each] < order[launch.results[0]] for each in single.tensors[1:])
+            sources = (source_of(each) if each.target == CONVERT else each for each in single.tensors[1:])
+            exist = all(order[each] < order[launch.results[0]] for each in sources)
             if len(wider.singles) <= most and exist and _is_one_plan(wider):
                 launches[at] = wider
                 break
@@ -239,8 +284,8 @@ def _with_norms(launches: Sequence[Launch]) -> list[Launch]:
     return found
 
 
-def _with_residuals(launches: Sequence[Launch]) -> list[Launch]:
-    found, taken = [], set()
+def _with_residuals(launches: Sequence[Launch], earlier: Sequence[Launch] = ()) -> list[Launch]:
+    found, taken = [], {each.results[0] for each in earlier}
     for launch in launches:
         readers = list(readers_of(launch.results[0]))
         if len(launch.results) == len(readers) == 1 and (total := readers[0]) not in taken:

@@ -46,6 +46,8 @@ class _Writer:
             yield old, self._shaped(self._add(COPY, flat) if old in copied else flat, old)
 
     def whole(self, node: Node) -> Node:
+        if node > self._place:  # autocast converts a sibling's weight only where that was multiplied
+            self._place.prepend(node)
         return node
 
     def matrix(self, node: Node) -> Node:

@@ -10,7 +10,7 @@ from torch.fx import Node
 from lt_tuner.adapters.pytorch.dynamo import OpOverload, at_most, equal
 from lt_tuner.formats.base import STEP
 from lt_tuner.formats.spec import ALIGNMENT, HALVES
-from lt_tuner.integrations.inductor.nodes import aten, source_of, value_of
+from lt_tuner.integrations.inductor.nodes import CONVERT, aten, origin_of, source_of, value_of
 from lt_tuner.ops.call import Function
 from lt_tuner.ops.fused.call import SINGLES, most_rows
 from lt_tuner.ops.grouped.call import GROUPED_MATMUL, from_aten
@@ -29,6 +29,16 @@ class Single(NamedTuple):
     tensors: Sequence[Node]  # x first
     rows: range | None = None  # of its weight and bias, if not all
     addend: Node | None = None  # (rows of x, N), which the graph no longer adds itself
+
+    @property
+    def input(self) -> tuple[Node, torch.dtype]:
+        """What tells whether two products have the same x, which autocast converts anew for each."""
+        x = origin_of(self.tensors[0])
+        return origin_of(source_of(x)) if x.target == CONVERT else x, value_of(x).dtype
+
+    @property
+    def is_plain(self) -> bool:
+        return self.function is LINEAR and not any(self.options)
 
     @property
     def bias(self) -> Node | None:

@@ -5,6 +5,7 @@ So the usual call goes to the dispatcher before it enters torch's.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
@@ -21,6 +22,7 @@ from lt_tuner.ops.matmul.call import LINEAR
 
 _MOST_SHAPES = 4096
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_ROUTED_LINEAR = replace(LINEAR, describe=lambda *call: replace(LINEAR.describe(*call), is_routed=True))
 
 
 def replace_forward() -> Callable[[], None]:
@@ -53,7 +55,7 @@ def replace_forward() -> Callable[[], None]:
             if fast_path.matches(*tensors) and not (torch.is_grad_enabled() and needs_grad(tensors)):
                 return fast_path.run(*tensors)
             if _is_usual(tensors):
-                return DISPATCHER.dispatch(LINEAR, (None, None), tensors, None, partial(keep, shapes))
+                return DISPATCHER.dispatch(_ROUTED_LINEAR, (None, None), tensors, None, partial(keep, shapes))
         return stock(self, input)
 
     def undo() -> None:

@@ -141,7 +141,7 @@ def _kernel(translate: Translate, original: Callable[..., Any], in_place: bool) 
 def _declining(function: Function) -> Function:
     def described(tensors: Tensors, *options: object) -> Call:
         try:
-            return replace(function.describe(tensors, *options), decline=_decline)
+            return replace(function.describe(tensors, *options), decline=_decline, is_routed=True)
         except (InputError, UnsupportedError):
             return Call(through_torch=_decline, untunable=Miss.UNSUPPORTED)
 

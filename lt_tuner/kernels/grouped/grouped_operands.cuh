@@ -41,6 +41,7 @@ constexpr u32 WEIGHTS_BYTES = GROUPS * TILES * TILE_BYTES, STAGE_BYTES = WEIGHTS
 constexpr u32 RESULTS = GATE ? 1 : TILES, COLUMNS = GROUPS * RESULTS * TILE_ROWS;  // of a warpgroup; a block
 static_assert(K_MAJOR || !DECODES);
 static_assert(TILES == 2 || !GATE);
+static_assert(SPLIT == 1 || (TMA && WHOLE && W_SIZE == 2 && BIASED < 2 && !GATE && !ZERO_REST));
 
 using Scheduler = TileScheduler<COLUMNS>;
 
@@ -55,10 +56,18 @@ __device__ inline float* token_scales_of(const char* stage) {
 __device__ inline u32 swizzled(u32 line, u32 vector) { return line * LINE + (vector ^ line % 8) * 16; }
 
 __device__ inline Scheduler scheduler_of(const Arguments& given) {
-    return {given.offsets, u32(given.groups), u32(given.m), (u32(given.n) + COLUMNS - 1) / COLUMNS};
+    return {given.offsets, u32(given.groups), u32(given.m), (u32(given.n) + COLUMNS - 1) / COLUMNS,
+            blockIdx.x / SPLIT};
 }
 
-__device__ inline u32 steps_of(const Arguments& given) { return (u32(given.k) + DEPTH - 1) / DEPTH; }
+// The SPLIT blocks of a cluster share the steps of one tile, and then end.
+__device__ inline u32 first_step_of(const Arguments& given, u32 rank = blockIdx.x % SPLIT) {
+    return (u32(given.k) + DEPTH - 1) / DEPTH * rank / SPLIT;
+}
+
+__device__ inline u32 steps_of(const Arguments& given) {
+    return first_step_of(given, blockIdx.x % SPLIT + 1) - first_step_of(given);
+}
 
 // In its group's weights, for the block's tile `index`. Rows past the result's end are never stored.
 __device__ inline u32 first_row_of(const Arguments& given, const Tile& tile, u32 index) {

@@ -44,7 +44,7 @@ struct Pipeline {
             copier.start(given, tile);
             const u64 policy = l2_policy(tile.has_whole_group);
 #pragma unroll 1
-            for (u32 step = 0; step < steps_of(given); ++step) {
+            for (u32 step = first_step_of(given); step < first_step_of(given) + steps_of(given); ++step) {
                 const u32 full = full_barrier(place);
                 mbarrier_wait(empty_barrier(place), phase ^ 1);
                 char* const stage = advance();

@@ -118,6 +118,44 @@ __device__ inline void store(const Sums& acc, const Arguments& given, const Tile
     }
 }
 
+#if SPLIT > 1
+// Each block of the cluster adds up the sums of some of the tokens, in a fixed order.
+__device__ inline void reduce_and_store(const Sums& acc, const Arguments& given, const Tile& tile) {
+    // The padding keeps the tokens that a warp writes at once in different banks.
+    auto& sums = reinterpret_cast<float (&)[BLOCK_TOKENS][COLUMNS + 4]>(stages);
+    static_assert(sizeof(sums) <= STAGES * STAGE_BYTES);
+    asm volatile("bar.sync 1, %0;" ::"n"(CONSUMERS) : "memory");
+#pragma unroll
+    for (int own = 0; own < TILES * ACC_COUNT; ++own) {
+        const u32 at = own % ACC_COUNT, first = (threadIdx.x / 128 * TILES + own / ACC_COUNT) * TILE_ROWS;
+        sums[at / 4 * 8 + at % 2 + threadIdx.x % 4 * 2][first + threadIdx.x / 32 % 4 * 16 + at / 2 % 2 * 8 +
+                                                        threadIdx.x % 32 / 4] = acc[own / ACC_COUNT][at];
+    }
+    cluster_arrive();
+    using Four = Pack<HALF, 4>;
+    constexpr u32 FOURS = COLUMNS / 4, APART = CONSUMERS / FOURS * SPLIT;
+    const u32 own_column = threadIdx.x % FOURS * 4, column = tile.first_column + own_column;
+    const Four biases =
+        BIASED && column < given.n ? *reinterpret_cast<const Four*>(given.bias + column) : Four{};
+    cluster_wait();
+#pragma unroll
+    for (u32 first = 0; first < BLOCK_TOKENS; first += APART) {
+        const u32 token = first + threadIdx.x / FOURS * SPLIT + blockIdx.x % SPLIT;
+        const bool exists = token < tile.tokens && column < given.n;
+        const Pack<float, 4> total = sum_in_cluster<SPLIT>(&sums[token][own_column], exists);
+        Four results;
+#pragma unroll
+        for (int at = 0; at < 4; ++at)
+            results.at[at] =
+                narrow<HALF>(activate(total.at[at] + widen(biases.at[at]), Activation(ACTIVATION)));
+        if (exists)
+            *reinterpret_cast<Four*>(given.out + (tile.first_token + token) * given.n + column) = results;
+    }
+    // A block's shared memory lasts only as long as the block.
+    cluster_arrive_relaxed(), cluster_wait();
+}
+#endif
+
 __device__ inline void consume(const Arguments& given, u32 warpgroup) {
     Pipeline pipeline;
     Scheduler scheduler = scheduler_of(given);
@@ -125,6 +163,9 @@ __device__ inline void consume(const Arguments& given, u32 warpgroup) {
         Sums acc = {};
         pipeline.start(given, tile);
         main_loop<BLOCK_TOKENS>(acc, pipeline, given, tile, warpgroup);
+#if SPLIT > 1
+        return reduce_and_store(acc, given, tile);
+#endif
         store(acc, given, tile, warpgroup, pipeline.last_stage() + warpgroup * TILES * TILE_BYTES);
         pipeline.finish();
     }

@@ -84,10 +84,16 @@ def token_tiles(m: int, groups: int, tokens: int) -> int:
     return min(m, (m + groups * (tokens - 1)) // tokens)
 
 
-def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel:
-    """A tile has so many `rows` of weights, of both matrices in a GLU, and up to so many `tokens`."""
+def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int, split: int = 1) -> Kernel:
+    """A tile has so many `rows` of weights, of both matrices in a GLU, and up to so many `tokens`.
+
+    A plain product with whole vectors in its rows may `split` each tile's K among a cluster's blocks.
+    """
     if reason := _objection(product, gpu, rows, tokens):
         raise UnsupportedError(reason)
+    if split > ceil_div(product.lines[0], tensor_map.LINE_BYTES):
+        raise UnsupportedError("K is too short for so many parts")
+    count = product.tiles(rows, tokens)
     groups, tiles = _warpgroups(product, rows)
     stages, uses_tma = _stages(product, gpu, rows, tokens), product.uses_tma(gpu)
     decoder: dict[str, int | str] = {}
@@ -106,6 +112,7 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
             TILES=tiles,
             BLOCK_TOKENS=tokens,
             STAGES=stages,
+            SPLIT=split,
             K_MAJOR=product.k_major,
             GATE=EXPERT_GLUS.index(product.glu),
             ACTIVATION=ACTIVATIONS.index(product.activation),
@@ -119,7 +126,7 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
             W_ACCESS=gcd(16, product.lines[0]),
             **decoder,
         ),
-        blocks=min(gpu.sm_count, product.tiles(rows, tokens)),
+        blocks=count * split if split > 1 else min(gpu.sm_count, count),
         threads=128 * (groups + uses_tma),
         constants={
             **({} if uses_tma else {"weights_map": None}),
@@ -133,6 +140,7 @@ def kernel(product: GroupedProduct, gpu: Card, rows: int, tokens: int) -> Kernel
             "swiglu": None,
         },
         shared_bytes=shared_bytes,
+        cluster=split,
     )
 
 

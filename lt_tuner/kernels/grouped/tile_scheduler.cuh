@@ -12,8 +12,8 @@ struct Tile {
 template <u32 COLUMNS> struct TileScheduler {
     const i32* const offsets;  // where each group's tokens end. Null for a single group
     const u32 groups, m, column_tiles;
+    u32 index;                             // of the next tile, counted from `first_group`
     u32 first_group = 0, first_token = 0;  // of the 32 groups in hand; after the last tile, where all end
-    u32 index = blockIdx.x;                // of the next tile, counted from there
 
     __device__ bool next(Tile& tile) {
         const u32 lane = threadIdx.x % 32;

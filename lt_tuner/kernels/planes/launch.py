@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,9 @@ from lt_tuner.cuda.device import Card
 from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.cuda.nvrtc import Variant
 from lt_tuner.formats.blocks import slices
-from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
-from lt_tuner.problems.problem import ACTIVATIONS, FP16X3, Problem, ceil_div, round_up
+from lt_tuner.formats.spec import regions
+from lt_tuner.problems.fusion import fusion_of
+from lt_tuner.problems.problem import ACTIVATIONS, Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Launch
 
 FILES = STAGE_FILE, FILE = "planes_stage", "planes_tiled"
@@ -46,28 +48,39 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    """A problem, or a piece of one, in tiles of 128 rows and `width` columns. `swapped` rows are b's."""
+    """A problem, or a piece of one, in tiles of 128 rows and `width` columns. `swapped` rows are b's.
 
-    problem: Problem
+    A fused problem's weights, which are all as wide, are `siblings`: a batch that shares its rows.
+    """
+
+    problem: Problem  # of one weight
+    planes: int
     swapped: bool
     width: int
     batch: int
     rows: Side
     columns: Side
+    siblings: bool
+    has_residual: bool
 
     @classmethod
-    def of(cls, problem: Problem, swapped: bool, width: int) -> "Work":
+    def of(cls, problem: Problem, planes: int, swapped: int, width: int) -> "Work":
+        fusion = fusion_of(problem)
+        count, problem = len(fusion.widths), replace(problem, n=fusion.widths[0])
         a = Side.of(problem.m, problem.k, problem.layout[0] == "n")
         b = Side.of(problem.n, problem.k, problem.layout[1] == "t")
-        return cls(problem, swapped, width, problem.batch, *((b, a) if swapped else (a, b)))
+        sides = (b, a) if swapped else (a, b)
+        return cls(
+            problem, planes, bool(swapped), width, problem.batch * count, *sides, count > 1, fusion.residual
+        )
 
     @property
     def is_scaled(self) -> bool:
-        return self.problem.dtype == FP16X3
+        return self.planes == 2
 
     @property
-    def planes(self) -> int:
-        return 2 if self.is_scaled else 3
+    def batch_of_rows(self) -> int:
+        return 1 if self.siblings else self.batch
 
     @property
     def steps(self) -> int:
@@ -84,19 +97,11 @@ class Work:
 
     @property
     def scratch(self) -> list[int]:
-        """The bytes of the columns' slots and powers, and of the rows' copy and powers."""
-        columns, rows = (
-            self.batch * round_up(self.columns.rows, self.width),
-            self.batch * round_up(self.rows.rows, 8),
-        )
-        depth = self.steps * DEPTH
-        sizes = (
-            2 * self.planes * columns * depth,
-            4 * columns * self.is_scaled,
-            4 * rows * depth * self.copies_rows,
-            4 * rows * self.is_scaled,
-        )
-        return [round_up(each, WORKSPACE_ALIGNMENT) for each in sizes]
+        """Where the columns' slots and powers start, then the rows' copy and powers, and where those end."""
+        columns = self.batch * round_up(self.columns.rows, self.width)
+        rows, depth = self.batch_of_rows * round_up(self.rows.rows, 8), self.steps * DEPTH
+        of_columns = 2 * self.planes * columns * depth, 4 * columns * self.is_scaled
+        return regions([*of_columns, 4 * rows * depth * self.copies_rows, 4 * rows * self.is_scaled])
 
     def cut(self, batch: int, rows: int, columns: int) -> "Work":
         return replace(
@@ -106,10 +111,10 @@ class Work:
     def pieces(self) -> Iterator[tuple[slice, slice, slice]]:
         """Yields ranges of the batch, the rows and the columns, whose scratch is within the limit."""
         batch, rows, columns = whole = self.batch, self.rows.rows, self.columns.rows
-        while sum(sizes := self.cut(batch, rows, columns).scratch) > WORKSPACE_LIMIT:
-            if batch > 1:
+        while (starts := self.cut(batch, rows, columns).scratch)[-1] > WORKSPACE_LIMIT:
+            if batch > 1 and not self.siblings:
                 batch = ceil_div(batch, 2)
-            elif columns > self.width and (sizes[0] >= sum(sizes[2:]) or rows <= BLOCK_ROWS):
+            elif columns > self.width and (2 * starts[2] >= starts[-1] or rows <= BLOCK_ROWS):
                 columns = round_up(ceil_div(columns, 2), self.width)
             elif rows > BLOCK_ROWS:
                 rows = round_up(ceil_div(rows, 2), BLOCK_ROWS)
@@ -123,6 +128,17 @@ class Work:
         return [self._tiled(gpu), self._stage(self.columns, True), *of_rows]
 
     @property
+    def operands(self) -> list[str]:
+        """The product's fields for the addresses that a launch takes after `out`."""
+        weights = range(self.batch if self.siblings else 1)
+        fields = [
+            "rows",
+            *(f"{name}[{at}]" for at in weights for name in ("columns", "bias")[: 1 + self.problem.has_bias]),
+        ]
+        fields[:2] = fields[1::-1] if self.swapped else fields[:2]
+        return fields + ["residual"] * self.has_residual
+
+    @property
     def _half(self) -> str:
         return "fp16" if self.is_scaled else "bf16"
 
@@ -133,11 +149,13 @@ class Work:
             HALF=self._half,
             BLOCK_COLUMNS=self.width if splits else 8,
             SPLITS=splits,
+            SIBLINGS=self.siblings and splits,
             COPIES=self.copies_rows and not splits,
             PAIRED=side.k_stride == 1 and k % 2 == 0,
         )
         constants = {"strides": side.strides, "rows": side.rows, "padded_rows": padded, "k": k}
-        return Kernel(variant, self.batch * padded // 8, 256, constants)  # type: ignore[arg-type]
+        batch = self.batch if splits else self.batch_of_rows
+        return Kernel(variant, batch * padded // 8, 256, constants)  # type: ignore[arg-type]
 
     def _tiled(self, gpu: Card) -> Kernel:
         problem, stage_bytes = self.problem, DEPTH * (4 * BLOCK_ROWS + 2 * self.planes * self.width) + 16
@@ -150,7 +168,9 @@ class Work:
             STAGES=stages,
             SWAPPED=self.swapped,
             PAIRED=not self.swapped and problem.n % 2 == 0,
+            SIBLINGS=self.siblings,
             BIASED=problem.has_bias,
+            RESIDUAL=self.has_residual,
             ACTIVATION=ACTIVATIONS.index(problem.activation),
         )
         constants = {
@@ -168,51 +188,48 @@ class Work:
 
 
 def launcher(work: Work, gpu: Card, device: torch.device) -> tuple[Launch, int]:
-    """Returns a function of (stream, workspace, out, a, b, any bias), and the workspace's bytes."""
+    """Returns a function of (stream, workspace, out, the operands), and the workspace's bytes."""
     of_size, problem = cache(lambda *sizes: _one_piece(work.cut(*sizes), gpu, device)), work.problem
     pieces = list(work.pieces())
     sizes = [[each.stop - each.start for each in piece] for piece in pieces]
     launches = []
-    for (batches, rows, columns), size in zip(pieces, sizes, strict=True):
-        of_rows, of_columns = (
-            work.rows.offset(batches.start, rows.start),
-            work.columns.offset(batches.start, columns.start),
+    for (batch, row, column), size in zip(
+        ([each.start for each in piece] for piece in pieces), sizes, strict=True
+    ):
+        m, n = (column, row) if work.swapped else (row, column)
+        out = 4 * ((batch * problem.m + m) * problem.n + n)
+        offsets = {"out": out, "residual": out, "bias": 4 * n}
+        offsets |= {"rows": work.rows.offset(batch, row), "columns": work.columns.offset(batch, column)}
+        launches.append(
+            (of_size(*size), [offsets[name.partition("[")[0]] for name in ("out", *work.operands)])
         )
-        m, n, a, b = (
-            (columns.start, rows.start, of_columns, of_rows)
-            if work.swapped
-            else (rows.start, columns.start, of_rows, of_columns)
-        )
-        launches.append((of_size(*size), 4 * ((batches.start * problem.m + m) * problem.n + n), a, b, 4 * n))
 
-    def in_pieces(stream: int, workspace: int, out: int, a: int, b: int, bias: int = 0) -> None:
-        for launch, out_at, a_at, b_at, bias_at in launches:
-            launch(stream, workspace, out + out_at, a + a_at, b + b_at, bias + bias_at)
+    def in_pieces(stream: int, workspace: int, *addresses: int) -> None:
+        for launch, own in launches:
+            launch(stream, workspace, *map(add, addresses, own))
 
-    return launches[0][0] if len(launches) == 1 else in_pieces, sum(work.cut(*sizes[0]).scratch)
+    return launches[0][0] if len(launches) == 1 else in_pieces, work.cut(*sizes[0]).scratch[-1]
 
 
 def _one_piece(work: Work, gpu: Card, device: torch.device) -> Launch:
-    tiled, *stages = work.kernels(gpu)
-    multiply = tiled.launcher(
-        device, "weights_map", "slots", "row_powers", "column_powers", "out", "rows", "columns", "bias"
-    )
-    split, *prepare = (each.launcher(device, "to", "powers", "from") for each in stages)
-    slots, column_powers, copy, _ = work.scratch
-    copy_at, swapped, copies = slots + column_powers, work.swapped, work.copies_rows
+    (tiled, of_columns, *of_rows), fields = work.kernels(gpu), work.operands
+    multiply = tiled.launcher(device, "weights_map", "slots", "column_powers", "row_powers", "out", *fields)
+    sources = (name.replace("columns", "from") if "columns" in name else None for name in fields)
+    split = of_columns.launcher(device, "to", "powers", *sources)
+    prepare = [each.launcher(device, "to", "powers", "from[0]") for each in of_rows]
+    _, column_powers, copy, row_powers, _ = work.scratch
+    rows_at, copies, batch = fields.index("rows"), work.copies_rows, work.batch_of_rows
     shape = (
         (4 * DEPTH * work.steps, round_up(work.rows.rows, 8))
         if copies
         else (4 * work.problem.k, work.rows.rows)
     )
 
-    def launch(stream: int, workspace: int, out: int, a: int, b: int, bias: int = 0) -> None:
-        rows, columns = (b, a) if swapped else (a, b)
-        row_powers = workspace + copy_at + copy
-        split(stream, workspace, workspace + slots, columns)
+    def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
+        split(stream, workspace, workspace + column_powers, *operands)
         if prepare:
-            prepare[0](stream, workspace + copy_at, row_powers, rows)
-        words = tensor_map.tensor_map(workspace + copy_at if copies else rows, *shape, work.batch)
-        multiply(stream, *words, workspace, row_powers, workspace + slots, out, rows, columns, bias)
+            prepare[0](stream, workspace + copy, workspace + row_powers, operands[rows_at])
+        words = tensor_map.tensor_map(workspace + copy if copies else operands[rows_at], *shape, batch)
+        multiply(stream, *words, workspace, workspace + column_powers, workspace + row_powers, out, *operands)
 
     return launch

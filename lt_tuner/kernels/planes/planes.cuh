@@ -17,8 +17,6 @@ struct Strides {
     i64 batch, row, k;
 };
 
-__device__ inline float two_to_the(int power) { return __int_as_float(127 + power << 23); }
-
 __device__ inline Pack<u32, PLANES> split(float low, float high, float factor) {
     Pack<u32, PLANES> pairs;
     low *= factor, high *= factor;

@@ -1,7 +1,8 @@
 // planes_tiled's arguments, tiles and stages, under the names that grouped_pipeline.cuh uses.
 //
 // One operand gives the tensor cores' rows. TMA brings it as it is, and it is split in registers. The other
-// gives their columns, and planes_stage has split it. With SWAPPED, the rows are b's columns.
+// gives their columns, and planes_stage has split it. With SWAPPED, the rows are b's columns. A batch of
+// SIBLINGS shares its rows, and has columns and biases at separate addresses.
 #pragma once
 #include "cp_async.cuh"
 #include "planes.cuh"
@@ -11,11 +12,11 @@ struct Arguments {
     const char* slots;
     const int *row_powers, *column_powers;
     float* out;
-    const float *rows, *columns, *bias;  // as they were given
+    const float *rows, *columns[4], *bias[4], *residual;  // as they were given
     Strides row_strides, column_strides;
     i64 m, n, k, batch;  // m counts rows, and n columns
     i64 out_pitch, out_batch;
-    i64 padding[5];  // to the map's alignment
+    i64 padding[6];  // to the map's alignment
 };
 
 constexpr bool K_MAJOR = true, ROUNDED = false;
@@ -26,25 +27,32 @@ constexpr u32 TILE_BYTES = TILE_ROWS * LINE, WEIGHTS_BYTES = GROUPS * TILE_BYTES
 extern __shared__ __align__(1024) char stages[];
 
 struct Tile {
-    u32 group, first_row, first_column;
-    u32 among_columns;     // of all groups
+    u32 matrix, group;  // of the batch, and of the rows
+    u32 first_row, first_column;
+    u32 among_columns;     // of all matrices
     bool has_whole_group;  // so that no other tile reads its rows
+
+    __device__ u32 sibling() const { return SIBLINGS ? matrix : 0; }
 };
 
 // Tiles go through bands of rows, so that a wave's operands stay in L2.
 struct Scheduler {
     static constexpr u32 BAND = 16;
-    const u32 groups, down, across;
+    const u32 batch, down, across;
     u32 index = blockIdx.x;
 
     __device__ bool next(Tile& tile) {
-        const u32 group = index / (down * across), own = index % (down * across);
+        const u32 matrix = index / (down * across), own = index % (down * across);
         const u32 above = own / (BAND * across) * BAND, height = min(down - above, BAND),
                   in_band = own - above * across;
-        tile = {group, (above + in_band % height) * BLOCK_ROWS, in_band / height * BLOCK_COLUMNS,
-                group * across + in_band / height, across == 1};
+        tile = {matrix,
+                SIBLINGS ? 0 : matrix,
+                (above + in_band % height) * BLOCK_ROWS,
+                in_band / height * BLOCK_COLUMNS,
+                matrix * across + in_band / height,
+                across == 1 && !SIBLINGS};
         index += gridDim.x;
-        return group < groups;
+        return matrix < batch;
     }
 };
 
@@ -53,6 +61,7 @@ __device__ inline Scheduler scheduler_of(const Arguments& given) {
             (u32(given.n) + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS};
 }
 
+__device__ inline u32 first_step_of(const Arguments&) { return 0; }
 __device__ inline u32 steps_of(const Arguments& given) { return (u32(given.k) + DEPTH - 1) / DEPTH; }
 
 __device__ inline u32 first_row_of(const Arguments&, const Tile& tile, u32 index) {

@@ -2,13 +2,14 @@
 //
 // With SPLITS it writes slots of BLOCK_COLUMNS rows and one step, each as its planes with the tensor cores'
 // swizzle of 64 bytes. With COPIES it writes rows of whole steps in fp32, which TMA can read. Planes of fp16
-// first need each row's power. PAIRED says that two neighbours along K can be read at once.
+// first need each row's power. PAIRED says that two neighbours along K can be read at once. A batch
+// of SIBLINGS has an address for each matrix.
 #include "planes.cuh"
 
 struct Arguments {
     char* to;
     int* powers;
-    const float* from;
+    const float* from[4];
     Strides strides;
     i64 rows, padded_rows, k;
 };
@@ -44,7 +45,7 @@ __device__ inline int power_of(const Arguments& given, const float* row, u32 ste
     if (threadIdx.x % 4 == 0) of_warps[threadIdx.x / 32][threadIdx.x % 32 / 4] = largest;
     __syncthreads();
     for (const auto& of_warp : of_warps) largest = max(largest, of_warp[threadIdx.x % 32 / 4]);
-    return min(14 + 127 - int(largest >> 23), 126);
+    return fp16_headroom(largest);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
@@ -53,8 +54,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     const u32 index = blockIdx.x % eights * 8 + threadIdx.x % 32 / 4,
               steps = (u32(given.k) + DEPTH - 1) / DEPTH;
     const u64 among_all = u64(batch) * given.padded_rows + index;
-    const float* const row =
-        index < given.rows ? given.from + batch * given.strides.batch + index * given.strides.row : nullptr;
+    const float* const matrix = SIBLINGS ? given.from[batch] : given.from[0] + batch * given.strides.batch;
+    const float* const row = index < given.rows ? matrix + index * given.strides.row : nullptr;
     pdl_wait(), pdl_launch_dependents();
     int power = BF16_POWER;
     if constexpr (SCALED) {

@@ -1,4 +1,4 @@
-// out = activation(a @ b + bias) in fp32 on Hopper, from the products of the operands' planes.
+// out = activation(a @ b + bias) + residual in fp32 on Hopper, from the products of the operands' planes.
 //
 // Tensor cores truncate their sums. So each step starts from zero, takes the smallest products first, and is
 // then added to the total with an ordinary addition. A sum that is not finite is computed again without
@@ -7,6 +7,7 @@
 // The pipeline needs the names above.
 #include "epilogue.cuh"
 #include "grouped_pipeline.cuh"
+#include "reduce.cuh"
 #include "turns.cuh"
 #include "wgmma.cuh"
 
@@ -45,14 +46,6 @@ struct Fragments {
     }
 };
 
-// As `wgmma`, but it replaces what `acc` holds.
-template <class T, int COUNT>
-__device__ void first_wgmma(float (&acc)[COUNT], Vector rows, u64 descriptor){
-#define INPUTS "+r"(rows.at[0]), "+r"(rows.at[1]), "+r"(rows.at[2]), "+r"(rows.at[3]), "+l"(descriptor)
-    WGMMA_OF_ANY_SIZE("{%0,%1,%2,%3}, %4, 0, 1, 1, 0;")
-#undef INPUTS
-}
-
 __device__ inline void multiply(Sums& sums, const Fragments& rows, const char* stage) {
     // The 64-byte swizzle, with 512 bytes from each eight lines to the next.
     const u64 slot =
@@ -66,7 +59,7 @@ __device__ inline void multiply(Sums& sums, const Fragments& rows, const char* s
             const Vector& left = rows.at[own / 2][own % 2];
             const u64 right = slot + ((order - own / 2) * PLANE_BYTES + own % 2 * 32) / 16;
             if (order == PLANES - 1 && own == 0)
-                first_wgmma<HALF>(sums, left, right);
+                wgmma<HALF, true>(sums, left.at[0], left.at[1], left.at[2], left.at[3], right);
             else
                 wgmma<HALF>(sums, left.at[0], left.at[1], left.at[2], left.at[3], right);
         }
@@ -99,13 +92,14 @@ __device__ inline void main_loop(Sums& acc, Pipeline& pipeline, const Arguments&
     }
 }
 
-__device__ inline float* place_of(const Arguments& given, const Tile& tile, u32 row, u32 column) {
-    return given.out + tile.group * given.out_batch + (SWAPPED ? column : row) * given.out_pitch +
+__device__ inline u64 place_of(const Arguments& given, const Tile& tile, u32 row, u32 column) {
+    return tile.matrix * given.out_batch + (SWAPPED ? column : row) * given.out_pitch +
            (SWAPPED ? row : column);
 }
 
-__device__ inline float finished(const Arguments& given, float sum, u32 row, u32 column) {
-    return activate(BIASED ? sum + given.bias[SWAPPED ? row : column] : sum, Activation(ACTIVATION));
+__device__ inline float finished(const Arguments& given, const Tile& tile, float sum, u32 row, u32 column) {
+    return activate(BIASED ? sum + given.bias[tile.sibling()][SWAPPED ? row : column] : sum,
+                    Activation(ACTIVATION));
 }
 
 // Recomputes the NaN among a warp's results, one at a time, with ordinary FMAs.
@@ -115,25 +109,61 @@ __device__ __noinline__ void repair(const Arguments& given, const Tile tile) {
         for (u32 first = 0; first < BLOCK_COLUMNS; first += 32) {
             const u32 own = tile.first_column + first + lane;
             const bool exists = first + lane < BLOCK_COLUMNS && own < given.n;
-            u32 marked = __ballot_sync(WHOLE_WARP, exists && isnan(__ldcg(place_of(given, tile, row, own))));
+            u32 marked = __ballot_sync(WHOLE_WARP,
+                                       exists && isnan(__ldcg(given.out + place_of(given, tile, row, own))));
             for (; marked; marked &= marked - 1) {
                 const u32 column = tile.first_column + first + __ffs(marked) - 1;
                 const Strides &down = given.row_strides, &across = given.column_strides;
                 const float* const left = given.rows + tile.group * down.batch + row * down.row;
-                const float* const right = given.columns + tile.group * across.batch + column * across.row;
+                const float* const right =
+                    given.columns[tile.sibling()] + tile.group * across.batch + column * across.row;
                 float sum = 0;
                 for (u32 start = 0; start < given.k && !__any_sync(WHOLE_WARP, isnan(sum)); start += 256)
 #pragma unroll
                     for (u32 at = 0; at < 256; at += 32)
                         if (const u32 k = start + at + lane; k < given.k)
                             sum = fmaf(left[k * down.k], right[k * across.k], sum);
-                for (int apart = 16; apart; apart /= 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, apart);
-                if (lane == 0) *place_of(given, tile, row, column) = finished(given, sum, row, column);
+                lane_sums<32, 1>({sum}, [&](int, float total) {
+                    const u64 place = place_of(given, tile, row, column);
+                    total = finished(given, tile, total, row, column);
+                    given.out[place] = RESIDUAL ? total + given.residual[place] : total;
+                });
             }
         }
 }
 
-// A lane has pairs of columns in two rows, so a warp's stores fill whole sectors either way round.
+// A lane has pairs of columns in two rows, so a warp's stores fill whole sectors either way round. No other
+// warp has work that would hide them, so a WHOLE tile skips the tests of its edges.
+template <bool WHOLE>
+__device__ void write_out(Sums& acc, const Arguments& given, const Tile& tile, u32 first_row,
+                          u32 first_column) {
+    using Piece = Pack<float, 1 + PAIRED>;
+    const int rows = given.m - first_row, columns = given.n - first_column;
+    const u64 first = place_of(given, tile, first_row, first_column);
+    const auto for_pieces = [&](int from, int to, auto visit) {
+#pragma unroll
+        for (int own = from; own < min(to, BLOCK_COLUMNS / 2); own += 1 + PAIRED) {
+            const int below = own / 2 % 2 * 8, beside = own / 4 * 8 + own % 2;
+            if (WHOLE || (below < rows && beside < columns))
+                visit(own, first + (SWAPPED ? beside : below) * given.out_pitch + (SWAPPED ? below : beside));
+        }
+    };
+    // All loads of a turn come before its stores, which the compiler cannot tell apart from them.
+    constexpr int TURN = WHOLE ? 96 : 32;
+#pragma unroll
+    for (int from = 0; from < BLOCK_COLUMNS / 2; from += TURN) {
+        if constexpr (RESIDUAL)
+            for_pieces(from, from + TURN, [&](int own, u64 place) {
+                const Piece residual = *reinterpret_cast<const Piece*>(given.residual + place);
+#pragma unroll
+                for (int at = 0; at <= PAIRED; ++at) acc[own + at] += residual.at[at];
+            });
+        for_pieces(from, from + TURN, [&](int own, u64 place) {
+            *reinterpret_cast<Piece*>(given.out + place) = reinterpret_cast<const Piece&>(acc[own]);
+        });
+    }
+}
+
 __device__ inline void store(Sums& acc, const Arguments& given, const Tile& tile, u32 first_row,
                              const int (&powers)[2]) {
     const u32 first_column = tile.first_column + threadIdx.x % 4 * 2;
@@ -149,19 +179,14 @@ __device__ inline void store(Sums& acc, const Arguments& given, const Tile& tile
             sum = acc[own] * two_to_the(power >> 1) * two_to_the(power - (power >> 1));
         }
         const bool is_held = isfinite(acc[own]);
-        sum = finished(given, sum, min(row, u32(given.m) - 1), min(first_column + beside, u32(given.n) - 1));
+        sum = finished(given, tile, sum, min(row, u32(given.m) - 1),
+                       min(first_column + beside, u32(given.n) - 1));
         acc[own] = is_held ? sum : __int_as_float(0x7fffffff), needs_repair |= !is_held;
     }
-#pragma unroll
-    for (int own = 0; own < BLOCK_COLUMNS / 2; own += 1 + PAIRED) {
-        const u32 row = first_row + own / 2 % 2 * 8, column = first_column + own / 4 * 8 + own % 2;
-        if (row >= given.m || column >= given.n) continue;
-        float* const to = place_of(given, tile, row, column);
-        if constexpr (PAIRED)
-            *reinterpret_cast<Pack<float, 2>*>(to) = {acc[own], acc[own + 1]};
-        else
-            *to = acc[own];
-    }
+    if (tile.first_row + BLOCK_ROWS <= given.m && tile.first_column + BLOCK_COLUMNS <= given.n)
+        write_out<true>(acc, given, tile, first_row, first_column);
+    else
+        write_out<false>(acc, given, tile, first_row, first_column);
     if (__any_sync(WHOLE_WARP, needs_repair)) __syncwarp(), repair(given, tile);
 }
 

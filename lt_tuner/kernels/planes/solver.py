@@ -1,7 +1,5 @@
 """The solver for fp32 products on Hopper's tensor cores, and the model of time that gives its default."""
 
-from itertools import product
-
 import torch
 
 from lt_tuner.cuda.device import Card, card
@@ -9,10 +7,11 @@ from lt_tuner.cuda.kernel import Kernel
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.kernels.planes import launch as planes
 from lt_tuner.kernels.planes.launch import LONGEST_K, Work
+from lt_tuner.problems.fusion import fusion_of
 from lt_tuner.problems.limits import MAX_GROUPED_SIZE
-from lt_tuner.problems.problem import Problem, ceil_div, is_full_fp32
+from lt_tuner.problems.problem import FP16X3, Problem, ceil_div, is_full_fp32
 from lt_tuner.solvers.base import Bindings, Plan
-from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
+from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, combinations, summary_of
 from lt_tuner.store.record import Config
 
 WIDTHS = (16, 32, 48, 64, 96, 128, 160, 176, 192)
@@ -31,19 +30,19 @@ class PlanesSolver(KernelSolver):
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         if not gpu.has_wgmma:
             raise UnsupportedError("the planes kernel needs a Hopper card")
-        is_huge = Work.of(problem, False, WIDTHS[0]).tiles > _MOST_TILES
-        if is_huge or problem.k > LONGEST_K or max(problem.m, problem.n) > MAX_GROUPED_SIZE:
+        is_huge, count = Work.of(problem, 3, 0, WIDTHS[0]).tiles > _MOST_TILES, len(fusion_of(problem).widths)
+        if is_huge or problem.k > LONGEST_K // count or max(problem.m, problem.n) > MAX_GROUPED_SIZE:
             raise UnsupportedError(
-                f"the planes kernel takes K up to {LONGEST_K:,}, and M and N up to {MAX_GROUPED_SIZE:,}"
+                f"the planes kernel takes K up to {LONGEST_K // count:,}, "
+                f"and M and N up to {MAX_GROUPED_SIZE:,}"
             )
-        return [{"kernel": (planes.FILE,), "swapped": (0, 1), "width": WIDTHS}]
+        # Two planes need a pass over the rows, which a narrow product does not repay.
+        counts, swapped = (2, 3) if problem.dtype == FP16X3 else (3,), (0, 1) if count == 1 else (0,)
+        return [{"kernel": (planes.FILE,), "planes": counts, "swapped": swapped, "width": WIDTHS}]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        swapped, width = min(
-            product((0, 1), WIDTHS),
-            key=lambda each: _estimated_us(Work.of(problem, bool(each[0]), each[1]), gpu),
-        )
-        return {"kernel": planes.FILE, "swapped": swapped, "width": width}
+        every = combinations(*self.choices(problem, gpu))
+        return min(every, key=lambda each: _estimated_us(_work(problem, each), gpu))
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
         gpu = card(device.index)
@@ -65,7 +64,7 @@ class PlanesSolver(KernelSolver):
 
 
 def _work(problem: Problem, settings: Settings) -> Work:
-    return Work.of(problem, bool(settings["swapped"]), settings["width"])
+    return Work.of(problem, settings["planes"], settings["swapped"], settings["width"])
 
 
 def _estimated_us(work: Work, gpu: Card) -> float:
@@ -74,7 +73,8 @@ def _estimated_us(work: Work, gpu: Card) -> float:
     step_us = max(0.064 + 0.0011 * products * work.width, 0.39 + 0.0012 * work.planes * work.width)
     tiles_us = ceil_div(work.tiles, gpu.sm_count) * (work.steps * step_us + 0.028 * work.width)
     row_bytes = 8 * work.copies_rows + 4 * work.is_scaled
-    staged = work.batch * problem.k * (work.columns.rows * (4 + 2 * work.planes) + work.rows.rows * row_bytes)
+    of_columns = work.batch * work.columns.rows * (4 + 2 * work.planes)
+    staged = problem.k * (of_columns + work.batch_of_rows * work.rows.rows * row_bytes)
     return 2.2 + staged / 2e6 + max(tiles_us, _bytes(problem) / 2.8e6)
 
 

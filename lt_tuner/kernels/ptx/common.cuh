@@ -77,6 +77,10 @@ template <class T> __device__ auto widen_all(const Vector& vector) {
     return wide;
 }
 
+// The power of two that brings a positive float with these bits to the top of fp16's range, as an exponent.
+__device__ inline int fp16_headroom(u32 bits) { return min(14 + 127 - int(bits >> 23), 126); }
+__device__ inline float two_to_the(int power) { return __int_as_float(power + 127 << 23); }
+
 // 16 bytes in pieces of PIECE, to which the address is aligned. Bytes from `valid` on read as zero.
 // ONCE keeps data that is never reread out of L1. No load is `.nc`: those may be moved above `pdl_wait`.
 template <int PIECE, bool ONCE = false> __device__ Vector load(const char* address, int valid) {

@@ -52,6 +52,18 @@ template <bool CLUSTER> __device__ Pack<float, 4> load_in_cluster(const float* s
     return four;
 }
 
+// The sum of that place in the cluster's BLOCKS, in the order of their ranks.
+template <u32 BLOCKS> __device__ Pack<float, 4> sum_in_cluster(const float* slot, bool wanted) {
+    Pack<float, 4> total;
+#pragma unroll
+    for (u32 rank = 0; rank < BLOCKS; ++rank) {
+        const Pack<float, 4> part = load_in_cluster<(BLOCKS > 1)>(slot, rank, wanted);
+#pragma unroll
+        for (int at = 0; at < 4; ++at) total.at[at] = rank ? total.at[at] + part.at[at] : part.at[at];
+    }
+    return total;
+}
+
 // Writes to the same place in the shared memory of the cluster's block `rank`.
 template <int WIDTH>
 __device__ void store_in_cluster(void* slot, u32 rank, const Pack<float, WIDTH>& values) {

@@ -54,11 +54,16 @@ struct e4m3;
     WGMMA(144, X) WGMMA(160, X) WGMMA(176, X) WGMMA(192, X) WGMMA(208, X) WGMMA(224, X) WGMMA(240, X) WGMMA(256, X)
 // clang-format on
 
-// For weights in registers. It leaves `acc` as `mma_sync` does, for each eight tokens in turn.
-template <class T, int COUNT>
+// For weights in registers. It leaves `acc` as `mma_sync` does, for each eight tokens in turn. The FIRST
+// product replaces what `acc` holds.
+template <class T, bool FIRST = false, int COUNT>
 __device__ void wgmma(float (&acc)[COUNT], u32 upper0, u32 lower0, u32 upper1, u32 lower1, u64 descriptor) {
 #define INPUTS "+r"(upper0), "+r"(lower0), "+r"(upper1), "+r"(lower1), "+l"(descriptor)
-    WGMMA_OF_ANY_SIZE("{%0,%1,%2,%3}, %4, 1, 1, 1, 0;")
+    if constexpr (FIRST) {
+        WGMMA_OF_ANY_SIZE("{%0,%1,%2,%3}, %4, 0, 1, 1, 0;")
+    } else {
+        WGMMA_OF_ANY_SIZE("{%0,%1,%2,%3}, %4, 1, 1, 1, 0;")
+    }
 #undef INPUTS
 }
 
@@ -75,7 +80,7 @@ __device__ void wgmma(float (&acc)[COUNT], u64 weights, u64 tokens) {
 #undef INPUTS
 }
 
-// For FP8 weights and tokens in shared memory. The FIRST product replaces what `acc` holds.
+// For FP8 weights and tokens in shared memory.
 template <bool FIRST, class T = e4m3, int COUNT>
 __device__ void wgmma_fp8(float (&acc)[COUNT], u64 weights, u64 tokens) {
     u32 unused[3] = {};

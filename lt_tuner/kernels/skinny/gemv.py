@@ -79,6 +79,9 @@ class GemvSolver(KernelSolver):
             return m <= 8 or small
         return problem.batch == 1 and problem.n >= 256 and (m == 1 or (m <= 8 and small))
 
+    def eager_default(self, problem: Problem, device: torch.device) -> Config | None:
+        return self.default(problem, device)
+
     def kernel(self, problem: Problem, gpu: Card, settings: Settings) -> Kernel:
         return gemv_kernel(problem, settings, Bindings())
 

@@ -223,13 +223,7 @@ struct Epilogue {
         const float* const own = &shared.sums[own_token + turn * APART][side * COLUMNS + own_column];
         const BIAS* const addend = given.bias[sibling.index + side];
         const auto addends = load_four(addend + place(turn), ADDEND && addend ? columns_in(turn) : 0);
-        Pack<float, 4> total;
-#pragma unroll
-        for (u32 rank = 0; rank < SPLIT; ++rank) {
-            const Pack<float, 4> part = load_in_cluster<(SPLIT > 1)>(own, rank, columns_in(turn) > 0);
-#pragma unroll
-            for (int at = 0; at < 4; ++at) total.at[at] = rank ? total.at[at] + part.at[at] : part.at[at];
-        }
+        Pack<float, 4> total = sum_in_cluster<SPLIT>(own, columns_in(turn) > 0);
         const float gain = RESCALED ? shared.token_gains[min(own_token + turn * APART, BLOCK_TOKENS - 1)] : 1;
 #pragma unroll
         for (int at = 0; at < 4; ++at)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from lt_tuner.cuda.device import Card
+from lt_tuner.cuda.device import CLUSTER_SIZES, Card
 from lt_tuner.formats.base import STEP
 from lt_tuner.formats.table import formats_of
 from lt_tuner.kernels.arguments import Arguments
@@ -16,13 +16,11 @@ from lt_tuner.problems.scale_modes import BLOCKWISE
 
 CONSUMER_REGISTERS = {1: 248, 2: 232, 3: 160, 4: 112}  # by the number of groups
 _MOST_STAGES = 6
-# How many clusters of each size run at once on 132 SMs. A cluster must lie within one GPC.
-_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 CHOICES = {
     "tokens": (32, 64, 96, 128, 192, 256),
     "groups": tuple(CONSUMER_REGISTERS),
     "tiles": (1, 2),
-    "split": tuple(_CLUSTERS),
+    "split": CLUSTER_SIZES,
 }
 
 # Nanoseconds, fitted to 220 problems on an H200. They only rank the tilings.
@@ -119,8 +117,7 @@ class Work:
     def _nanoseconds(self, tiling: Tiling, gpu: Card) -> float:
         (tokens, groups, tiles, split), m = tiling, self.problem.m
         across, piece = self.across(tiling), self.piece(tiling)
-        at_once = max(_CLUSTERS[split] * gpu.sm_count // _CLUSTERS[1], 1)
-        waves = ceil_div(m, piece) * ceil_div(piece // tokens * across, at_once)
+        waves = ceil_div(m, piece) * ceil_div(piece // tokens * across, gpu.clusters_at_once(split))
         latency = _TILE_LATENCY + _TOKEN_LATENCY * tokens
         limits = (
             _STEP_LATENCY + tiles * (latency + groups * (_DECODE + _TENSOR_A_TOKEN * tokens)),

@@ -10,20 +10,24 @@ from typing import Any
 import torch
 
 from lt_tuner.cuda import faults
-from lt_tuner.cuda.aside import aside
 from lt_tuner.cuda.device import card
 from lt_tuner.cuda.library import cublaslt
 from lt_tuner.cuda.streams import side_by_side
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.formats.spec import WORKSPACE_ALIGNMENT
 from lt_tuner.ops.fused.operands import singles_of
-from lt_tuner.problems.fusion import MOST_SIBLING_ROWS, MOST_TOKENS, fusion_of, suits_cublaslt
+from lt_tuner.problems.fusion import (
+    MOST_SIBLING_ROWS,
+    MOST_TOKENS,
+    fusion_of,
+    gains_on_many_rows,
+    suits_cublaslt,
+)
 from lt_tuner.problems.problem import Problem, itemsize, round_up
 from lt_tuner.solvers.base import Launch, Plan, Solver, Space
-from lt_tuner.solvers.cublaslt.algorithm import first_safe
 from lt_tuner.solvers.cublaslt.descriptors import Strides
 from lt_tuner.solvers.cublaslt.product import WORKSPACE_LIMIT, Product
-from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of
+from lt_tuner.solvers.cublaslt.solver import from_fields, plan_of, untuned_pick
 from lt_tuner.solvers.cublaslt.space import AlgorithmSpace
 from lt_tuner.solvers.parts import PartsSpace, parts_in
 from lt_tuner.store.record import Config
@@ -41,11 +45,12 @@ class ManyRowsSolver(Solver):
         return suits_cublaslt(problem)
 
     def default(self, problem: Problem, device: torch.device) -> Config | None:
-        if problem.m > MOST_SIBLING_ROWS or "concurrent" not in _ways(problem, device):
+        way = "residual_as_c" if fusion_of(problem).residual else "concurrent"
+        gains = way == "residual_as_c" or problem.m <= MOST_SIBLING_ROWS or gains_on_many_rows(problem)
+        if not gains or way not in _ways(problem, device):
             return None
-        # Some versions' heuristic spoils a capture on its own thread.
-        picks = aside(device, partial(_untuned_picks, _sizes(singles_of(problem)), device))
-        return {"way": "concurrent", "parts": [*picks]} if all(picks) else None
+        picks = [untuned_pick(each, device) for each in _sizes(singles_of(problem))]
+        return {"way": way, "parts": [*picks]} if all(picks) else None
 
     def space(self, problem: Problem, device: torch.device) -> Space:
         spaces: list[tuple[Config, Sequence[Space]]] = []
@@ -101,16 +106,12 @@ def _sizes(parts: Sequence[Problem]) -> list[Problem]:
     return sorted(dict.fromkeys(parts), key=lambda each: -each.n * each.batch)
 
 
-def _untuned_picks(parts: Sequence[Problem], device: torch.device) -> list[Config | None]:
-    return [first_safe(_product(each, device).heuristic(), each.k) for each in parts]
-
-
 def _parse_config(
     problem: Problem, config: Config, device: torch.device
 ) -> tuple[list[Problem], dict[Problem, Config]]:
     if not suits_cublaslt(problem):  # as a range's search asks
         raise UnsupportedError(
-            f"the many_rows solver takes more than {MOST_TOKENS} rows, aligned 16-bit weights, "
+            f"the many_rows solver takes more than {MOST_TOKENS} rows, aligned plain weights, "
             "and no norm or GLU"
         )
     parts = _parts(problem, config.get("way"))

@@ -9,6 +9,7 @@ from lt_tuner.cuda.device import Card
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.kernels.arguments import Arguments, Fields
 from lt_tuner.kernels.decoding_solver import DecodingSolver
+from lt_tuner.kernels.planes.solver import PlanesSolver
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.gemv import GemvSolver, gemv_kernel
 from lt_tuner.kernels.tiled import stage, wide
@@ -25,12 +26,12 @@ Singles = Mapping[str, Operation]  # the operations of a fused problem's product
 
 
 def solvers_for(singles: Singles) -> list[KernelSolver]:
-    """Returns the fused counterparts of the solvers that have the single products' skinny kernels."""
+    """Returns the fused counterparts of the solvers that have the single products' kernels."""
     first, *others = singles.values()
     for solver in first.solvers.values():
         if isinstance(solver, DecodingSolver):
             return [FusedDecodingSolver(singles, MIXED if others else solver.name)]
-    return [QueuedSolver(singles, skinny.QUEUED), FusedGemvSolver(singles)]
+    return [QueuedSolver(singles, skinny.QUEUED), FusedGemvSolver(singles), PlanesSolver()]
 
 
 @dataclass(frozen=True, kw_only=True)

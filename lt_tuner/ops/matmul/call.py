@@ -14,6 +14,7 @@ from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_product_optio
 from lt_tuner.ops.geometry import Geometry, geometry_of
 from lt_tuner.ops.matmul.in_torch import TorchProduct, default_output, float_product, torch_way
 from lt_tuner.ops.matmul.precision import program_precision
+from lt_tuner.ops.product import activate
 from lt_tuner.problems.problem import EPILOGUE_NAMES, FP16X3
 from lt_tuner.problems.rules import MATMUL_OUTPUTS
 from lt_tuner.solvers.base import Operands
@@ -37,6 +38,24 @@ def describe_affine(tensors: Tensors) -> Call:
     return _describe(TorchProduct(False, None, None), None, *tensors)
 
 
+def describe_activated(tensors: Tensors, transposes: bool, activation: str) -> Call:
+    """Describes a GEMM and the activation after it in a graph. Apart, the GEMM keeps its own records."""
+    single = (LINEAR, (None, None)) if transposes else (AFFINE, ())
+    plain, call = (
+        single[0].describe(tensors, *single[1]),
+        _describe(TorchProduct(transposes, activation, None), None, *tensors),
+    )
+    return Call(
+        through_torch=call.through_torch,
+        composed=lambda dispatch, *others: activate(dispatch(*single, others, None), activation),
+        parts=(plain.problem,) if plain.problem else (),
+        **{
+            name: getattr(call, name)
+            for name in ("problem", "untunable", "shape", "dtype", "arrange", "ready")
+        },
+    )
+
+
 def _traceable(transposes: bool, tensors: Tensors, *options: Any) -> torch.Tensor:
     activation, out_dtype = (None, None, *options)[-2:]
     product = TorchProduct(transposes, activation, out_dtype)
@@ -48,6 +67,7 @@ LINEAR = Function(
     "linear", describe_linear, "str? activation, ScalarType? out_dtype", traceable=partial(_traceable, True)
 )
 AFFINE = Function("affine", describe_affine, traceable=partial(_traceable, False))
+ACTIVATED = Function("activated", describe_activated, "bool transposes, str activation")
 MATMUL_FP16X3, LINEAR_FP16X3 = (
     replace(each, name=f"{each.name}_{FP16X3}", describe=partial(each.describe, precision=FP16X3))
     for each in (MATMUL, LINEAR)

@@ -12,7 +12,7 @@ from lt_tuner.adapters import pytorch
 from lt_tuner.errors import InputError
 from lt_tuner.formats.spec import DTYPE_NAMES, Spec
 from lt_tuner.ops.product import activate
-from lt_tuner.problems.problem import FP8
+from lt_tuner.problems.problem import FP8, GELUS
 
 _EXACT_K = 2**21  # so many products of two digits have an exact sum in float64
 _K_THAT_OVERFLOWS_INT32 = 2**17  # with int8 operands
@@ -66,10 +66,10 @@ class TorchProduct:
     def integers(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """Computes exact integer sums, which wrap only in the output's type."""
         right, out_dtype = self.right(b), self.out_dtype or default_output(a)
-        if a.dtype.itemsize > 1 and _is_integer(out_dtype) and self.activation != "gelu_tanh":
+        if a.dtype.itemsize > 1 and _is_integer(out_dtype) and self.activation not in GELUS:
             total = int64_product(a, right)
             return _rounded(activate(total if bias is None else total + bias, self.activation), out_dtype)
-        plain = a.dtype == torch.int8 and bias is None and self.activation != "gelu_tanh"
+        plain = a.dtype == torch.int8 and bias is None and self.activation not in GELUS
         if not plain or pytorch.is_observed() or not int_mm_takes(a, right):
             return self.in_float64(a, b, bias)
         if out_dtype != torch.int32 and a.shape[-1] >= _K_THAT_OVERFLOWS_INT32:

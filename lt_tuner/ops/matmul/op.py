@@ -5,13 +5,13 @@ import torch
 from lt_tuner.adapters import pytorch
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import TORCH_DTYPES
-from lt_tuner.kernels.grouped.solver import UnalignedSolver
+from lt_tuner.kernels.grouped.solver import SplitKSolver, UnalignedSolver
 from lt_tuner.kernels.planes.solver import PlanesSolver
 from lt_tuner.kernels.skinny.gemv import GemvSolver
 from lt_tuner.ops import scripts
 from lt_tuner.ops.call import Request
 from lt_tuner.ops.matmul.aten import CONTAINING, EQUIVALENT
-from lt_tuner.ops.matmul.call import AFFINE, LINEAR, LINEAR_FP16X3, MATMUL, MATMUL_FP16X3
+from lt_tuner.ops.matmul.call import ACTIVATED, AFFINE, LINEAR, LINEAR_FP16X3, MATMUL, MATMUL_FP16X3
 from lt_tuner.ops.matmul.in_torch import float_product, int_mm_takes
 from lt_tuner.ops.matmul.rewrites.solver import RewriteSolver
 from lt_tuner.ops.product import ProductOperation, matrices
@@ -22,13 +22,14 @@ from lt_tuner.solvers.cublaslt.solver import CublasLtSolver
 
 class Matmul(ProductOperation):
     name = "matmul"
-    functions = (MATMUL, LINEAR, AFFINE, MATMUL_FP16X3, LINEAR_FP16X3)
+    functions = (MATMUL, LINEAR, AFFINE, ACTIVATED, MATMUL_FP16X3, LINEAR_FP16X3)
     aten, aten_containing = EQUIVALENT, CONTAINING
     usual_solvers = (
         CublasLtSolver(),
         GemvSolver(),
         RewriteSolver(CublasLtSolver()),
         UnalignedSolver(),
+        SplitKSolver(),
         PlanesSolver(),
     )
 

@@ -2,13 +2,16 @@ from collections.abc import Mapping
 
 import torch
 
+from lt_tuner.cuda.aside import aside
 from lt_tuner.cuda.cublaslt_abi import Capability
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.formats.spec import ALIGNMENT
 from lt_tuner.problems import Problem
+from lt_tuner.problems.alignment import unaligned_sizes
+from lt_tuner.problems.fusion import MOST_TILED_GELU_TOKENS
 from lt_tuner.problems.problem import itemsize
 from lt_tuner.solvers.base import Plan, Solver, Space
-from lt_tuner.solvers.cublaslt.algorithm import Fields, from_config, to_config
+from lt_tuner.solvers.cublaslt.algorithm import Fields, first_safe, from_config, to_config
 from lt_tuner.solvers.cublaslt.descriptors import Strides
 from lt_tuner.solvers.cublaslt.launch import Scalars
 from lt_tuner.solvers.cublaslt.product import Product
@@ -21,6 +24,13 @@ _ALIGNMENTS = [getattr(Capability, f"MIN_ALIGNMENT_{operand}_BYTES") for operand
 class CublasLtSolver(Solver):
     name = "cublaslt"
     has_heuristic = True
+
+    def default(self, problem: Problem, device: torch.device) -> Config | None:
+        """Fuses a GELU, for which torch takes a second pass. Our own kernels have the fewer rows."""
+        is_plain = problem.dtype == problem.out_dtype in ("fp16", "bf16") and not unaligned_sizes(problem)
+        if is_plain and problem.activation == "gelu_tanh" and problem.m > MOST_TILED_GELU_TOKENS:
+            return untuned_pick(problem, device)
+        return None
 
     def space(self, problem: Problem, device: torch.device) -> Space:
         return AlgorithmSpace(Product(problem, device))
@@ -40,6 +50,11 @@ class CublasLtSolver(Solver):
 
     def carried_over(self, problem: Problem, config: Config, device: torch.device) -> Config:
         return from_fields(Product(problem, device), config)
+
+
+def untuned_pick(problem: Problem, device: torch.device) -> Config | None:
+    # Some versions' heuristic spoils a capture on its own thread.
+    return aside(device, lambda: first_safe(Product(problem, device).heuristic(), problem.k))
 
 
 def from_fields(product: Product, config: Config) -> Config:

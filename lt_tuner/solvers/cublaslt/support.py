@@ -3,7 +3,7 @@
 from lt_tuner.cuda.faults import FAR_ROW_BYTES
 from lt_tuner.errors import UnsupportedError
 from lt_tuner.problems import Problem
-from lt_tuner.problems.problem import BITS
+from lt_tuner.problems.problem import BITS, EPILOGUES
 from lt_tuner.store.record import version_text
 
 _ANY_NEWER = (999, 0)
@@ -37,6 +37,8 @@ def check_supported(problem: Problem, capability: tuple[int, int], version: int)
     )
     if any(length * BITS[dtype] // 8 >= FAR_ROW_BYTES for length, dtype in rows):
         raise UnsupportedError("cuBLASLt can fault on rows of 2 GiB or more")
+    if not EPILOGUES[problem.epilogue].cublaslt:
+        raise UnsupportedError(f"cuBLASLt has no epilogue for {problem.epilogue}")
     mode = problem.scale_mode
     if mode == "none":
         return

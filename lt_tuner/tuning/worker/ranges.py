@@ -1,7 +1,7 @@
 """Carries the leaders at a range's last M through all of its others, and cuts it into intervals."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from statistics import median
@@ -18,7 +18,8 @@ _GAIN_OVER_TORCH, _GAIN_OVER_IMPRECISE_TORCH = 1.02, 0.99
 _GAIN_WORTH_AN_INTERVAL = 1.03
 _LEADERS = 2
 _ROUNDS = 5
-_MOST_TIMED = 128
+_MOST_ALL_TIMED, _SAMPLES = 32, 16
+_MOST_THROUGH_ALL_GATES = 128  # in a longer stretch, an M that is not timed takes only the exact one
 
 
 def _untuned_picks(evaluator: Evaluator, problem: Problem) -> Iterator[Candidate]:
@@ -43,70 +44,102 @@ class RangeSearch:
         self._rejections: dict[tuple[str, int], Rejection] = {}
         self._inexact: set[tuple[str, int]] = set()
         rows = problem.rows
-        self._timed = sorted({rows[0], *rows[:: -ceil_div(len(rows), _MOST_TIMED)]})
+        # An odd step meets every alignment of M.
+        step = 1 if len(rows) <= _MOST_ALL_TIMED else ceil_div(len(rows), _SAMPLES) | 1
+        self._timed = sorted({rows[0], *rows[::-step]})
+        self._verified: set[tuple[str, int]] = set()
         self._times: dict[int, dict[str, float]] = {}
 
     def records(self, searched: Record, invariance_cost: float | None) -> list[Record]:
         """One record for each interval, made from the last M's. An M with no right candidate has none."""
-        self._verify()
+        self._verify_rivals()
         for m in self._timed:
             runners = [each for key, each in self._candidates.items() if (key, m) not in self._inexact]
             times = race.race(self._evaluator.samplers(runners, m=m), _ROUNDS, _ROUNDS)
             self._times[m] = {key: median(samples) for key, samples in times.items()}
-        decisions, holder = {}, None
-        for m in reversed(self._problem.rows):
-            holder = self._choose(m, holder)
-            decisions[m] = holder, summary.verdict(self._rejections.get((TORCH_CANDIDATE.key, m)))
+        decisions = self._decisions()
+        while chosen := [
+            (key, m) for m, (key, _) in decisions.items() if key and (key, m) not in self._verified
+        ]:
+            self._verify(chosen, self._takes_all_gates)
+            decisions = self._decisions()
         return [
             self._record(searched, self._candidates[key], list(rows), invariance_cost)
             for (key, _), rows in groupby(self._problem.rows, decisions.__getitem__)
             if key
         ]
 
-    def _verify(self) -> None:
+    @property
+    def _takes_all_gates(self) -> bool:
+        return len(self._problem.rows) <= _MOST_THROUGH_ALL_GATES or self._problem.batch_invariant
+
+    def _verify_rivals(self) -> None:
+        """Verifies every candidate wherever it is to be timed, and torch wherever that is cheap."""
+        rows, rival = self._problem.rows, TORCH_CANDIDATE.key
         for key in self._candidates:
             # It has cost a worker, here or at some other M.
             if (trial := self._evaluator.known.get(key)) and trial.rejection and trial.rejection.is_fatal:
-                self._rejections |= {(key, m): trial.rejection for m in self._problem.rows}
-        self._reject(self._evaluator.exact_gate(self._standing()))
+                self._rejections |= {(key, m): trial.rejection for m in rows}
+                self._inexact |= {(key, m) for m in rows}
+        cases = [(key, m) for m in self._timed for key in self._candidates]
+        self._verify(cases + [(rival, m) for m in rows if len(rows) <= _MOST_THROUGH_ALL_GATES], True)
         # torch takes block scales at every fourth M, and would cut the range into as many intervals.
-        refusals = [self._rejections.get((TORCH_CANDIDATE.key, m)) for m in self._problem.rows]
+        refusals = [self._rejections.get((rival, m)) for m in rows]
         if refusal := next((each for each in refusals if each and each.reason == Reason.FAILED), None):
-            for m in self._problem.rows:
-                self._rejections.setdefault((TORCH_CANDIDATE.key, m), refusal)
-        self._inexact = set(self._rejections)
-        self._reject(self._evaluator.later_gates(self._standing()))
+            self._rejections |= {(rival, m): refusal for m in rows if (rival, m) not in self._inexact}
+            self._inexact |= {(rival, m) for m in rows}
 
-    def _standing(self) -> list[Case]:
-        return [
-            (candidate, m)
-            for m in self._problem.rows
-            for key, candidate in self._candidates.items()
-            if (key, m) not in self._rejections
-        ]
+    def _verify(self, cases: Sequence[tuple[str, int]], all_gates: bool) -> None:
+        def standing() -> list[Case]:
+            return [
+                (self._candidates[key], m)
+                for key, m in dict.fromkeys(cases)
+                if (key, m) not in self._rejections
+            ]
 
-    def _reject(self, failures: Iterable[tuple[Case, Rejection]]) -> None:
-        self._rejections |= {(candidate.key, m): rejection for (candidate, m), rejection in failures}
+        self._inexact |= self._reject(self._evaluator.exact_gate(standing()))
+        if all_gates:
+            self._reject(self._evaluator.later_gates(standing()))
+        self._verified.update(cases)
+
+    def _reject(self, failures: Iterable[tuple[Case, Rejection]]) -> set[tuple[str, int]]:
+        found = {(candidate.key, m): rejection for (candidate, m), rejection in failures}
+        self._rejections |= found
+        return set(found)
+
+    def _decisions(self) -> Mapping[int, tuple[str | None, str]]:
+        """Returns the winner at each M, and the verdict on torch."""
+        decisions, holder = {}, None
+        for m in reversed(self._problem.rows):
+            holder = self._choose(m, holder)
+            decisions[m] = holder, summary.verdict(self._rejection(TORCH_CANDIDATE.key, m))
+        return decisions
+
+    def _rejection(self, key: str, m: int) -> Rejection | None:
+        """Returns why the candidate failed at `m`. Where not all gates ran, one that failed nearby counts."""
+        nearby = () if self._takes_all_gates else self._neighbours(m)
+        return next(filter(None, (self._rejections.get((key, each)) for each in (m, *nearby))), None)
+
+    def _neighbours(self, m: int) -> list[int]:
+        """Returns `m` if it was timed, or else the nearest timed M on each side. The higher comes last."""
+        at = bisect_left(self._timed, m)
+        return self._timed[at - (self._timed[at] != m) : at + 1]
 
     def _around(self, m: int) -> list[dict[str, float]]:
-        """The times at `m`, or at the nearest timed M on each side. The higher comes last."""
-        at = bisect_left(self._timed, m)
-        return [self._times[each] for each in self._timed[at - (self._timed[at] != m) : at + 1]]
+        return [self._times[each] for each in self._neighbours(m)]
 
     def _choose(self, m: int, holder: str | None) -> str | None:
         around, rival = self._around(m), TORCH_CANDIDATE.key
         timed = {key: time for key, time in around[-1].items() if all(key in each for each in around)}
-        allowed = {
-            key: time for key, time in timed.items() if key != rival and (key, m) not in self._rejections
-        }
+        allowed = {key: time for key, time in timed.items() if key != rival and not self._rejection(key, m)}
         if rival in timed and (rival, m) not in self._inexact and self._evaluator.torch_competes:
-            needed = _GAIN_OVER_IMPRECISE_TORCH if (rival, m) in self._rejections else _GAIN_OVER_TORCH
+            needed = _GAIN_OVER_IMPRECISE_TORCH if self._rejection(rival, m) else _GAIN_OVER_TORCH
             allowed = {
                 key: time
                 for key, time in allowed.items()
                 if all(each[rival] > needed * each[key] for each in around)
             }
-            if not allowed or (rival, m) not in self._rejections:
+            if not allowed or not self._rejection(rival, m):
                 allowed[rival] = timed[rival]
         if holder in allowed and allowed[holder] <= _GAIN_WORTH_AN_INTERVAL * min(allowed.values()):
             return holder
@@ -116,11 +149,11 @@ class RangeSearch:
         self, searched: Record, winner: Candidate, rows: Sequence[int], invariance_cost: float | None
     ) -> Record:
         last, rival = self._problem.at(rows[-1]), TORCH_CANDIDATE.key
-        rejection, times = self._rejections.get((rival, last.m)), self._around(last.m)[-1]
+        rejection, times = self._rejection(rival, last.m), self._around(last.m)[-1]
         torch_us = times.get(rival) if (rival, last.m) not in self._inexact else None
         gains = [each[rival] / each[winner.key] for m in rows for each in self._around(m) if rival in each]
         host_us = self._evaluator.host_costs([winner, TORCH_CANDIDATE] if torch_us else [winner], 0.0, last.m)
-        precise = (winner.key, last.m) not in self._rejections
+        precise = not self._rejection(winner.key, last.m)
         return searched.model_copy(
             update={
                 "problem": self._problem.between(rows[0], last.m),

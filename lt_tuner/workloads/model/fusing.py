@@ -15,7 +15,13 @@ from lt_tuner.integrations.inductor.launches import find_launches
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.quantized import LINEARS
 from lt_tuner.problems import Problem, ProblemOptions, make_problem
-from lt_tuner.problems.fusion import MOST_SIBLING_ROWS, MOST_SKINNY_TOKENS, MOST_TOKENS, most_fused_tokens
+from lt_tuner.problems.fusion import (
+    MOST_SIBLING_ROWS,
+    MOST_SKINNY_TOKENS,
+    MOST_TILED_GELU_TOKENS,
+    MOST_TOKENS,
+    most_fused_tokens,
+)
 from lt_tuner.problems.problem import FP4
 from lt_tuner.problems.rules import FUSED, over_range
 from lt_tuner.problems.spelling import parse_dtype
@@ -23,7 +29,7 @@ from lt_tuner.workloads.model.layers import Layer
 from lt_tuner.workloads.model.trial import decode_graph
 
 # The backend fuses alike at every M between two of these, unless its weights have a limit of their own.
-_EDGES = (0, MOST_TOKENS, MOST_SKINNY_TOKENS, MOST_SIBLING_ROWS, 2**63)
+_EDGES = (0, MOST_TOKENS, MOST_SKINNY_TOKENS, MOST_TILED_GELU_TOKENS, MOST_SIBLING_ROWS, 2**63)
 
 
 def fused_problems(
