@@ -81,7 +81,8 @@ class SplitKSolver(GroupedSolver):
         # Few widths, since each is compiled when it is first needed.
         tokens = next(each for each in (32, 64, 128) if problem.m <= each)
         every = combinations({**self.choices(problem, gpu)[0], "tokens": (tokens,)})
-        return next(each for each in sorted(every, key=cost) if self.fits(problem, gpu, each))
+        fitted = (each for each in every if each["rows"] < 256 or each["split"] == 1)
+        return next(each for each in sorted(fitted, key=cost) if self.fits(problem, gpu, each))
 
     def beats_torch(self, problem: Problem) -> bool:
         return problem.activation in GELUS and problem.m <= MOST_TILED_GELU_TOKENS
