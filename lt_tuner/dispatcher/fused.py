@@ -1,8 +1,9 @@
-"""Products of fp16 or bf16 x that take their neighbours into their own launch.
+"""Products that take their neighbours into their own launch.
 
 That holds for up to 32 rows with 16-bit weights, 384 with FP8 and any number with other formats. On other
-cards than Hopper, quantised weights have a limit of 16. Any other call gives the same result from ordinary
-products. Autocast has no effect on them.
+cards than Hopper, quantised weights have a limit of 16. With more rows of plain weights, also in fp32,
+siblings and a residual are fused. Any other call gives the same result from ordinary products. Autocast has
+no effect on them.
 """
 
 from collections.abc import Sequence

@@ -370,7 +370,7 @@ def test_a_kernel_named_in_the_config_is_not_fetched(read, capfd):
         (SMALL, {"tp": 3, "merged": True}, "does not divide model.layers.0.self_attn.q_proj evenly"),
         (SMALL, {"tp": 2, "fused": True}, "goes with neither"),
         ({**SMALL, "quantization_config": {"quant_method": "lt_tuner"}}, {}, "names no format: pass --op"),
-        (GPT2, {"fused": True}, "only fp16 and bf16"),
+        (GPT2, {"fused": True, "dtype": "tf32"}, "only fp16, bf16 and fp32"),
         ({"model_type": "t5", "dtype": "bfloat16"}, {"fused": True}, "its encoder and its decoder"),
         ({**SMALL, "quantization_config": {"quant_method": "fp8", "ignored_layers": 3}}, {}, "no sense"),
         (SMALL, {"op": "cumsum"}, "which cumsum is not"),

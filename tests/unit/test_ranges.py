@@ -158,10 +158,11 @@ def test_in_a_wide_stretch_every_winner_is_exact_and_imprecision_spreads_to_its_
     assert [m for m, winner in winners.items() if winner != 50] == [600, 601, *range(718, 751)]
 
 
-def test_match_torch_holds_at_every_m(solvers, tune):
-    solvers(("as_torch", 50), torch="as_torch", at={7: {"50": ["other_order", 50]}})
-    tune(linear("5-8", "fp32"), match_torch=True)
-    assert intervals(tune.records) == [(5, 6, 50), (7, 7, "torch"), (8, 8, 50)]
+@pytest.mark.parametrize(("first", "odd", "last"), [(5, 7, 8), (513, 600, 644)])
+def test_match_torch_holds_at_every_m(solvers, tune, first, odd, last):
+    solvers(("as_torch", 50), torch="as_torch", at={odd: {"50": ["other_order", 50]}})
+    tune(linear(f"{first}-{last}", "fp32"), match_torch=True)
+    assert intervals(tune.records) == [(first, odd - 1, 50), (odd, odd, "torch"), (odd + 1, last, 50)]
 
 
 def test_a_gap_gets_a_search_of_its_own_and_a_crash_costs_one_candidate(solvers, cache):

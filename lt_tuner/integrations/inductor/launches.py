@@ -143,30 +143,26 @@ def find_launches(graph: Graph, only_ours: bool = False) -> list[Launch]:
     # Results that share a buffer have an offset, which `as_strided` would ignore.
     most = 1 if any("as_strided" in str(node.target) for node in order) else MOST_MATRICES
     launches += _siblings([each for each in fusable.values() if each.node not in taken], most, order)
-    launches = _with_residuals(_with_norms(launches))
-    launches += _with_many_rows([each for each in singles if each.node not in fusable], most, order, launches)
-    launches = [_with_gelu(each) or each for each in launches]
+    launches = _with_norms(launches)
+    others = [each for each in singles if each.node not in fusable]
+    few, gaining = ({each.node for each in others if test(each)} for test in (_has_few_rows, _always_gains))
+    joinable = few | gaining
+    launches += _siblings([each for each in others if each.node in joinable], most, order)
+    launches += (Launch([each], [each.node]) for each in others if each.node not in joinable)
+    # Inductor joins a residual to the next norm, so with more rows all that we can save is a pass over it.
+    launches = [_with_gelu(each) or each for each in _with_residuals(launches, {*fusable, *gaining - few})]
     return sorted(filter(_is_worth_dispatching, launches), key=lambda each: order[each.results[0]])
 
 
-def _with_many_rows(
-    singles: Sequence[Single], most: int, order: dict[Node, int], earlier: Sequence[Launch]
-) -> Iterator[Launch]:
-    """Fuses siblings and residuals where that gains. Adds no guard, which would cost a third graph."""
-    siblings, with_residuals = [], []
-    for single in singles:
-        alone, rows = Launch([single], [single.node]), prod(value_of(single.tensors[0]).shape[:-1])
-        is_few = statically_known_true(rows <= MOST_SIBLING_ROWS)
-        gains = single.is_plain and (problem := alone.problem) and gains_on_many_rows(problem)
-        if not (gains or (single.is_plain and is_few)):
-            yield alone
-            continue
-        siblings.append(single)
-        # Inductor joins a residual to the next norm, so all that we can save is a pass over it.
-        with_residuals += [single] * bool(gains and not is_few)
-    joined = _siblings(siblings, most, order)
-    yield from (each for each in joined if each.singles[0] not in with_residuals)
-    yield from _with_residuals([each for each in joined if each.singles[0] in with_residuals], earlier)
+def _has_few_rows(single: Single) -> bool:
+    """Whether siblings of any width gain by one launch. Adds no guard, which would cost a third graph."""
+    rows = prod(value_of(single.tensors[0]).shape[:-1])
+    return single.is_plain and statically_known_true(rows <= MOST_SIBLING_ROWS)
+
+
+def _always_gains(single: Single) -> bool:
+    problem = Launch([single], [single.node]).problem if single.is_plain else None
+    return problem is not None and gains_on_many_rows(problem)
 
 
 def _with_gelu(launch: Launch) -> Launch | None:
@@ -284,10 +280,11 @@ def _with_norms(launches: Sequence[Launch]) -> list[Launch]:
     return found
 
 
-def _with_residuals(launches: Sequence[Launch], earlier: Sequence[Launch] = ()) -> list[Launch]:
-    found, taken = [], {each.results[0] for each in earlier}
+def _with_residuals(launches: Sequence[Launch], products: set[Node]) -> list[Launch]:
+    """Fuses the residual of each launch that starts with one of the `products`."""
+    found, taken = [], set()
     for launch in launches:
-        readers = list(readers_of(launch.results[0]))
+        readers = list(readers_of(launch.results[0])) if launch.singles[0].node in products else []
         if len(launch.results) == len(readers) == 1 and (total := readers[0]) not in taken:
             fused = replace(launch, results=[total], residual=_added_to(launch.results[0], total))
             if fused.residual and _is_one_plan(fused):

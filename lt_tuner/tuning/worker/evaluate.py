@@ -78,6 +78,10 @@ class Evaluator:
         """Whether torch is a valid answer. It is never batch-invariant, since it picks an algorithm by M."""
         return self.is_timed(TORCH_CANDIDATE) and not self._job.problem.batch_invariant
 
+    @property
+    def requires_bits(self) -> bool:
+        return self._bits is not None
+
     def stands(self, candidate: Candidate) -> bool:
         trial = self.known.get(candidate.key)
         return trial is not None and trial.rejection is None

@@ -47,6 +47,7 @@ class RangeSearch:
         # An odd step meets every alignment of M.
         step = 1 if len(rows) <= _MOST_ALL_TIMED else ceil_div(len(rows), _SAMPLES) | 1
         self._timed = sorted({rows[0], *rows[::-step]})
+        self._takes_all_gates = len(rows) <= _MOST_THROUGH_ALL_GATES or evaluator.requires_bits
         self._verified: set[tuple[str, int]] = set()
         self._times: dict[int, dict[str, float]] = {}
 
@@ -68,10 +69,6 @@ class RangeSearch:
             for (key, _), rows in groupby(self._problem.rows, decisions.__getitem__)
             if key
         ]
-
-    @property
-    def _takes_all_gates(self) -> bool:
-        return len(self._problem.rows) <= _MOST_THROUGH_ALL_GATES or self._problem.batch_invariant
 
     def _verify_rivals(self) -> None:
         """Verifies every candidate wherever it is to be timed, and torch wherever that is cheap."""

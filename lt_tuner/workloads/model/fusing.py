@@ -36,8 +36,8 @@ def fused_problems(
     model: Any, x_dtype: object, layers: Mapping[Layer, ProblemOptions], tokens: Sequence[range], source: str
 ) -> Iterator[tuple[Problem, int]]:
     """Yields the fused problems and their counts."""
-    if (dtype := parse_dtype(x_dtype or "fp8")) not in ("fp16", "bf16"):
-        raise InputError(f"the backend fuses only fp16 and bf16 products, not {dtype}: pass --dtype")
+    if (dtype := parse_dtype(x_dtype or "fp8")) not in ("fp16", "bf16", "fp32"):
+        raise InputError(f"the backend fuses only fp16, bf16 and fp32 products, not {dtype}: pass --dtype")
     model.to(TORCH_DTYPES[dtype])
     edges = set(_EDGES)
     for layer, options in layers.items():
