@@ -249,7 +249,7 @@ FEW_ROWS = [
     problem("29x1000x2056", layout="nt", dtype="bf16"),
     problem("64x264x8200", layout="nt", epilogue="bias_gelu_erf"),
     problem("101x4104x520", layout="nt", dtype="bf16", epilogue="bias_relu"),
-    problem("9x8x8", layout="nt"),
+    problem("1x8x8", layout="nt"),
 ]
 FUSED_PLANES = [
     problem("300x792x264", op="fused_linear", dtype="fp32", fusion="264+264+264", epilogue="bias"),

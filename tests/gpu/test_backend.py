@@ -78,7 +78,10 @@ def test_a_tiny_model_gives_stock_logits(compiled, dispatcher, capsys, family):
     found = shown(capsys)
     del found[""]
     assert found == MODEL_FUSIONS[family]
-    assert dispatcher.stats()["defaults"] >= found.total()
+    # torch keeps a GEMM with so short a K, even before a GELU.
+    assert dispatcher.stats()["defaults"] >= sum(
+        count for name, count in found.items() if "bias_gelu" not in name
+    )
 
 
 def test_a_model_with_hub_kernels_is_fused(compiled, dispatcher, capsys, tmp_path, monkeypatch):

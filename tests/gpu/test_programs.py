@@ -109,8 +109,8 @@ def test_a_routed_layers_miss_has_torchs_bits_even_in_a_graph(dispatcher, shape,
 @pytest.mark.parametrize("m", [12, 32, 64, 128])
 @torch.inference_mode()
 def test_few_routed_rows_take_one_launch_of_ours_except_in_a_graph(dispatcher, m):
-    layer, graph = nn.Linear(8200, 2568, True, GPU, torch.bfloat16), torch.cuda.CUDAGraph()
-    x = torch.randn(m, 1, 8200, device=GPU).bfloat16()
+    layer, graph = nn.Linear(8192, 2568, True, GPU, torch.bfloat16), torch.cuda.CUDAGraph()
+    x = torch.randn(m, 1, 8192, device=GPU).bfloat16()
     exact = nn.functional.linear(x.double(), layer.weight.double(), layer.bias.double())
     with lt_tuner.route_torch():
         results = [layer(x) for _ in range(3)] + [nn.functional.linear(x, layer.weight, layer.bias)]

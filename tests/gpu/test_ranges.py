@@ -25,6 +25,14 @@ def test_every_m_in_a_range_is_an_exact_hit(tune, dispatcher, n, k, epilogue):
     assert (dispatcher.stats()["hits"], dispatcher.stats()["misses"]) == (60, 0)
 
 
+def test_a_wide_stretch_hits_at_every_m(tune, dispatcher):
+    tune(problem("620-768x264x520", layout="nt"))
+    x, weight = integers(768, 520, device=GPU), integers(264, 520, device=GPU)
+    expected = exact_linear(x, weight)
+    assert all(torch.equal(dispatcher.linear(x[:m], weight), expected[:m]) for m in range(620, 769))
+    assert dispatcher.stats()["misses"] == 0
+
+
 def test_ranges_of_scaled_and_4_bit_products(tune, dispatcher):
     tune(problem("17-32x256x512", dtype="fp8", scale_mode="row"))
     tune(four_bit := problem("17-48x264x512", op="q4k_linear"))

@@ -17,7 +17,8 @@ from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, combinations, summary_of
 from lt_tuner.store.record import Config
 
-_FEW_ROWS = range(9, 129)  # below which the GEMV is faster, and above which cuBLASLt is
+_MOST_GEMV_ROWS = 8  # at which the GEMV is still the faster
+_MOST_SPLIT_ROWS = 128  # beyond which cuBLASLt is
 
 
 class GroupedSolver(KernelSolver):
@@ -63,12 +64,12 @@ class SplitKSolver(GroupedSolver):
     name = "split_k"
 
     def takes(self, problem: Problem) -> bool:
-        return _is_linear(problem) and problem.m in _FEW_ROWS and not unaligned_sizes(problem)
+        return _is_linear(problem) and problem.m <= _MOST_SPLIT_ROWS and not unaligned_sizes(problem)
 
     def choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         if not gpu.has_wgmma:
             raise UnsupportedError("the tile kernel splits K only on a Hopper card")
-        tokens = tuple(each for each in tiled.TOKENS if each in _FEW_ROWS)
+        tokens = tuple(each for each in tiled.TOKENS if each <= _MOST_SPLIT_ROWS)
         return [{"kernel": self.files, "rows": tiled.ROWS, "tokens": tokens, "split": CLUSTER_SIZES}]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
@@ -85,10 +86,10 @@ class SplitKSolver(GroupedSolver):
         return next(each for each in sorted(fitted, key=cost) if self.fits(problem, gpu, each))
 
     def beats_torch(self, problem: Problem) -> bool:
-        return problem.activation in GELUS and problem.m <= MOST_TILED_GELU_TOKENS
+        return problem.activation in GELUS and _MOST_GEMV_ROWS < problem.m <= MOST_TILED_GELU_TOKENS
 
     def eager_default(self, problem: Problem, device: torch.device) -> Config | None:
-        return self.guess(problem, card(device.index))
+        return self.guess(problem, card(device.index)) if problem.m > _MOST_GEMV_ROWS else None
 
 
 def _is_linear(problem: Problem) -> bool:
