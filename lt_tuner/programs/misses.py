@@ -38,9 +38,7 @@ def _joined(family: list[WorkloadEntry]) -> Iterator[WorkloadEntry]:
         # A range spreads its calls evenly, which would hide the M of decoding among those of the prompts.
         if entry.cost_us >= dominant_us or entry.problem.m > MAX_RANGE_M:
             yield entry
-        elif runs and entry.problem.m <= max(
-            (last := runs[-1][-1].problem.m) + _WIDEST_GAP, _WIDEST_RATIO * last
-        ):
+        elif runs and _are_close(runs[-1][-1].problem.m, entry.problem.m):
             runs[-1].append(entry)
         else:
             runs.append([entry])
@@ -51,6 +49,10 @@ def _joined(family: list[WorkloadEntry]) -> Iterator[WorkloadEntry]:
             yield replace(run[0], problem=problem, count=sum(each.count for each in run))
         except InputError:  # such as a batch, which has no ranges
             yield from run
+
+
+def _are_close(lower: int, higher: int) -> bool:
+    return higher <= max(lower + _WIDEST_GAP, lower * _WIDEST_RATIO)
 
 
 def _likely_ends(run: list[WorkloadEntry]) -> tuple[int, int]:

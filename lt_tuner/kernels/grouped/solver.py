@@ -59,7 +59,7 @@ class UnalignedSolver(GroupedSolver):
 
 
 class SplitKSolver(GroupedSolver):
-    """Takes aligned GEMMs with few rows. It is about level with cuBLASLt, and twice as quick to launch."""
+    """Takes aligned GEMMs with few rows. It is about level with cuBLASLt, and quicker to launch."""
 
     name = "split_k"
 

@@ -10,7 +10,7 @@ import torch
 from lt_tuner.adapters import pytorch
 from lt_tuner.formats.arguments import check_tensors, is_ordinary
 from lt_tuner.formats.spec import DTYPE_NAMES
-from lt_tuner.ops.call import Call, Function, Miss, Tensors, check_product_options
+from lt_tuner.ops.call import Call, Dispatch, Function, Miss, Tensors, check_product_options
 from lt_tuner.ops.geometry import Geometry, geometry_of
 from lt_tuner.ops.matmul.in_torch import TorchProduct, default_output, float_product, torch_way
 from lt_tuner.ops.matmul.precision import program_precision
@@ -40,20 +40,18 @@ def describe_affine(tensors: Tensors) -> Call:
 
 def describe_activated(tensors: Tensors, transposes: bool, activation: str) -> Call:
     """Describes a GEMM and the activation after it in a graph. Apart, the GEMM keeps its own records."""
-    single = (LINEAR, (None, None)) if transposes else (AFFINE, ())
-    plain, call = (
-        single[0].describe(tensors, *single[1]),
-        _describe(TorchProduct(transposes, activation, None), None, *tensors),
+    function, options = (LINEAR, (None, None)) if transposes else (AFFINE, ())
+    plain = function.describe(tensors, *options).problem
+    call = _describe(TorchProduct(transposes, activation, None), None, *tensors)
+
+    def apart(dispatch: Dispatch, *others: torch.Tensor) -> torch.Tensor:
+        return activate(dispatch(function, options, others, None), activation)
+
+    # The GEMM's own call is the one that asks torch, and is guarded against its faults.
+    unguarded = replace(
+        call, through_torch_into=None, in_float64=None, asks_cublas=False, follows_autocast=False
     )
-    return Call(
-        through_torch=call.through_torch,
-        composed=lambda dispatch, *others: activate(dispatch(*single, others, None), activation),
-        parts=(plain.problem,) if plain.problem else (),
-        **{
-            name: getattr(call, name)
-            for name in ("problem", "untunable", "shape", "dtype", "arrange", "ready")
-        },
-    )
+    return replace(unguarded, composed=apart, parts=(plain,) if plain else ())
 
 
 def _traceable(transposes: bool, tensors: Tensors, *options: Any) -> torch.Tensor:
