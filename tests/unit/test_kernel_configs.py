@@ -24,6 +24,12 @@ def guessed_kernel(name, tuned, card):
     return solver.kernel(tuned, card, solver.checked(tuned, card, solver.guess(tuned, card)))
 
 
+@given(st.integers(1, 128), sizes(15), sizes(13))
+def test_tiles_that_split_k_all_run_at_once(m, eights_of_n, eights_of_k):
+    kernel = guessed_kernel("split_k", problem((m, 8 * eights_of_n, 8 * eights_of_k), layout="nt"), HOPPER)
+    assert kernel.blocks <= kernel.cluster * HOPPER.clusters_at_once(kernel.cluster)
+
+
 @settings(max_examples=500)
 @given(
     sizes(4),

@@ -73,16 +73,21 @@ class SplitKSolver(GroupedSolver):
         return [{"kernel": self.files, "rows": tiled.ROWS, "tokens": tokens, "split": CLUSTER_SIZES}]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
+        def waves(settings: Settings) -> int:
+            return ceil_div(ceil_div(problem.n, settings["rows"]), gpu.clusters_at_once(settings["split"]))
+
         def cost(settings: Settings) -> int:
             """In the time of one row's step, as fitted to 138 problems on an H200."""
             rows, split = settings["rows"], settings["split"]
-            waves = ceil_div(ceil_div(problem.n, rows), gpu.clusters_at_once(split))
-            return int(waves * (ceil_div(problem.k, 64 * split) * (rows + 64) + 8 * rows * (split > 1)))
+            return int(
+                waves(settings) * ceil_div(problem.k, 64 * split) * (rows + 64) + 8 * rows * (split > 1)
+            )
 
         # Few widths, since each is compiled when it is first needed.
         tokens = next(each for each in (32, 64, 128) if problem.m <= each)
         every = combinations({**self.choices(problem, gpu)[0], "tokens": (tokens,)})
-        fitted = (each for each in every if each["rows"] < 256 or each["split"] == 1)
+        # A cluster ends with its tile, so a second wave would start on an empty pipeline.
+        fitted = (each for each in every if each["split"] == 1 or (each["rows"] < 256 and waves(each) == 1))
         return next(each for each in sorted(fitted, key=cost) if self.fits(problem, gpu, each))
 
     def beats_torch(self, problem: Problem) -> bool:
