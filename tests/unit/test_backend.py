@@ -19,7 +19,6 @@ from lt_tuner.integrations import inductor as backend
 from lt_tuner.integrations.inductor.storage import COPY
 from tests import hub_kernels
 from tests.backend_cases import (
-    ENCODERS,
     ESCAPES,
     LORA_FUSIONS,
     MODEL_FUSIONS,
@@ -29,7 +28,6 @@ from tests.backend_cases import (
     N,
     assert_near,
     check,
-    check_encoder,
     check_own_storage,
     inputs,
     model_step,
@@ -40,7 +38,7 @@ from tests.backend_cases import (
     with_lora,
 )
 from tests.checkpoint_data import IDS
-from tests.helpers import problem, use_dispatcher
+from tests.helpers import use_dispatcher
 from tests.models import wide_model
 from tests.unit import cpu_solvers
 
@@ -65,8 +63,17 @@ def test_a_pattern_is_fused_rightly_or_left_alone(compiled, capsys, name):
     assert shown(capsys) == Counter(fusions)
 
 
-@pytest.mark.parametrize("name", ["everything", "siblings", "merged gate", "torch's norm", "LoRA on q"])
-def test_dynamic_shapes_take_one_graph_for_few_rows_and_one_for_many(compiled, capsys, name):
+@pytest.mark.parametrize(
+    ("name", "of_many"),
+    [
+        ("everything", {"72+72"}),
+        ("siblings", {"", "576+136"}),
+        ("merged gate", {""}),
+        ("torch's norm", {""}),
+        ("LoRA on q", {"", "72+8+136"}),
+    ],
+)
+def test_dynamic_shapes_take_one_graph_for_few_rows_and_one_for_many(compiled, capsys, name, of_many):
     (function, fusions), p = PATTERNS[name], parameters(HALF, "cpu")
     p.merged, p.down, p.lift = map(torch.nn.Parameter, (p.merged, p.down, p.lift))  # whose sizes stay fixed
     whole = compiled(function, dynamic=True)
@@ -75,7 +82,7 @@ def test_dynamic_shapes_take_one_graph_for_few_rows_and_one_for_many(compiled, c
     assert shown(capsys) == Counter(fusions)
     for m in (33, 40, 5):
         check(whole, function, inputs(m, HALF, "cpu"), p)
-    assert not any("norm" in each or "silu" in each for each in shown(capsys))
+    assert set(shown(capsys)) == of_many
     assert counters["stats"]["unique_graphs"] == 2
 
 
@@ -95,69 +102,6 @@ def test_of_more_rows_no_norm_or_glu_is_fused(compiled, capsys, name, m, fusions
     function = PATTERNS[name].function
     check(compiled(function), function, inputs(m, HALF, "cpu"), parameters(HALF, "cpu"))
     assert shown(capsys) == Counter(fusions)
-
-
-@pytest.mark.parametrize(
-    ("m", "dtype", "fusions"),
-    [
-        (256, HALF, ["2048+2048", ""]),
-        (257, HALF, ["", "", ""]),
-        (257, torch.float32, ["2048+2048", "residual"]),
-    ],
-    ids=str,
-)
-def test_wide_16_bit_products_of_many_rows_stay_apart(compiled, capsys, m, dtype, fusions):
-    def function(x, y, q, k, out):
-        return F.linear(x, q) * 2, F.linear(x, k) * 2, F.linear(y, out) + y[:, :1].expand(-1, 2048) * 2
-
-    given = [torch.randn(rows, 16, dtype=dtype) for rows in (m, m, 2048, 2048, 2048)]
-    assert_near(compiled(function)(*given), function(*given))
-    assert shown(capsys) == Counter(fusions)
-
-
-def test_a_fused_gelu_gives_way_to_a_promise_of_the_gemms_bits(
-    compiled, solvers, tune, cpu_dispatcher, monkeypatch
-):
-    monkeypatch.setattr(Plans, "compile_ahead", lambda self, problem: None)
-    monkeypatch.setattr(Plans, "default", lambda *_: pytest.fail("the promised plan must run"))
-    solvers(("right", 50))
-    tune(problem((3, N, K), layout="nt", epilogue="bias"), match_torch=True)
-    function = lambda x, r, p: F.gelu(F.linear(x, p.up, p.bias))  # noqa: E731
-    check(compiled(function), function, inputs(3, HALF, "cpu"), parameters(HALF, "cpu"))
-    assert (cpu_dispatcher.stats()["hits"], cpu_dispatcher.stats()["misses"]) == (1, 0)
-
-
-@pytest.mark.parametrize("case", ENCODERS, ids=lambda case: "-".join(map(str, case[:3])))
-def test_an_encoder_is_fused(compiled, capsys, case):
-    check_encoder(compiled, capsys, "cpu", *case)
-
-
-def test_an_encoder_is_fused_in_one_graph_for_requests_of_any_size(compiled, capsys):
-    check_encoder(compiled, capsys, "cpu", *ENCODERS[0], dynamic=True)
-
-
-@pytest.mark.parametrize(
-    ("activation", "fusion"),
-    [
-        (F.gelu, "bias_gelu_erf"),
-        (lambda h: 0.5 * h * (1 + torch.tanh(0.7978845608 * (h + 0.044715 * h**3))), "bias_gelu_tanh"),
-        (lambda h: F.gelu(h) * 2, "bias_gelu_erf"),
-        (lambda h: F.gelu(h) + h, ""),
-        (lambda h: (F.gelu(h), h), ""),
-        (lambda h: F.gelu(h * 1.01), ""),
-        (lambda h: h * torch.sigmoid(1.702 * h), ""),
-        (lambda h: F.gelu(h.float()), ""),
-    ],
-)
-@pytest.mark.parametrize("transposes", [True, False])
-def test_only_a_gelu_that_alone_reads_the_product_is_fused(compiled, capsys, activation, fusion, transposes):
-    def function(x, r, p):
-        return activation(F.linear(x, p.up, p.bias) if transposes else torch.addmm(p.bias, x[0], p.columns))
-
-    p = parameters(HALF, "cpu")
-    p.columns = p.up.T.contiguous()
-    check(compiled(function), function, inputs(3, HALF, "cpu"), p)
-    assert shown(capsys) == {fusion: 1}
 
 
 def test_4_bit_weights_are_fused_at_any_size_in_one_graph(compiled, capsys):

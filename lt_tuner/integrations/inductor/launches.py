@@ -174,10 +174,9 @@ def _with_gelu(launch: Launch) -> Launch | None:
     for root in reached:
         if root.target == CONVERT or packet_of(root) is aten.mul:
             name, inside = activation_at(root, single.node) or (None, set())
-            fused = replace(launch, results=[root], activation=name)
             if name in GELUS and _only_reaches(root, single.node, inside) and _is_dense(root):
-                problem = fused.problem if _is_one_plan(fused) else None
-                return fused if problem and _has_epilogue(problem) else None
+                call = _described(fused := replace(launch, results=[root], activation=name))
+                return fused if call and call.problem and call.ready and _has_epilogue(call.problem) else None
         if len(reached) < MOST_NODES:
             reached += (user for user in root.users if is_arithmetic(user) and user not in reached)
     return None

@@ -130,12 +130,11 @@ class Work:
     @property
     def operands(self) -> list[str]:
         """The product's fields for the addresses that a launch takes after `out`."""
-        weights = range(self.batch if self.siblings else 1)
-        fields = [
-            "rows",
-            *(f"{name}[{at}]" for at in weights for name in ("columns", "bias")[: 1 + self.problem.has_bias]),
-        ]
-        fields[:2] = fields[1::-1] if self.swapped else fields[:2]
+        fields = ["rows"]
+        for at in range(self.batch if self.siblings else 1):
+            fields += [f"columns[{at}]", *[f"bias[{at}]"] * self.problem.has_bias]
+        if self.swapped:
+            fields[:2] = "columns[0]", "rows"
         return fields + ["residual"] * self.has_residual
 
     @property
@@ -190,25 +189,24 @@ class Work:
 def launcher(work: Work, gpu: Card, device: torch.device) -> tuple[Launch, int]:
     """Returns a function of (stream, workspace, out, the operands), and the workspace's bytes."""
     of_size, problem = cache(lambda *sizes: _one_piece(work.cut(*sizes), gpu, device)), work.problem
-    pieces = list(work.pieces())
-    sizes = [[each.stop - each.start for each in piece] for piece in pieces]
-    launches = []
-    for (batch, row, column), size in zip(
-        ([each.start for each in piece] for piece in pieces), sizes, strict=True
-    ):
+    fields, launches, workspace_bytes = [name.partition("[")[0] for name in ("out", *work.operands)], [], 0
+    for piece in work.pieces():
+        (batch, row, column), sizes = (
+            (each.start for each in piece),
+            [each.stop - each.start for each in piece],
+        )
         m, n = (column, row) if work.swapped else (row, column)
         out = 4 * ((batch * problem.m + m) * problem.n + n)
         offsets = {"out": out, "residual": out, "bias": 4 * n}
         offsets |= {"rows": work.rows.offset(batch, row), "columns": work.columns.offset(batch, column)}
-        launches.append(
-            (of_size(*size), [offsets[name.partition("[")[0]] for name in ("out", *work.operands)])
-        )
+        launches.append((of_size(*sizes), [offsets[name] for name in fields]))
+        workspace_bytes = max(workspace_bytes, work.cut(*sizes).scratch[-1])
 
     def in_pieces(stream: int, workspace: int, *addresses: int) -> None:
         for launch, own in launches:
             launch(stream, workspace, *map(add, addresses, own))
 
-    return launches[0][0] if len(launches) == 1 else in_pieces, work.cut(*sizes[0]).scratch[-1]
+    return launches[0][0] if len(launches) == 1 else in_pieces, workspace_bytes
 
 
 def _one_piece(work: Work, gpu: Card, device: torch.device) -> Launch:
