@@ -65,6 +65,7 @@ class Dispatcher:
         self.epoch = 0  # raised when routes are forgotten, after which a captured graph may have old plans
         self._operations, self._identify = operations, identify
         self.cache: Path | None = None
+        self.warms_up = False  # while an engine's eager calls only prepare its CUDA graphs
         self._strict: bool | None = None
         self._known: dict[Key, _Known] = {}
         self._fast_paths: dict[Key, tuple[FastPath, ...]] = {}  # those of `_known`, by shapes alone
@@ -161,6 +162,8 @@ class Dispatcher:
             call = replace(call, through_torch=partial(call.composed, self.dispatch))
         elif call.from_matmuls:
             call = replace(call, through_torch=partial(call.from_matmuls, self._guarded_matmul))
+        if self.warms_up:  # a kernel that only launches sooner would be compiled for nothing
+            call = replace(call, is_routed=False)
         with self._lock:
             if self._strict is None:
                 self._strict = parse_switch(STRICT_VARIABLE, os.environ.get(STRICT_VARIABLE) or "0")

@@ -182,6 +182,17 @@ def test_a_routed_call_that_waits_for_the_host_takes_a_quicker_launch(
     assert len(launches) == 4 * runs_ours
 
 
+def test_an_engines_warm_up_builds_no_kernel_that_only_launches_sooner(solvers, monkeypatch):
+    asked, layer, x = [], mlp()[0], integers(8, 64)
+    solvers(("right", 150))
+    monkeypatch.setattr(cpu_solvers.CpuSolver, "eager_default", lambda _, each, __: asked.append(each.m))
+    with lt_tuner.route_torch():
+        layer(x[:4])
+        monkeypatch.setattr(dispatcher.core.DISPATCHER, "warms_up", True)
+        layer(x)
+    assert set(asked) == {4}
+
+
 def test_sizes_that_were_all_seen_get_no_wider_range():
     assert joined(dict.fromkeys(range(10, 41), 1)) == {"10-40": 31}
 

@@ -122,8 +122,12 @@ def _summary(verdicts: Counter[Taken | Left]) -> str:
 def _capture(engine: Engine, warm_up: Callable[[], Any]) -> Any:
     """Captures with torch's products routed, so that vLLM's own layers replay their tuned plans too."""
     before = DISPATCHER.counts.misses()
-    with nullcontext() if engine.is_invariant else route_torch():
-        result = warm_up()
+    DISPATCHER.warms_up = True
+    try:
+        with nullcontext() if engine.is_invariant else route_torch():
+            result = warm_up()
+    finally:
+        DISPATCHER.warms_up = False
     largest = max(engine.config.compilation_config.cudagraph_capture_sizes or [0])
     for entry in DISPATCHER.counts.untuned(before):
         if entry.problem.m <= largest:
