@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ _PROMPT, _NEW_TOKENS, _BATCHES, _LONG_PROMPT = 128, 256, (1, 8, 32), 4096
 _CAPTURED = [1, 2, 4, *range(8, 257, 8)]
 _SETTLING_STEPS, _TIMED_STEPS = 3, 3
 _HOST_CYCLES = 40_000_000  # in which the host queues a whole step
-_PROMPT_ROUNDS = 5  # for each round of steps, since the host and the power limit disturb prompts more
+_PROMPT_ROUNDS = 30  # for each round of steps, since the host disturbs prompts more
 _CACHE_TOKENS = 21_500
 _GPTQ = {
     "quant_method": "gptq",
@@ -99,13 +99,13 @@ class Engine:
 
     def _prompt_us(self, length: int) -> float:
         times = []
-        for _ in range(9 if length == _PROMPT else 1):
+        for _ in range(5 if length == _PROMPT else 1):
             self._add(1, length, 1)
             started = time.perf_counter()
             while self._engine.has_unfinished_requests():
                 self._engine.step()
             times.append(1e6 * (time.perf_counter() - started))
-        return median(times)
+        return min(times)
 
     def _every_size(self) -> Iterator[tuple[int, float]]:
         """Times a batch that shrinks through the captured sizes. Long sequences make way for new ones."""
@@ -207,12 +207,18 @@ def race(cases: Sequence[tuple[str, str, int | None]], rounds: int, cache: str) 
         report(case, {name: each for (own, name), each in found.items() if own == case})
 
 
+def _undisturbed(times: list[float]) -> float:
+    """Returns the first decile. A shared host has fast and slow spells, and a median may fall in either."""
+    return quantiles(times, n=10)[0]
+
+
 def report(case: Any, found: dict[str, dict[str, list[float]]]) -> None:
     *rivals, _ = found
     print(f"\n{harness.machine()}; {case[0]}, {case[1]}, in microseconds\n")
     rows = []
     for what in found["plugin"]:
-        values = [median(each[what]) for each in found.values()]
+        summary = _undisturbed if what.startswith("prompt") else median
+        values = [summary(each[what]) for each in found.values()]
         rows.append([what, *values, *(f"{each / values[-1]:.3f}" for each in values[:-1])])
     harness.print_table(["", *found, *(f"over {each}" for each in rivals)], rows)
 
