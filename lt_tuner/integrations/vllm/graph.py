@@ -1,6 +1,7 @@
 """The pass over vLLM's graphs. It chooses each layer's kernel for a range of batch sizes, and fuses ours."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import prod
 from typing import Any
@@ -29,7 +30,8 @@ from lt_tuner.integrations.inductor.nodes import (
 from lt_tuner.integrations.inductor.rewrite import rewrite
 from lt_tuner.integrations.inductor.singles import is_ours
 
-_STRIDE = 64  # between the sizes above the captured ones whose kernels are compiled ahead
+# The prompts whose kernels are compiled ahead. Short ones have tiles of every multiple of 16 tokens.
+_PROMPT_SIZES = (*range(16, 2048, 16), *range(2048, 16_385, 256))
 
 # vLLM's result, and the tensors of our own call for it.
 _library = torch.library.Library("lt_tuner", "FRAGMENT")
@@ -54,10 +56,11 @@ class FusionPass(vllm.InductorPass):  # type: ignore[misc]
             launches = find_launches(graph, only_ours=True)
             problems = {each.problem for each in launches}
         # The largest first, as vLLM captures them.
-        sizes = [*self._captured_sizes[::-1], *range(_STRIDE, tokens.stop, _STRIDE)]
-        DISPATCHER.compile_ahead(
-            (each.at(size) for size in sizes if size in tokens for each in problems if each), self._device
-        )
+        sizes = dict.fromkeys([*self._captured_sizes[::-1], *_PROMPT_SIZES])
+        wanted = [each.at(size) for size in sizes if size in tokens for each in problems if each]
+        # On a fresh stack. At some depths CPython maps memory for each call, which is 20 times as slow.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(DISPATCHER.compile_ahead, wanted, self._device).result()
         rewrite(graph, launches)
 
     def uuid(self) -> str:
