@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import mean, median, quantiles
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ _CAPTURED = [1, 2, 4, *range(8, 257, 8)]
 _SETTLING_STEPS, _TIMED_STEPS = 3, 3
 _HOST_CYCLES = 40_000_000  # in which the host queues a whole step
 _PROMPT_ROUNDS = 30  # for each round of steps, since the host disturbs prompts more
+_NEW_LENGTHS = 16
 _CACHE_TOKENS = 21_500
 _GPTQ = {
     "quant_method": "gptq",
@@ -84,6 +85,10 @@ class Engine:
 
     def prompts(self) -> dict[str, float]:
         return {f"prompt of {length}": self._prompt_us(length) for length in (_PROMPT, _LONG_PROMPT)}
+
+    def new_lengths(self) -> dict[str, float]:
+        lengths = self._random.sample(range(_CAPTURED[-1] + 1, _LONG_PROMPT), _NEW_LENGTHS)
+        return {"new length of prompt": mean(map(self._prompt_us, lengths))}
 
     def peak(self) -> dict[str, float]:
         torch.cuda.reset_peak_memory_stats()
@@ -196,7 +201,7 @@ def race(cases: Sequence[tuple[str, str, int | None]], rounds: int, cache: str) 
                 theirs.close()
 
     found = {key: defaultdict(list, {"start-up, s": [each.recv()]}) for key, each in engines.items()}
-    for method in [*["steps", *["prompts"] * _PROMPT_ROUNDS] * rounds, "peak"]:
+    for method in [*["steps", "new_lengths", *["prompts"] * _PROMPT_ROUNDS] * rounds, "peak"]:
         for key in random.sample(list(engines), len(engines)):
             engines[key].send(method)
             for what, value in engines[key].recv().items():
