@@ -155,7 +155,8 @@ class PlanRoute(Route):
         self._loaded_plan = loaded
         self._plan = self._plan_for_copies = loaded.plan
         if call.bindings and (bind := loaded.plan.bind):
-            self._plan = self._plan_for_copies = bind(Bindings(call.bindings.numbers))
+            if call.bindings.numbers:
+                self._plan = self._plan_for_copies = bind(Bindings(call.bindings.numbers))
             if call.ready and (call.bindings.batch_strides or call.bindings.specs):
                 self._plan = bind(call.bindings)
         self._index = device.index if device.type == "cuda" else None

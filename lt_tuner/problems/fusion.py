@@ -1,6 +1,7 @@
 """What a fused product does besides multiplying, and how a problem spells that."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from lt_tuner.errors import InputError
@@ -65,6 +66,7 @@ class Fusion(NamedTuple):
         return " ".join(filter(None, [*before, self.glu, "residual" * self.residual]))
 
 
+@lru_cache
 def fusion_of(problem: Problem) -> Fusion:
     """Returns a problem's fusion. An ordinary product's has one matrix, and nothing else."""
     fusion = parse_fusion(problem.fusion) if problem.fusion else Fusion(())

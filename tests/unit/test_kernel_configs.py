@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.kernels.arguments import Arguments
+from lt_tuner.kernels.tiled import wide
+from lt_tuner.kernels.tiled.wide_tiling import Work
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.solvers.base import Bindings
 from tests.helpers import problem
@@ -28,6 +30,12 @@ def guessed_kernel(name, tuned, card):
 def test_tiles_that_split_k_all_run_at_once(m, eights_of_n, eights_of_k):
     kernel = guessed_kernel("split_k", problem((m, 8 * eights_of_n, 8 * eights_of_k), layout="nt"), HOPPER)
     assert kernel.blocks <= kernel.cluster * HOPPER.clusters_at_once(kernel.cluster)
+
+
+@given(sizes(14), sizes(9), sizes(7))
+def test_a_remembered_tiling_is_the_fastest_at_each_m_that_shares_it(m, tiles, groups):
+    tuned = problem((m, 64 * tiles, 128 * groups), op="int4_linear")
+    assert wide.guess(tuned, HOPPER).items() > Work.of(tuned).fastest(HOPPER)._asdict().items()
 
 
 @settings(max_examples=500)

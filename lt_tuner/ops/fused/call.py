@@ -182,6 +182,8 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
             for each, single in zip(bindings, singles, strict=True)
         ]
     )
+    if unfused.has_norm:
+        numbers |= {"eps": float(unfused.eps), "offset": float(unfused.offset)}
     if unfused.with_addends:
         numbers |= {f"addend{at}": 0.0 for at in range(len(singles)) if at not in unfused.addends(tensors)}
     extras = tensors[unfused.singles[-1][2].stop :]
@@ -196,10 +198,7 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
         ready=extras_are_ready and all(call.ready for call in calls),
         # A copy of x is one launch, where the products apart are several.
         worth_copying=only_x_is_padded and suits_our_kernels(problem),
-        bindings=Bindings(
-            {**numbers, "eps": float(unfused.eps), "offset": float(unfused.offset)},
-            specs=joined([each.specs for each in bindings]),
-        ),
+        bindings=Bindings(numbers, specs=joined([each.specs for each in bindings])),
     )
 
 
