@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,12 @@ from lt_tuner.adapters.pytorch import TorchDispatchMode, dispatch_modes, fp32_pr
 from lt_tuner.dispatcher.choose import choose_route
 from lt_tuner.dispatcher.counts import Counts
 from lt_tuner.dispatcher.fast_path import FastPath, guard_for
-from lt_tuner.dispatcher.plans import Plans, warn_once
+from lt_tuner.dispatcher.plans import NotLoadedError, Plans, warn_once
 from lt_tuner.dispatcher.routes import CallContext, Route
 from lt_tuner.errors import NoGpuError
 from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.base import Operation
-from lt_tuner.ops.call import Function, Request, Tensors, torch_only
+from lt_tuner.ops.call import Function, Miss, Request, Tensors, torch_only
 from lt_tuner.ops.matmul.call import AFFINE, LINEAR, MATMUL
 from lt_tuner.problems import Problem
 from lt_tuner.problems.spelling import parse_switch
@@ -120,6 +121,16 @@ class Dispatcher:
             if plans := self._plans_for(device):
                 for problem in problems:
                     plans.compile_ahead(problem)
+
+    def load_ahead(self, problems: Sequence[Problem], device: torch.device) -> None:
+        """Compiles the problems' kernels and loads them, which leaves their first calls little to do."""
+        self.compile_ahead(problems, device)
+        with self._lock:
+            if plans := self._plans_for(device):
+                for problem in problems:
+                    with suppress(NotLoadedError):  # as the call itself will find
+                        if isinstance(reason := plans.on_record(problem), Miss):
+                            plans.default(problem, reason)
 
     def keeps_invariant(self, problem: Problem, device: torch.device) -> bool:
         """Whether a batch-invariant range that can be replayed covers every M of the problem."""

@@ -1,9 +1,9 @@
 """The ways that a call can go. One is chosen on first sight of its shapes, and then reused."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -168,7 +168,6 @@ class PlanRoute(Route):
                 self._plan, self._ready = padded, True
             elif call.row_strides.keys() == {"a"} and not loaded.matches_torch:
                 self._may_copy = True
-        self._specs = loaded.operation.operand_specs(loaded.problem)
         self._output_shape = loaded.operation.output_spec(loaded.problem).shape
         empty = empty_cuda if device.type == "cuda" else partial(_empty_on, device)
         self._new_output: Callable[[], torch.Tensor] = partial(empty, *Spec.dense(call.shape, call.dtype))
@@ -179,6 +178,10 @@ class PlanRoute(Route):
             self._new_output = lambda: empty(*roomy).resize_(call.shape)
         self._refusing: set[tuple[int, int]] = set()  # streams, each with its context
         self._fallback: Route = self
+
+    @cached_property
+    def _specs(self) -> Mapping[str, Spec]:
+        return self._loaded_plan.operation.operand_specs(self._loaded_plan.problem)
 
     def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor:
         if is_observed():

@@ -1,6 +1,7 @@
 """Products whose weights are decoded in registers, on 16-bit tensor cores."""
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import Protocol
 
 import torch
@@ -15,15 +16,18 @@ from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.schedule import LONGEST_K
 from lt_tuner.kernels.tiled import launch as tiled
 from lt_tuner.kernels.tiled import stage, wide
+from lt_tuner.kernels.tiled.wide_tiling import TOKEN_MULTIPLE
 from lt_tuner.problems import Problem
 from lt_tuner.problems.formats import DESC_ACT, MIXED
+from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS
 from lt_tuner.problems.limits import MAX_SIZE
-from lt_tuner.problems.problem import canonical_layout
+from lt_tuner.problems.problem import canonical_layout, round_up
 from lt_tuner.solvers.base import Bindings, Plan, Solver, Space
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
 
 # Beyond it arithmetic limits a product, and FP8's is twice as fast as ours.
 _MOST_TOKENS_TO_COMPETE = 256
+_REMEMBERED_GUESSES = 16_384  # a model's products, at each size of a prompt's tiles
 
 
 class _Host(Protocol):
@@ -69,7 +73,9 @@ class DecodingSolver(KernelSolver):
         return [*self.other_choices(problem, gpu), *many]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        return (wide.guess if wide.is_fastest(problem, gpu) else self.other_guess)(problem, gpu)
+        # Many rows are cut into tiles, which are the same up to the next multiple.
+        m = round_up(problem.m, TOKEN_MULTIPLE) if problem.m > MOST_SKINNY_TOKENS else problem.m
+        return dict(_ranked_first(self, problem.at(m), gpu))
 
     def other_choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         """Lists those of the kernels that every card runs."""
@@ -94,6 +100,11 @@ class DecodingSolver(KernelSolver):
     def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         arguments = self.arguments(problem, bindings)
         return _host_of(settings).plan(arguments, card(device.index), settings, device)
+
+
+@lru_cache(_REMEMBERED_GUESSES)
+def _ranked_first(solver: DecodingSolver, problem: Problem, gpu: Card) -> Settings:
+    return (wide.guess if wide.is_fastest(problem, gpu) else solver.other_guess)(problem, gpu)
 
 
 def _host_of(settings: Settings) -> _Host:

@@ -1,13 +1,12 @@
 """What a fused product does besides multiplying, and how a problem spells that."""
 
 import re
-from functools import lru_cache
 from typing import NamedTuple
 
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
 from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE, WEIGHT_MODES
-from lt_tuner.problems.problem import Problem, ceil_div, is_full_fp32, storage_dtype
+from lt_tuner.problems.problem import Problem, ceil_div, is_full_fp32, same_at_every_m, storage_dtype
 
 GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
 SWIGLU_OAI = "swiglu_oai"  # gpt-oss's GLU, which only experts have
@@ -66,7 +65,7 @@ class Fusion(NamedTuple):
         return " ".join(filter(None, [*before, self.glu, "residual" * self.residual]))
 
 
-@lru_cache
+@same_at_every_m
 def fusion_of(problem: Problem) -> Fusion:
     """Returns a problem's fusion. An ordinary product's has one matrix, and nothing else."""
     fusion = parse_fusion(problem.fusion) if problem.fusion else Fusion(())

@@ -1,7 +1,7 @@
 """The host's side of quantised_wide.cu, which Hopper runs after quantised_stage.cu."""
 
 from collections import defaultdict
-from functools import lru_cache, partial
+from functools import partial
 
 import torch
 
@@ -15,7 +15,7 @@ from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.schedule import fusion_macros
 from lt_tuner.kernels.tiled import stage
-from lt_tuner.kernels.tiled.wide_tiling import CHOICES, CONSUMER_REGISTERS, TOKEN_MULTIPLE, Tiling, Work
+from lt_tuner.kernels.tiled.wide_tiling import CHOICES, CONSUMER_REGISTERS, Tiling, Work
 from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS, MOST_TOKENS, fusion_of
 from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.solvers.base import Plan
@@ -23,7 +23,6 @@ from lt_tuner.solvers.kernel import Choices, Settings, summary_of
 
 FILE = "quantised_wide"
 _PREFETCHED_BYTES = 4 * 2**20
-_REMEMBERED = 8192  # tilings, since an engine meets a new M with most prompts
 
 
 def name(problem: Problem) -> str:
@@ -55,13 +54,7 @@ def choices(problem: Problem) -> Choices:
 
 
 def guess(problem: Problem, gpu: Card) -> Settings:
-    alike = problem.at(round_up(problem.m, TOKEN_MULTIPLE))  # whose tiles are the same
-    return {"kernel": name(problem), **_fastest(alike, gpu)._asdict()}
-
-
-@lru_cache(_REMEMBERED)
-def _fastest(problem: Problem, gpu: Card) -> Tiling:
-    return Work.of(problem).fastest(gpu)
+    return {"kernel": name(problem), **Work.of(problem).fastest(gpu)._asdict()}
 
 
 def stage_kernel(arguments: Arguments, settings: Settings, rows: range | None = None) -> Kernel:
