@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import compress
 from operator import itemgetter
@@ -31,6 +31,9 @@ class Kernel:
     constants: Mapping[str, Constant]
     shared_bytes: int = 0
     cluster: int = 1
+    # What each row of x adds to `blocks`, and to constants. A launch takes that off for its `missing` rows.
+    blocks_a_row: int = 0
+    constants_a_row: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.blocks > MOST_BLOCKS:
@@ -67,18 +70,23 @@ class Kernel:
         pack = rewritten.pack_into
         parameters = ctypes.c_void_p(ctypes.addressof(arguments))
         address, config, lock = ctypes.addressof(parameters), self._config(overlaps), threading.Lock()
-        name, last_stream = self.variant.path.stem, 0
+        last_stream = last_missing = 0
 
-        def launch(stream: int, *addresses: int, keep_alive: object = parameters) -> None:
-            nonlocal last_stream
+        def launch(stream: int, *addresses: int, missing: int = 0, keep_alive: object = parameters) -> None:
+            nonlocal last_stream, last_missing
             # The driver copies the arguments with the GIL dropped.
             with lock:
                 pack(arguments, 0, *in_order(addresses))
                 if stream != last_stream:
                     config.hStream = last_stream = stream
+                if missing != last_missing:
+                    config.gridDimX, last_missing = self.blocks - missing * self.blocks_a_row, missing
+                    for name, a_row in self.constants_a_row.items():
+                        word = layout.words(name).start
+                        struct.pack_into("q", arguments, 8 * word, words[word] - missing * a_row)
                 (status,) = enqueue(config, function, address, 0)
             if status:
-                raise CudaError(f"cuLaunchKernelEx of {name}: {status.name}")
+                raise CudaError(f"cuLaunchKernelEx of {layout.kernel}: {status.name}")
 
         return launch
 

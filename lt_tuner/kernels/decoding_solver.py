@@ -16,18 +16,16 @@ from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.skinny.schedule import LONGEST_K
 from lt_tuner.kernels.tiled import launch as tiled
 from lt_tuner.kernels.tiled import stage, wide
-from lt_tuner.kernels.tiled.wide_tiling import TOKEN_MULTIPLE
 from lt_tuner.problems import Problem
 from lt_tuner.problems.formats import DESC_ACT, MIXED
-from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS
 from lt_tuner.problems.limits import MAX_SIZE
-from lt_tuner.problems.problem import canonical_layout, round_up
+from lt_tuner.problems.problem import canonical_layout
 from lt_tuner.solvers.base import Bindings, Plan, Solver, Space
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
 
 # Beyond it arithmetic limits a product, and FP8's is twice as fast as ours.
 _MOST_TOKENS_TO_COMPETE = 256
-_REMEMBERED_GUESSES = 16_384  # a model's products, at each size of a prompt's tiles
+_REMEMBERED_GUESSES = 4096  # an engine asks to compile, and then to plan, each size of prompt
 
 
 class _Host(Protocol):
@@ -73,9 +71,7 @@ class DecodingSolver(KernelSolver):
         return [*self.other_choices(problem, gpu), *many]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        # Many rows are cut into tiles, which are the same up to the next multiple.
-        m = round_up(problem.m, TOKEN_MULTIPLE) if problem.m > MOST_SKINNY_TOKENS else problem.m
-        return dict(_ranked_first(self, problem.at(m), gpu))
+        return dict(_ranked_first(self, problem, gpu))
 
     def other_choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         """Lists those of the kernels that every card runs."""

@@ -16,6 +16,7 @@ MOST_MATRICES = 4
 MOST_TOKENS = 16  # that every card fuses with weights of any format, and that cuBLASLt leaves to our kernels
 MOST_SKINNY_TOKENS = 32
 _MOST_FP8_TOKENS = 384  # beyond it FP8's own tensor cores are faster, though x must be rounded for them
+TOKEN_MULTIPLE = 16  # of the tiles into which more than the skinny kernels' rows are cut
 MOST_TILED_GELU_TOKENS = 64  # beyond it cuBLASLt and a pass for the GELU beat our 16-bit tiles
 MOST_SIBLING_ROWS = 256  # beyond it each wide product fills the card, so joining them gains nothing
 _WIDEST_ENCODER = 1536

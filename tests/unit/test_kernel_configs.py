@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.kernels.arguments import Arguments
-from lt_tuner.kernels.tiled import wide
-from lt_tuner.kernels.tiled.wide_tiling import Work
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.problems.fusion import TOKEN_MULTIPLE
+from lt_tuner.problems.problem import round_up
 from lt_tuner.solvers.base import Bindings
 from tests.helpers import problem
 from tests.kernel_cases import AMPERE, BLACKWELL, HOPPER, scan
@@ -32,10 +32,11 @@ def test_tiles_that_split_k_all_run_at_once(m, eights_of_n, eights_of_k):
     assert kernel.blocks <= kernel.cluster * HOPPER.clusters_at_once(kernel.cluster)
 
 
-@given(sizes(14), sizes(9), sizes(7))
-def test_a_remembered_tiling_is_the_fastest_at_each_m_that_shares_it(m, tiles, groups):
-    tuned = problem((m, 64 * tiles, 128 * groups), op="int4_linear")
-    assert wide.guess(tuned, HOPPER).items() > Work.of(tuned).fastest(HOPPER)._asdict().items()
+@given(sizes(14), sizes(9), sizes(7), CARDS)
+def test_rows_that_share_a_plan_have_the_same_default(m, tiles, groups, card):
+    tuned = problem((32 + m, 64 * tiles, 128 * groups), op="int4_linear")
+    solver = OPERATIONS[tuned.op].solvers["decoding"]
+    assert solver.guess(tuned, card) == solver.guess(tuned.at(round_up(tuned.m, TOKEN_MULTIPLE)), card)
 
 
 @settings(max_examples=500)

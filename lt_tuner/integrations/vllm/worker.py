@@ -137,5 +137,5 @@ def _capture(engine: Engine, warm_up: Callable[[], Any]) -> Any:
     problems = {each.problem for each in before if each.by_default and each.problem}
     of_prompts = [each for each in problems if each.m == engine.most_tokens]
     sizes = [each for each in PROMPT_SIZES if largest < each < engine.most_tokens]
-    prepare(DISPATCHER.load_ahead, of_prompts, sizes, engine.device)
+    prepare(DISPATCHER.plan_ahead, of_prompts, sizes, engine.device)
     return result

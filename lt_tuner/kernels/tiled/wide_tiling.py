@@ -12,13 +12,12 @@ from lt_tuner.formats.table import formats_of
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.tiled import stage
-from lt_tuner.problems.fusion import Fusion, fusion_of
+from lt_tuner.problems.fusion import TOKEN_MULTIPLE, Fusion, fusion_of
 from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE
 
 CONSUMER_REGISTERS = {1: 248, 2: 232, 3: 160, 4: 112}  # by the number of groups
 _MOST_STAGES = 6
-TOKEN_MULTIPLE = 16  # of a tile
 CHOICES = {
     "tokens": (32, 64, 96, 128, 192, 256),
     "groups": tuple(CONSUMER_REGISTERS),

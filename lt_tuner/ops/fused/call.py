@@ -307,4 +307,9 @@ def _fake(tensors: Tensors, *options: Any) -> torch.Tensor:
     return tensors[0].new_empty(_Unfused.of(options).shape(tensors))
 
 
-FUSED_LINEAR = Function("fused_linear", _describe, _OPTIONS, _fake)
+def _row_places(tensors: Tensors, *options: Any) -> tuple[int, ...]:
+    has_residual, with_addends = options[4:6]
+    return () if with_addends else (0, *[len(tensors) - 1] * has_residual)
+
+
+FUSED_LINEAR = Function("fused_linear", _describe, _OPTIONS, _fake, row_places=_row_places)
