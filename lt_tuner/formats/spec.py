@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
-from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -40,8 +39,7 @@ class Spec(NamedTuple):
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> "Spec":
-        strides = [*accumulate(shape[::-1], mul, initial=1)]
-        return cls(tuple(shape), tuple(strides[-2::-1]), dtype)
+        return cls(tuple(shape), tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
 
     @classmethod
     def matrices(cls, batch: int, rows: int, columns: int, letter: str, dtype: torch.dtype) -> "Spec":

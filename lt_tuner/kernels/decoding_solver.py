@@ -1,7 +1,6 @@
 """Products whose weights are decoded in registers, on 16-bit tensor cores."""
 
 from contextlib import suppress
-from functools import lru_cache
 from typing import Protocol
 
 import torch
@@ -25,7 +24,6 @@ from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings
 
 # Beyond it arithmetic limits a product, and FP8's is twice as fast as ours.
 _MOST_TOKENS_TO_COMPETE = 256
-_REMEMBERED_GUESSES = 4096  # an engine asks to compile, and then to plan, each size of prompt
 
 
 class _Host(Protocol):
@@ -71,7 +69,7 @@ class DecodingSolver(KernelSolver):
         return [*self.other_choices(problem, gpu), *many]
 
     def guess(self, problem: Problem, gpu: Card) -> Settings:
-        return dict(_ranked_first(self, problem, gpu))
+        return (wide.guess if wide.is_fastest(problem, gpu) else self.other_guess)(problem, gpu)
 
     def other_choices(self, problem: Problem, gpu: Card) -> list[Choices]:
         """Lists those of the kernels that every card runs."""
@@ -96,11 +94,6 @@ class DecodingSolver(KernelSolver):
     def plan(self, problem: Problem, device: torch.device, settings: Settings, bindings: Bindings) -> Plan:
         arguments = self.arguments(problem, bindings)
         return _host_of(settings).plan(arguments, card(device.index), settings, device)
-
-
-@lru_cache(_REMEMBERED_GUESSES)
-def _ranked_first(solver: DecodingSolver, problem: Problem, gpu: Card) -> Settings:
-    return (wide.guess if wide.is_fastest(problem, gpu) else solver.other_guess)(problem, gpu)
 
 
 def _host_of(settings: Settings) -> _Host:
