@@ -1,6 +1,6 @@
 """Calls of the fused products, with results in float64 that owe nothing to the package's own reference."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -20,6 +20,18 @@ MIXTURES = [
     (["q4k", "q4k", "q6k"], "norm 576 136 125"),
     (["g64_desc_act", "q8_0", "g128_desc_act"], "norm 72 40 24"),
     (["iq4_xs", "int4"], "norm silu 72 72 residual"),
+]
+# As (kinds, fusion, K, M). Each kernel that can take fewer rows than it was planned for, whole and in pieces.
+NEW_LENGTHS = [
+    ("int4", "norm silu 72 72", 1280, 300),
+    ("int4", "72 residual", 16_384, 1100),
+    ("q4k", "136", 1280, 600),
+    ("q4k", "136", 4096, 4200),
+    ("g64_desc_act", "136", 1280, 70),
+    ("g64_desc_act", "norm gelu 72 72 residual", 16_384, 600),
+    ("row", "norm 576 136 125", 1280, 40),
+    ("tiled", "norm 136 72", 1280, 135),
+    (["g64_desc_act", "q8_0", "g128_desc_act"], "norm 72 40 24", 1280, 200),
 ]
 GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
@@ -59,6 +71,11 @@ class Case:
         if len(self.weights) == 1:
             return (dispatcher.fused_linear(self.x, *self.weights, *self.biases, **keywords),)
         return dispatcher.multi_linear(self.x, self.weights, self.biases, **keywords)
+
+    def first(self, m):
+        """The same call on copies of the first rows."""
+        residual = {"residual": self.extras["residual"][:m].clone()} if "residual" in self.extras else {}
+        return replace(self, x=self.x[:m].clone(), extras=self.extras | residual)
 
     def expected(self):
         x = self.x.double()

@@ -4,7 +4,7 @@ Every field is an 8-byte word, or an array or a struct of them. A word is named 
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -34,20 +34,20 @@ class Layout(NamedTuple):
             raise CudaError(f"the kernel {self.kernel} has no argument {name}")
         return self.fields[name]
 
-    def values(self, name: str, constant: Constant) -> Iterator[tuple[int, int | float]]:
-        """Yields the index and the value of each word that a constant sets."""
-        if isinstance(constant, Mapping):
-            for member, value in constant.items():
-                yield from self.values(f"{name}.{member}", value)
-        elif isinstance(constant, Sequence):
-            for index, value in enumerate(constant):
-                yield from self.values(f"{name}[{index}]", value)
+    def fill(self, values: dict[int, int | float], name: str, constant: Constant) -> None:
+        """Sets the value of each word that a constant has."""
+        if isinstance(constant, (int, float)):
+            if self.names[word := self.words(name).start] != name:
+                raise CudaError(f"the argument {name} of the kernel {self.kernel} is not one number")
+            values[word] = constant
         elif constant is None:
-            yield from ((word, 0) for word in self.words(name))
-        elif self.names[word := self.words(name).start] == name:
-            yield word, constant
+            values |= dict.fromkeys(self.words(name), 0)
+        elif isinstance(constant, Mapping):
+            for member, value in constant.items():
+                self.fill(values, f"{name}.{member}", value)
         else:
-            raise CudaError(f"the argument {name} of the kernel {self.kernel} is not one number")
+            for index, value in enumerate(constant):
+                self.fill(values, f"{name}[{index}]", value)
 
 
 @cache

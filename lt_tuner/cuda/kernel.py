@@ -4,8 +4,9 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -30,6 +31,9 @@ class Kernel:
     constants: Mapping[str, Constant]
     shared_bytes: int = 0
     cluster: int = 1
+    # What each row of x adds to `blocks`, and to constants. A launch takes that off for its `missing` rows.
+    blocks_a_row: int = 0
+    constants_a_row: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.blocks > MOST_BLOCKS:
@@ -55,43 +59,37 @@ class Kernel:
     def bound_to(
         self, enqueue: Callable[..., Any], function: object, overlaps: bool, names: Sequence[str | None]
     ) -> Callable[..., None]:
-        packed, sources = self._arguments(names)
-        arguments = ctypes.create_string_buffer(packed)
-        pack = struct.Struct("".join("8x" if each is None else "Q" for each in sources)).pack_into
-        in_order = _getter([each for each in sources if each is not None])
+        layout = layout_of(self.variant)
+        values: dict[int, int | float] = {}
+        for constant in self.constants.items():
+            layout.fill(values, *constant)
+        rewritten, in_order = _addresses(self.variant, tuple(names), tuple(values))
+        words = [values.get(word, 0) for word in range(len(layout.codes))]
+        if early := next(compress(layout.names, words[: rewritten.size // 8]), None):
+            raise CudaError(f"the kernel {layout.kernel} has the constant {early} before an address")
+        arguments = ctypes.create_string_buffer(struct.pack("".join(layout.codes), *words))
+        pack = rewritten.pack_into
         parameters = ctypes.c_void_p(ctypes.addressof(arguments))
         address, config, lock = ctypes.addressof(parameters), self._config(overlaps), threading.Lock()
-        name, last_stream = self.variant.path.stem, 0
+        last_stream = last_missing = 0
 
-        def launch(stream: int, *addresses: int, keep_alive: object = parameters) -> None:
-            nonlocal last_stream
+        def launch(stream: int, *addresses: int, missing: int = 0, keep_alive: object = parameters) -> None:
+            nonlocal last_stream, last_missing
             # The driver copies the arguments with the GIL dropped.
             with lock:
                 pack(arguments, 0, *in_order(addresses))
                 if stream != last_stream:
                     config.hStream = last_stream = stream
+                if missing != last_missing:
+                    config.gridDimX, last_missing = self.blocks - missing * self.blocks_a_row, missing
+                    for name, a_row in self.constants_a_row.items():
+                        word = layout.words(name).start
+                        struct.pack_into("q", arguments, 8 * word, words[word] - missing * a_row)
                 (status,) = enqueue(config, function, address, 0)
             if status:
-                raise CudaError(f"cuLaunchKernelEx of {name}: {status.name}")
+                raise CudaError(f"cuLaunchKernelEx of {layout.kernel}: {status.name}")
 
         return launch
-
-    def _arguments(self, names: Sequence[str | None]) -> tuple[bytes, list[int | None]]:
-        """Returns the struct's bytes, and which of a launch's addresses each of its first words takes."""
-        layout = layout_of(self.variant)
-        values = dict(item for each in self.constants.items() for item in layout.values(*each))
-        words = [word for name in names for word in ([None] if name is None else layout.words(name))]
-        last = max(word for word in words if word is not None)
-        for word, (name, code) in enumerate(zip(layout.names, layout.codes, strict=True)):
-            count = words.count(word) + (word in values)
-            if count > 1 or (count == 0 and code != POINTER):
-                raise CudaError(f"the kernel {layout.kernel} is given {count} values for its argument {name}")
-            if word < last and values.get(word):  # a launch rewrites all words up to its last address
-                raise CudaError(f"the kernel {layout.kernel} has the constant {name} before an address")
-        packed = struct.pack(
-            "".join(layout.codes), *(values.get(word, 0) for word in range(len(layout.codes)))
-        )
-        return packed, [words.index(word) if word in words else None for word in range(last + 1)]
 
     def _config(self, overlaps: bool) -> Any:
         api, attributes = driver.api(), []
@@ -110,6 +108,22 @@ class Kernel:
         config.sharedMemBytes = self.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
+
+
+@cache
+def _addresses(
+    variant: nvrtc.Variant, names: tuple[str | None, ...], constant_words: tuple[int, ...]
+) -> tuple[struct.Struct, Callable[[tuple[int, ...]], tuple[int, ...]]]:
+    """Returns the words that a launch rewrites, up to its last address, and which addresses they take."""
+    layout = layout_of(variant)
+    words = [word for name in names for word in ([None] if name is None else layout.words(name))]
+    for word, (name, code) in enumerate(zip(layout.names, layout.codes, strict=True)):
+        count = words.count(word) + (word in constant_words)
+        if count > 1 or (count == 0 and code != POINTER):
+            raise CudaError(f"the kernel {layout.kernel} is given {count} values for its argument {name}")
+    taken = sorted(word for word in words if word is not None)
+    codes = "".join("Q" if word in taken else "8x" for word in range(taken[-1] + 1))
+    return struct.Struct(codes), _getter([words.index(word) for word in taken])
 
 
 def _getter(indices: list[int]) -> Callable[[tuple[int, ...]], tuple[int, ...]]:

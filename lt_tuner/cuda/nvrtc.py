@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from concurrent import futures  # whose pools cannot be imported after the main thread has returned
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ class Variant(NamedTuple):
     defines: tuple[tuple[str, int | str], ...]
 
     @classmethod
+    @lru_cache(1024, typed=True)
     def of(cls, name: str, /, **defines: int | str) -> "Variant":
         for macro, value in defines.items():
             if not (

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from lt_tuner.adapters import pytorch
 from lt_tuner.adapters.pytorch import TorchDispatchMode, dispatch_modes, fp32_precision
 from lt_tuner.dispatcher.choose import choose_route
 from lt_tuner.dispatcher.counts import Counts
+from lt_tuner.dispatcher.families import Family, Routed, family_key
 from lt_tuner.dispatcher.fast_path import FastPath, guard_for
 from lt_tuner.dispatcher.plans import Plans, warn_once
 from lt_tuner.dispatcher.routes import CallContext, Route
@@ -31,6 +33,7 @@ from lt_tuner.store.record import Target
 
 STRICT_VARIABLE = "LT_TUNER_STRICT"
 _MOST_ROUTES = 16_384  # a model's products at each M of a long range
+_MOST_FAMILIES = 64  # a model has about six, each with up to 1,024 plans
 _MOST_ALIKE = 6  # fast paths with the same shapes, which are tried in turn
 
 Key = tuple[Any, ...]
@@ -69,6 +72,7 @@ class Dispatcher:
         self._strict: bool | None = None
         self._known: dict[Key, _Known] = {}
         self._fast_paths: dict[Key, tuple[FastPath, ...]] = {}  # those of `_known`, by shapes alone
+        self._families: dict[Key | None, Family] = {}
         self._plans: dict[torch.device, Plans | None] = {}
         self._directories: list[Path] = []
         self._lock = threading.RLock()
@@ -112,6 +116,7 @@ class Dispatcher:
                 locations.forget_searches()
             self._strict = self._strict if strict is None else strict
             self._plans.clear()
+            self._families.clear()
             self._forget(list(self._known))
 
     def compile_ahead(self, problems: Iterable[Problem], device: torch.device) -> None:
@@ -120,6 +125,15 @@ class Dispatcher:
             if plans := self._plans_for(device):
                 for problem in problems:
                     plans.compile_ahead(problem)
+
+    def plan_ahead(self, problems: Sequence[Problem], device: torch.device) -> None:
+        """Compiles the problems' kernels, and makes the plans of those whose family has been called."""
+        self.compile_ahead(problems, device)
+        with self._lock:
+            wanted, sizes = set(problems), dict.fromkeys(each.m for each in problems)
+            for family, m in product(self._families.values(), sizes):
+                if family.problem.at(m) in wanted:
+                    family.plan(m)
 
     def keeps_invariant(self, problem: Problem, device: torch.device) -> bool:
         """Whether a batch-invariant range that can be replayed covers every M of the problem."""
@@ -157,6 +171,21 @@ class Dispatcher:
         return known.route
 
     def _learn(self, key: Key, function: Function, options: tuple[Any, ...], tensors: Tensors) -> Route:
+        kin = family_key(function, options, tensors) if key else None
+        choose = partial(self._choose, function, options, kin)
+        with self._lock:
+            shared = self._families[kin].route(tensors[0], choose) if kin in self._families else None
+            route, problem = shared or choose(tensors)
+            if len(self._known) >= _MOST_ROUTES:
+                self._forget(list(self._known))
+            if key:
+                self._known[key] = _Known(route, problem)
+        return route
+
+    def _choose(
+        self, function: Function, options: tuple[Any, ...], kin: Key | None, tensors: Tensors
+    ) -> Routed:
+        """Describes a call and chooses its route. The first of its `kin` may found their family."""
         call = function.describe(tensors, *options)
         if call.composed:
             call = replace(call, through_torch=partial(call.composed, self.dispatch))
@@ -168,13 +197,13 @@ class Dispatcher:
             if self._strict is None:
                 self._strict = parse_switch(STRICT_VARIABLE, os.environ.get(STRICT_VARIABLE) or "0")
             context = CallContext(call, tensors[0].device, self.counts, self._strict)
-            again = partial(self.dispatch, function, options, out=None)
-            route = choose_route(context, self._plans_for(context.device), tensors, again)
-            if len(self._known) >= _MOST_ROUTES:
-                self._forget(list(self._known))
-            if key:
-                self._known[key] = _Known(route, call.problem)
-        return route
+            plans = self._plans_for(context.device)
+            route = choose_route(context, plans, tensors, partial(self.dispatch, function, options, out=None))
+            if kin and kin not in self._families and plans and (family := Family.of(context, plans, route)):
+                if len(self._families) >= _MOST_FAMILIES:
+                    self._families.clear()
+                self._families[kin] = family
+        return route, call.problem
 
     def _guarded_matmul(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return self.dispatch(torch_only(MATMUL), (None,), (a, b), None)
@@ -199,6 +228,7 @@ class Dispatcher:
             if locations.lookup_order(self.cache) != self._directories:  # any record may now be hidden
                 return self.configure()
             self._plans.clear()
+            self._families.clear()
             return self._forget(
                 [
                     key

@@ -17,7 +17,7 @@ from lt_tuner.ops.base import Operation
 from lt_tuner.ops.call import Miss
 from lt_tuner.ops.verify import exact_gate
 from lt_tuner.problems import Problem
-from lt_tuner.solvers.base import Plan, Solver
+from lt_tuner.solvers.base import Bindings, Plan, Solver
 from lt_tuner.solvers.kernel import KernelSolver
 from lt_tuner.store.catalog import Catalog, StoredRecord
 from lt_tuner.store.locations import shipped_cache, user_cache
@@ -56,6 +56,9 @@ class LoadedPlan:
     source: tuple[Solver, Config] | None = None
     matches_torch: bool = False  # by request, and on dense operands
     waits_for_host: bool = False  # it is cuBLAS's, and takes longer to launch than to run
+
+    def bound(self, bindings: Bindings | None) -> Plan:
+        return self.plan.bind(bindings) if self.plan.bind and bindings and any(bindings) else self.plan
 
     def padded(self, row_strides: Mapping[str, int], device: torch.device) -> Plan | None:
         """Returns the plan for padded rows, or None if it cannot read them or would lose promised bits."""

@@ -1,9 +1,9 @@
 """The ways that a call can go. One is chosen on first sight of its shapes, and then reused."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -153,11 +153,9 @@ class PlanRoute(Route):
         self._call, self._context = call, context
         self._count = context.counts.hits if count is None else count
         self._loaded_plan = loaded
-        self._plan = self._plan_for_copies = loaded.plan
-        if call.bindings and (bind := loaded.plan.bind):
-            self._plan = self._plan_for_copies = bind(Bindings(call.bindings.numbers))
-            if call.ready and (call.bindings.batch_strides or call.bindings.specs):
-                self._plan = bind(call.bindings)
+        self._plan = self._plan_for_copies = loaded.bound(call.bindings and Bindings(call.bindings.numbers))
+        if call.ready and call.bindings and (call.bindings.batch_strides or call.bindings.specs):
+            self._plan = loaded.bound(call.bindings)
         self._index = device.index if device.type == "cuda" else None
         is_its_own = loaded.problem == call.problem and not loaded.is_torch
         self._ready = call.ready and is_its_own
@@ -167,30 +165,32 @@ class PlanRoute(Route):
                 self._plan, self._ready = padded, True
             elif call.row_strides.keys() == {"a"} and not loaded.matches_torch:
                 self._may_copy = True
-        self._specs = loaded.operation.operand_specs(loaded.problem)
         self._output_shape = loaded.operation.output_spec(loaded.problem).shape
-        empty = empty_cuda if device.type == "cuda" else partial(_empty_on, device)
-        self._new_output: Callable[[], torch.Tensor] = partial(empty, *Spec.dense(call.shape, call.dtype))
-        if loaded.plan.spare_bytes:
-            roomy = Spec.dense(
-                (prod(call.shape) + loaded.plan.spare_bytes // call.dtype.itemsize,), call.dtype
-            )
-            self._new_output = lambda: empty(*roomy).resize_(call.shape)
+        self._new_output = self._output_of(call.shape)
         self._refusing: set[tuple[int, int]] = set()  # streams, each with its context
         self._fallback: Route = self
 
+    @property
+    def serves_other_rows(self) -> bool:
+        """Whether it runs, in place, a plan that could take fewer rows."""
+        return self._ready and self._plan.takes_fewer_rows
+
+    @cached_property
+    def _specs(self) -> Mapping[str, Spec]:
+        return self._loaded_plan.operation.operand_specs(self._loaded_plan.problem)
+
     def run(self, tensors: Tensors, out: torch.Tensor | None) -> torch.Tensor:
         if is_observed():
-            return self._context.miss(Miss.OBSERVED).run(tensors, out)
+            return self._miss(Miss.OBSERVED).run(tensors, out)
         bits = 0
         for tensor in tensors:
             if not is_plain(tensor) or tensor.is_neg():
-                return self._context.miss(Miss.OBSERVED).run(tensors, out)
+                return self._miss(Miss.OBSERVED).run(tensors, out)
             if tensor.requires_grad and torch.is_grad_enabled():
-                return self._context.miss(Miss.GRAD).run(tensors, out)
+                return self._miss(Miss.GRAD).run(tensors, out)
             bits |= tensor.data_ptr()
         if out is None and self._autocast_converts():
-            return self._context.miss(Miss.AUTOCAST).run(tensors, out)
+            return self._miss(Miss.AUTOCAST).run(tensors, out)
         index, plan = self._index, self._plan
         if index is not None and index != current_device():
             with torch.cuda.device(index):
@@ -207,7 +207,7 @@ class PlanRoute(Route):
         operands = tensors
         if bits % plan.alignment or not self._ready:
             if not self._may_copy:
-                return self._context.miss(Miss.MISALIGNED if self._ready else Miss.VIEW).run(tensors, out)
+                return self._miss(Miss.MISALIGNED if self._ready else Miss.VIEW).run(tensors, out)
             plan = self._plan_for_copies
             arranged = self._call.arrange(*tensors)
             operands = [self._specs[name].conform(each, plan.alignment) for name, each in arranged.items()]
@@ -251,6 +251,17 @@ class PlanRoute(Route):
 
         return FastPath(matches, hit)
 
+    def _output_of(self, shape: tuple[int, ...]) -> Callable[[], torch.Tensor]:
+        device, dtype, spare = self._context.device, self._call.dtype, self._loaded_plan.plan.spare_bytes
+        empty = empty_cuda if device.type == "cuda" else partial(_empty_on, device)
+        if not spare:
+            return partial(empty, *Spec.dense(shape, dtype))
+        roomy = Spec.dense((prod(shape) + spare // dtype.itemsize,), dtype)
+        return lambda: empty(*roomy).resize_(shape)
+
+    def _miss(self, reason: Miss) -> Route:
+        return self._context.miss(reason)
+
     def _launch(self, plan: Plan, out: torch.Tensor, operands: Tensors, addresses: list[int]) -> Route | None:
         """Launches the plan, or returns the route to take if it cannot, as in a green context."""
         index = self._index
@@ -265,7 +276,7 @@ class PlanRoute(Route):
         except torch.OutOfMemoryError:
             if self._loaded_plan.batch_invariant or not self._call.asks_cublas:
                 raise
-            return self._context.miss(Miss.NO_MEMORY)  # a program that fitted under torch must still fit
+            return self._miss(Miss.NO_MEMORY)  # a program that fitted under torch must still fit
         try:
             if plan.launch:
                 plan.launch(stream, workspace, out.data_ptr(), *addresses)

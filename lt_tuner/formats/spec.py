@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -39,7 +40,8 @@ class Spec(NamedTuple):
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> "Spec":
-        return cls(tuple(shape), tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+        strides = [*accumulate(shape[::-1], mul, initial=1)]
+        return cls(tuple(shape), tuple(strides[-2::-1]), dtype)
 
     @classmethod
     def matrices(cls, batch: int, rows: int, columns: int, letter: str, dtype: torch.dtype) -> "Spec":

@@ -7,6 +7,7 @@ from lt_tuner.formats.base import WeightFormat
 from lt_tuner.problems import Problem
 from lt_tuner.problems.formats import FORMAT_SPECS, SPEC_OF_SCALE_MODE
 from lt_tuner.problems.fusion import scale_modes_of
+from lt_tuner.problems.problem import same_at_every_m
 from lt_tuner.problems.spelling import squeeze
 
 FORMATS: dict[str, WeightFormat] = {
@@ -30,9 +31,10 @@ def format_of(problem: Problem) -> WeightFormat:
     return format_in(problem.scale_mode)
 
 
-def formats_of(problem: Problem) -> list[WeightFormat]:
+@same_at_every_m
+def formats_of(problem: Problem) -> tuple[WeightFormat, ...]:
     """Returns the format of each of a product's weight matrices, or nothing if they are not quantised."""
-    return [format_in(mode) for mode in scale_modes_of(problem) if mode in SPEC_OF_SCALE_MODE]
+    return tuple(format_in(mode) for mode in scale_modes_of(problem) if mode in SPEC_OF_SCALE_MODE)
 
 
 def format_in(scale_mode: str) -> WeightFormat:

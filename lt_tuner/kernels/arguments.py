@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import gcd
+from types import MappingProxyType
 
 from lt_tuner.formats.base import STEP, WeightFormat
 from lt_tuner.formats.fp8.scale_grid import SCALE_DTYPES, grid_specs
@@ -10,10 +11,11 @@ from lt_tuner.formats.operands import matrices_of, operand_specs, weights_of
 from lt_tuner.formats.table import formats_of
 from lt_tuner.problems.formats import MIXED
 from lt_tuner.problems.fusion import MOST_MATRICES, fusion_of
-from lt_tuner.problems.problem import ACTIVATIONS, Problem, bias_dtype
+from lt_tuner.problems.problem import ACTIVATIONS, Problem, bias_dtype, same_at_every_m
 from lt_tuner.problems.scale_modes import BLOCKS, BLOCKWISE
 from lt_tuner.solvers.base import Bindings
 
+Macros = Mapping[str, int | str]
 ScaleGrid = Mapping[str, int]  # the fields of the struct in scale_grid.cuh
 Fields = Mapping[str, str | None]  # for each operand, the kernel's argument that takes its address
 UNQUANTISED = "unquantised.cuh"
@@ -32,7 +34,7 @@ class Arguments:
 
     def at(self, m: int) -> "Arguments":
         """Returns those of the same call on so many rows of x."""
-        return replace(self, problem=self.problem.at(m))
+        return self if m == self.problem.m else replace(self, problem=self.problem.at(m))
 
     @property
     def siblings(self) -> Sequence["Arguments"]:
@@ -40,53 +42,24 @@ class Arguments:
         return [self]
 
     @property
-    def decoder(self) -> dict[str, int | str]:
+    def decoder(self) -> Macros:
         """The macros of decoders.cuh, and the type of x."""
-        problem, formats = self.problem, formats_of(self.problem)
-        macros: dict[str, int | str] = {
-            "IN": problem.dtype,
-            "HALF": "bf16" if problem.dtype == "bf16" else "fp16",
-        }
-        if not formats:
-            return macros | {
-                "DECODER": UNQUANTISED,
-                "FORMAT": "Unquantised",
-                "ACCESS": 16,
-                "BLOCKWISE": False,
-            }
-        weights = formats[0]
-        macros |= {
-            "DECODER": decoder_header(weights),
-            "FORMAT": problem.dtype_b if weights.scales_sums else weights.decoder,  # FP8 has two types
-            "IN": weights.decoder if problem.dtype == weights.spec.dtype else problem.dtype,
-            "TILED": problem.scale_layout == "tiled",
-            "ACCESS": gcd(problem.k * weights.bits // 8, 16),
-            "BLOCKWISE": problem.scale_mode in BLOCKWISE,
-            "RAGGED": problem.k % STEP > 0,
-        }
-        if problem.scale_mode == MIXED:
-            for index, each in enumerate((formats * 2)[1:MOST_MATRICES], 1):
-                macros |= {f"DECODER{index}": decoder_header(each), f"FORMAT{index}": each.decoder}
-        return macros
+        return _decoder(self.problem)
 
     @property
-    def fastest_decoder(self) -> dict[str, int | str]:
+    def fastest_decoder(self) -> Macros:
         """As `decoder`, for a kernel that can rescale bf16 x. FP8 decodes to fp16 in a fifth of the work."""
         is_fused = self.problem.fusion or self.problem.top_k
-        return self.decoder | {"HALF": "fp16"} if is_fused and self.scales_sums else self.decoder
+        return {**self.decoder, "HALF": "fp16"} if is_fused and self.scales_sums else self.decoder
 
     @property
     def scales_sums(self) -> bool:
         return any(each.scales_sums for each in formats_of(self.problem))
 
     @property
-    def orders(self) -> list[int]:
+    def orders(self) -> tuple[int, ...]:
         """The byte of each matrix's scales at which the order of its columns starts, or 0 if it has none."""
-        widths = fusion_of(self.problem).widths
-        return [
-            each.order_at(n, self.problem.k)
-            for each, n in zip(formats_of(self.problem), widths, strict=False)
-        ]
+        return _orders(self.problem)
 
     @property
     def epilogue(self) -> dict[str, int | str]:
@@ -118,7 +91,7 @@ class Arguments:
 
     def fields(self, by_operand: Fields) -> list[str | None]:
         """Returns the field for each operand's address, in a launch's order. A number has no address."""
-        return [by_operand[name] for name in operand_specs(self.problem) if name not in self.bindings.numbers]
+        return [by_operand[name] for name in _operands(self.problem) if name not in self.bindings.numbers]
 
     @property
     def matrix_strides(self) -> list[int]:
@@ -134,3 +107,40 @@ class Arguments:
             given.get(name, specs[name].strides[0]) * specs[name].dtype.itemsize if name in specs else 0
             for name in names
         ]
+
+
+@same_at_every_m
+def _decoder(problem: Problem) -> MappingProxyType[str, int | str]:
+    formats = formats_of(problem)
+    macros: dict[str, int | str] = {
+        "IN": problem.dtype,
+        "HALF": "bf16" if problem.dtype == "bf16" else "fp16",
+    }
+    if formats:
+        weights = formats[0]
+        macros |= {
+            "DECODER": decoder_header(weights),
+            "FORMAT": problem.dtype_b if weights.scales_sums else weights.decoder,  # FP8 has two types
+            "IN": weights.decoder if problem.dtype == weights.spec.dtype else problem.dtype,
+            "TILED": problem.scale_layout == "tiled",
+            "ACCESS": gcd(problem.k * weights.bits // 8, 16),
+            "BLOCKWISE": problem.scale_mode in BLOCKWISE,
+            "RAGGED": problem.k % STEP > 0,
+        }
+    else:
+        macros |= {"DECODER": UNQUANTISED, "FORMAT": "Unquantised", "ACCESS": 16, "BLOCKWISE": False}
+    if problem.scale_mode == MIXED:
+        for index, each in enumerate((formats * 2)[1:MOST_MATRICES], 1):
+            macros |= {f"DECODER{index}": decoder_header(each), f"FORMAT{index}": each.decoder}
+    return MappingProxyType(macros)
+
+
+@same_at_every_m
+def _orders(problem: Problem) -> tuple[int, ...]:
+    widths = fusion_of(problem).widths
+    return tuple(each.order_at(n, problem.k) for each, n in zip(formats_of(problem), widths, strict=False))
+
+
+@same_at_every_m
+def _operands(problem: Problem) -> tuple[str, ...]:
+    return tuple(operand_specs(problem))

@@ -20,22 +20,25 @@ FILE = "gather_columns"
 
 def copy_bytes(problem: Problem) -> int:
     """Returns the size of one matrix's x, with the norm's weights."""
-    return (problem.m + fusion_of(problem).norm) * _row_bytes(problem)
+    return (problem.m + fusion_of(problem).norm) * row_bytes(problem)
 
 
 def kernel(arguments: Arguments, gpu: Card) -> Kernel:
     problem, orders, norm = arguments.problem, arguments.orders, fusion_of(arguments.problem).norm
-    if _row_bytes(problem) > gpu.shared_bytes:
+    if row_bytes(problem) > gpu.shared_bytes:
         raise UnsupportedError("a row of x does not fit in shared memory")
     # Every block of a row reads all of it, so several rows get fewer blocks.
-    is_short = problem.m > MOST_SKINNY_TOKENS and _row_bytes(problem) <= 16 * 512
+    is_short = problem.m > MOST_SKINNY_TOKENS and row_bytes(problem) <= 16 * 512
     threads = 256 if problem.m <= 2 else 512 if is_short else 1024
+    blocks_a_row = len(orders) * ceil_div(row_bytes(problem), 16 * threads)
     return Kernel(
         Variant.of(FILE, IN=problem.dtype, THREADS=threads, SIBLINGS=len(orders), NORM=norm),
-        blocks=len(orders) * (problem.m + norm) * ceil_div(_row_bytes(problem), 16 * threads),
+        blocks=(problem.m + norm) * blocks_a_row,
         threads=threads,
         constants={"order_at": orders, "m": problem.m, "k": problem.k},
-        shared_bytes=_row_bytes(problem),
+        shared_bytes=row_bytes(problem),
+        blocks_a_row=blocks_a_row,
+        constants_a_row={"m": 1},
     )
 
 
@@ -51,17 +54,17 @@ def before(product: Plan, arguments: Arguments, gpu: Card, device: torch.device)
         "norm" in fields and fields.index("norm"),
     )
 
-    def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
+    def launch(stream: int, workspace: int, out: int, *operands: int, missing: int = 0) -> None:
         own = [workspace + start, *operands[1:]]
         if norm:
-            own[norm] = own[0] + problem.m * _row_bytes(problem)
-        gather(stream, own[0], *operands)
-        multiply(stream, workspace, out, *own)
+            own[norm] = own[0] + (problem.m - missing) * row_bytes(problem)
+        gather(stream, own[0], *operands, missing=missing)
+        multiply(stream, workspace, out, *own, missing=missing)
 
     return Plan.of_launch(
         launch, device, product.summary, start + len(arguments.orders) * copy_bytes(problem)
     )
 
 
-def _row_bytes(problem: Problem) -> int:
+def row_bytes(problem: Problem) -> int:
     return problem.k * itemsize(problem.dtype)

@@ -112,6 +112,10 @@ class Function:
 
     written: int = 0  # as in its calls. Its operator takes those tensors as a list of their own
 
+    # (tensors, *options) -> the places of those with a row for each of x's. With them, a function says that
+    # its ready calls are alike at every M, so that one description serves them all.
+    row_places: Callable[..., Collection[int]] = lambda *_: ()
+
 
 Request = tuple[Function, tuple[Any, ...], Tensors]
 

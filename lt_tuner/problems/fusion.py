@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lt_tuner.errors import InputError
 from lt_tuner.problems import spelling
 from lt_tuner.problems.formats import FORMAT_SPECS, MIXED, SPEC_OF_SCALE_MODE, WEIGHT_MODES
-from lt_tuner.problems.problem import Problem, ceil_div, is_full_fp32, storage_dtype
+from lt_tuner.problems.problem import Problem, ceil_div, is_full_fp32, same_at_every_m, storage_dtype
 
 GLUS = (None, "silu", "gelu", "gelu_tanh")  # the activations of a GLU, in the order of epilogue.cuh
 SWIGLU_OAI = "swiglu_oai"  # gpt-oss's GLU, which only experts have
@@ -16,6 +16,7 @@ MOST_MATRICES = 4
 MOST_TOKENS = 16  # that every card fuses with weights of any format, and that cuBLASLt leaves to our kernels
 MOST_SKINNY_TOKENS = 32
 _MOST_FP8_TOKENS = 384  # beyond it FP8's own tensor cores are faster, though x must be rounded for them
+TOKEN_MULTIPLE = 16  # of the tiles into which more than the skinny kernels' rows are cut
 MOST_TILED_GELU_TOKENS = 64  # beyond it cuBLASLt and a pass for the GELU beat our 16-bit tiles
 MOST_SIBLING_ROWS = 256  # beyond it each wide product fills the card, so joining them gains nothing
 _WIDEST_ENCODER = 1536
@@ -65,6 +66,7 @@ class Fusion(NamedTuple):
         return " ".join(filter(None, [*before, self.glu, "residual" * self.residual]))
 
 
+@same_at_every_m
 def fusion_of(problem: Problem) -> Fusion:
     """Returns a problem's fusion. An ordinary product's has one matrix, and nothing else."""
     fusion = parse_fusion(problem.fusion) if problem.fusion else Fusion(())

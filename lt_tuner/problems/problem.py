@@ -1,8 +1,11 @@
 """The value that names one tunable computation."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache, wraps
+from operator import attrgetter
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar, cast
 
 from lt_tuner.problems.formats import MIXED, SPEC_OF_SCALE_MODE
 
@@ -120,6 +123,22 @@ class Problem:
 
     def __str__(self) -> str:
         return self.key
+
+
+# Callers share a remembered result, so it is of a type that none of them can change.
+_Function = TypeVar("_Function", bound=Callable[..., tuple[Any, ...] | MappingProxyType[str, Any]])
+_ALL_BUT_M = [each.name for each in fields(Problem) if each.name not in ("m", "first_m", "batch_invariant")]
+
+
+def same_at_every_m(function: _Function) -> _Function:
+    """Remembers a function of a problem whose M it ignores, since most prompts bring a new M."""
+    key_of = attrgetter(*_ALL_BUT_M)
+
+    @lru_cache(1024)
+    def at_one_row(key: tuple[Any, ...], *others: Any) -> Any:
+        return function(Problem(m=1, **dict(zip(_ALL_BUT_M, key, strict=True))), *others)
+
+    return cast(_Function, wraps(function)(lambda problem, *others: at_one_row(key_of(problem), *others)))
 
 
 def problem_of(op: str, sizes: Sequence[int], dtype: str, layout: str, **others: Any) -> Problem:

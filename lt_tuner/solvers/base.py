@@ -50,6 +50,8 @@ class Plan:
     launch: Launch | None = None  # the same work given bare addresses, which the hot path prefers
     bind: Callable[[Bindings], "Plan"] | None = None  # every plan of an operation with bindings has it
     spare_bytes: int = 0  # past the output's end, which it may overwrite
+    # Whether `launch` takes `missing`, the rows that x lacks. They must leave the last tile some.
+    takes_fewer_rows: bool = False
 
     def launch_on_parts(self) -> Launch:
         """The launch, for use on addresses inside tensors, which have only the usual alignment."""

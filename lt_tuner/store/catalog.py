@@ -1,5 +1,6 @@
 """Looks records up across several cache directories."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from glob import glob
@@ -13,6 +14,7 @@ from lt_tuner.store.intervals import Interval, family_of, interval_of
 from lt_tuner.store.record import Record, Target
 
 OnError = Callable[[CacheError], None]
+_SHAPE = re.compile(r"(?P<op>\S+) (?:(?P<first>\d{1,10})-)?(?P<m>\d{1,10})x(?P<weights>\S+)")
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,16 @@ class Catalog:
         if any_library:
             self._files += _of_other_libraries(directories, target, on_error)
         self._torch_wrong: dict[tuple[str, str], set[str]] = {}
+        self._rows: dict[tuple[str, str], list[range]] = {}
         self._intervals: dict[str, list[tuple[CacheFile, Interval]]] = {}
         for file in self._files:
             superseded = () if file.target == target else current
             for key, entry in file.entries.items():
                 if interval := interval_of(key):
                     self._intervals.setdefault(interval.family, []).append((file, interval))
+                if shape := _SHAPE.match(key):
+                    rows = range(int(shape["first"] or shape["m"]), int(shape["m"]) + 1)
+                    self._rows.setdefault((shape["op"], shape["weights"]), []).append(rows)
                 # Even a record that will be refused is heeded here: caution only costs speed.
                 if _says_torch_is_wrong(entry) and key not in superseded and len(words := key.split()) > 2:
                     first, _, rest = words[1].partition("x")
@@ -84,6 +90,10 @@ class Catalog:
     def dtypes_torch_gets_wrong(self, problem: Problem) -> set[str]:
         """The types in which torch is on record as wrong at this M, N and K, whatever the other options."""
         return self._torch_wrong.get((problem.op, problem.shape), set())
+
+    def rows_on_record(self, problem: Problem) -> list[range]:
+        """The values of M that have some record at this N and K, whatever the types and other options."""
+        return self._rows.get((problem.op, f"{problem.n}x{problem.k}"), [])
 
     def _places(self, problem: Problem) -> list[tuple[CacheFile, str]]:
         """The files and keys that cover the problem. This library's batch-invariant range allows no other."""

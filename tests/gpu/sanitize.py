@@ -16,6 +16,7 @@ from lt_tuner.ops import OPERATIONS
 from lt_tuner.ops.experts.router import SCORINGS, Tail, choose_experts
 from lt_tuner.ops.matmul.rewrites.solver import RewriteSolver
 from lt_tuner.solvers.base import Bindings, ListedSpace, Plan, Solver
+from tests.fused_data import NEW_LENGTHS, fused_case
 from tests.gpu.pinning import GPU
 from tests.kernel_cases import (
     ATTENTION,
@@ -58,6 +59,7 @@ GROUPS = [
     ("planes", PLANES),
     ("choose_experts", [(1, 128), (77, 40), (301, 1024)]),
     ("rewrite", REWRITES),
+    ("new_lengths", NEW_LENGTHS),
     *(("attention", ATTENTION[at::3]) for at in range(3)),
 ]
 
@@ -91,6 +93,14 @@ def choose_all(shapes):
         print(f"{shape}: {tail}", flush=True)
         choose_experts(torch.randn(shape, device=GPU), torch.randn(shape[1], device=GPU), tail)
         torch.cuda.synchronize()
+
+
+def call_at_new_lengths(cases):
+    for kinds, fusion, k, m in cases:
+        print(f"{kinds} {fusion} {k} {m}", flush=True)
+        whole = fused_case(kinds, fusion, (m,), k, device=GPU)
+        whole.run()
+        whole.first(m - 3).check()
 
 
 def launch_all(name, problems):
@@ -132,7 +142,8 @@ def passes(tool, group):
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         name, cases = GROUPS[int(sys.argv[1])]
-        choose_all(cases) if name == "choose_experts" else launch_all(name, cases)
+        own = {"choose_experts": choose_all, "new_lengths": call_at_new_lengths}
+        own[name](cases) if name in own else launch_all(name, cases)
     else:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             results = list(pool.map(lambda run: passes(*run), product(TOOLS, range(len(GROUPS)))))

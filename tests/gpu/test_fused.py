@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.format_data import LAYOUTS
-from tests.fused_data import FORMATS, FUSIONS, MIXTURES, fused_case
+from tests.fused_data import FORMATS, FUSIONS, MIXTURES, NEW_LENGTHS, fused_case
 from tests.gpu.pinning import GPU, configs, needs_hopper, pin
 from tests.gpu.test_kernels import rejections
 from tests.helpers import integers, offset, padded, problem
@@ -53,6 +53,25 @@ def test_quantised_weights_are_one_call_at_serving_batch_sizes(dispatcher, kinds
     for m, dtype in ((17, torch.float16), (33, torch.bfloat16), (128, torch.bfloat16)):
         fused_case(kinds, fusion, (m,), 1280, dtype, GPU, biased=[0]).check()
     assert calls(dispatcher) == (3, 3)
+
+
+@needs_hopper
+@pytest.mark.parametrize(("kinds", "fusion", "k", "m"), NEW_LENGTHS, ids=str)
+def test_a_new_length_has_the_bits_of_a_plan_of_its_own(dispatcher, kinds, fusion, k, m):
+    whole = fused_case(kinds, fusion, (m,), k, device=GPU)
+    whole.run()
+    cases = [whole.first(m - fewer) for fewer in (1, 7, 2)]
+    graphs = [torch.cuda.CUDAGraph() for _ in cases]
+    shared = [case.run() for case in cases]
+    for case, graph in zip(cases, graphs, strict=True):
+        with torch.cuda.graph(graph):
+            shared.append(case.run())
+    for graph in graphs:
+        graph.replay()
+    for case, results in zip(cases * 2, shared, strict=True):
+        case.check(results)
+        dispatcher.configure()
+        assert all(map(torch.equal, results, case.run()))
 
 
 def test_siblings_of_more_rows_are_one_call_untuned(dispatcher):

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from lt_tuner.errors import CacheError, UnsupportedError
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.ops import OPERATIONS
+from lt_tuner.problems.fusion import TOKEN_MULTIPLE
+from lt_tuner.problems.problem import round_up
 from lt_tuner.solvers.base import Bindings
 from tests.helpers import problem
 from tests.kernel_cases import AMPERE, BLACKWELL, HOPPER, scan
@@ -28,6 +30,19 @@ def guessed_kernel(name, tuned, card):
 def test_tiles_that_split_k_all_run_at_once(m, eights_of_n, eights_of_k):
     kernel = guessed_kernel("split_k", problem((m, 8 * eights_of_n, 8 * eights_of_k), layout="nt"), HOPPER)
     assert kernel.blocks <= kernel.cluster * HOPPER.clusters_at_once(kernel.cluster)
+
+
+@given(sizes(14), sizes(9), sizes(7), CARDS)
+def test_rows_that_share_a_plan_have_the_same_default(m, tiles, groups, card):
+    tuned = problem((32 + m, 64 * tiles, 128 * groups), op="int4_linear")
+    solver = OPERATIONS[tuned.op].solvers["decoding"]
+    assert solver.guess(tuned, card) == solver.guess(tuned.at(round_up(tuned.m, TOKEN_MULTIPLE)), card)
+
+
+def test_a_plan_for_one_row_leaves_block_scales_to_the_plans_for_many():
+    tuned = problem((1, 576, 1024), op="w8a16_linear", scale_mode="128x128")
+    kernels = [guessed_kernel("fp8", tuned.at(m), card) for m in (1, 100) for card in (AMPERE, HOPPER)]
+    assert [dict(each.variant.defines)["BLOCKWISE"] for each in kernels] == [0, 0, 1, 1]
 
 
 @settings(max_examples=500)

@@ -1,7 +1,6 @@
 """The pass over vLLM's graphs. It chooses each layer's kernel for a range of batch sizes, and fuses ours."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import prod
 from typing import Any
@@ -29,9 +28,7 @@ from lt_tuner.integrations.inductor.nodes import (
 )
 from lt_tuner.integrations.inductor.rewrite import rewrite
 from lt_tuner.integrations.inductor.singles import is_ours
-
-# The prompts whose kernels are compiled ahead. Short ones have tiles of every multiple of 16 tokens.
-_PROMPT_SIZES = (*range(16, 2048, 16), *range(2048, 16_385, 256))
+from lt_tuner.integrations.vllm.ahead import PROMPT_SIZES, prepare
 
 # vLLM's result, and the tensors of our own call for it.
 _library = torch.library.Library("lt_tuner", "FRAGMENT")
@@ -54,13 +51,12 @@ class FusionPass(vllm.InductorPass):  # type: ignore[misc]
             _split_cats(graph)
             _spell_out_norms(graph)
             launches = find_launches(graph, only_ours=True)
-            problems = {each.problem for each in launches}
+            problems = {each.problem for each in launches if each.problem}
         # The largest first, as vLLM captures them.
-        sizes = dict.fromkeys([*self._captured_sizes[::-1], *_PROMPT_SIZES])
-        wanted = [each.at(size) for size in sizes if size in tokens for each in problems if each]
-        # On a fresh stack. At some depths CPython maps memory for each call, which is 20 times as slow.
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(DISPATCHER.compile_ahead, wanted, self._device).result()
+        sizes = [
+            each for each in dict.fromkeys([*self._captured_sizes[::-1], *PROMPT_SIZES]) if each in tokens
+        ]
+        prepare(DISPATCHER.compile_ahead, problems, sizes, self._device)
         rewrite(graph, launches)
 
     def uuid(self) -> str:

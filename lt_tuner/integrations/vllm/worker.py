@@ -17,6 +17,7 @@ from lt_tuner.dispatcher.core import DISPATCHER
 from lt_tuner.errors import first_line
 from lt_tuner.integrations.torch.route_torch import SWITCH_OF_RUN, route_torch
 from lt_tuner.integrations.vllm import LOG, experts, int4, linear
+from lt_tuner.integrations.vllm.ahead import PROMPT_SIZES, prepare
 from lt_tuner.integrations.vllm.graph import FusionPass
 from lt_tuner.integrations.vllm.verdict import Engine, Left, Taken
 
@@ -132,4 +133,9 @@ def _capture(engine: Engine, warm_up: Callable[[], Any]) -> Any:
     for entry in DISPATCHER.counts.untuned(before):
         if entry.problem.m <= largest:
             DISPATCHER.counts.on_captured(entry.problem)
+    # vLLM's profiling run has shown which products a prompt brings to our untuned kernels.
+    problems = {each.problem for each in before if each.by_default and each.problem}
+    of_prompts = [each for each in problems if each.m == engine.most_tokens]
+    sizes = [each for each in PROMPT_SIZES if largest < each < engine.most_tokens]
+    prepare(DISPATCHER.plan_ahead, of_prompts, sizes, engine.device)
     return result

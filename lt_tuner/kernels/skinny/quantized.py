@@ -173,7 +173,6 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
     if reason := _objection(problem, gpu, settings):
         raise UnsupportedError(reason)
     decoder = arguments.fastest_decoder if problem.m <= _MOST_CONVERTED_TOKENS else arguments.decoder
-    decoder["BLOCKWISE"] = False  # it scales every step, so all modes share a binary
     is_batch = problem.batch > 1 or problem.top_k
     strides = [each.strides("a", "b", "scale_b") if is_batch else [0, 0, 0] for each in siblings]
     (stride_x, *_), stride_codes, stride_scales = zip(*strides, strict=True)
@@ -202,7 +201,7 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings) -> Kernel:
         # In a model, the weights would push out of L2 what the kernels between ours write and read.
         # 16-bit weights gain nothing from it.
         EVICT_FIRST=bool(problem.fusion) and not problem.top_k and gpu.capability == (9, 0),
-        **decoder,
+        **{**decoder, "BLOCKWISE": False},  # it scales every step, so all modes share a binary
         **arguments.epilogue,
     )
     if not (is_fused and has_clusters(gpu) and launch.blocks <= gpu.sm_count):

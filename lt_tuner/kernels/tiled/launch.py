@@ -197,6 +197,7 @@ def kernel_on(arguments: Arguments, gpu: Card, tiling: Tiling, grid: Grid) -> Ke
             **dict.fromkeys(("stride_bias", "up_row", "prefetching_blocks", "prefetched_steps", "swiglu")),
         },
         shared_bytes=tiling.shared_bytes,
+        constants_a_row={"m": 1},
     )
 
 
@@ -222,10 +223,10 @@ def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.dev
     lay_out = stage_kernel(arguments, settings).launcher(device, *shared, *x)
     gains, arrivals, parts, workspace_bytes = _workspace_ends(arguments, settings)
 
-    def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
+    def launch(stream: int, workspace: int, out: int, *operands: int, missing: int = 0) -> None:
         staged = workspace, workspace + gains, workspace + arrivals
-        lay_out(stream, *staged, *operands)
-        multiply(stream, out, *staged, workspace + parts, *operands)
+        lay_out(stream, *staged, *operands, missing=missing)
+        multiply(stream, out, *staged, workspace + parts, *operands, missing=missing)
 
     return Plan.of_launch(launch, device, summary_of(settings), workspace_bytes)
 

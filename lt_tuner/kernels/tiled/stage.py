@@ -1,6 +1,7 @@
 """The host's side of quantised_stage.cu, which lays x out for the tiled and the wide kernel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -34,8 +35,10 @@ def kernel(
     takes_a_row = norm or (decoder["IN"], decoder["HALF"]) == ("bf16", "fp16")
     threads = 512 if takes_a_row and problem.k >= 8 * 512 and problem.m <= _FEW_TOKENS else 256
     blocks_a_token = 1 if takes_a_row or problem.dtype == "fp32" else ceil_div(steps * STEP, 8 * threads)
+    copied_bytes = 0
     if problem.fusion:
-        stride_x = stride_scales = gather.copy_bytes(problem) * any(arguments.orders)
+        copied_bytes = gather.row_bytes(problem) * any(arguments.orders)
+        stride_x = stride_scales = (problem.m + norm) * copied_bytes
     else:
         stride_x, stride_scales = arguments.strides("a", "scale_a")
     return Kernel(
@@ -55,6 +58,8 @@ def kernel(
             "grid": arguments.siblings[0].grid("scale_a"),
             **norm_numbers(arguments.bindings),
         },
+        blocks_a_row=copies * blocks_a_token,
+        constants_a_row={"m": 1, "stride_x": copied_bytes, "stride_scales": copied_bytes},
     )
 
 
@@ -75,12 +80,14 @@ def in_pieces(
         first: plan_of(range(first, min(first + rows, problem.m))) for first in range(0, problem.m, rows)
     }
     if len(plans) == 1:
-        return plans[0]
+        return replace(plans[0], takes_fewer_rows=True)
     launches = [(each.launch_on_parts(), first) for first, each in plans.items()]
-    x_row_bytes = problem.k * itemsize(problem.dtype)
+    x_row_bytes, last = problem.k * itemsize(problem.dtype), max(plans)
 
-    def launch(stream: int, workspace: int, out: int, x: int, *others: int) -> None:
+    def launch(stream: int, workspace: int, out: int, x: int, *others: int, missing: int = 0) -> None:
         for of_piece, first in launches:
-            of_piece(stream, workspace, out + first * out_row_bytes, x + first * x_row_bytes, *others)
+            own = out + first * out_row_bytes, x + first * x_row_bytes
+            of_piece(stream, workspace, *own, *others, missing=missing * (first == last))
 
-    return Plan.of_launch(launch, device, plans[0].summary, plans[0].workspace_bytes)
+    joined = Plan.of_launch(launch, device, plans[0].summary, plans[0].workspace_bytes)
+    return replace(joined, takes_fewer_rows=True)

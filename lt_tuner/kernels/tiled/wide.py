@@ -1,6 +1,7 @@
 """The host's side of quantised_wide.cu, which Hopper runs after quantised_stage.cu."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -105,13 +106,16 @@ def kernel(arguments: Arguments, gpu: Card, settings: Settings, rows: range | No
         # All of it, since under PDL blocks that could share an SM pile up on those that fall idle first.
         shared_bytes=gpu.shared_bytes,
         cluster=tiling.split,
+        constants_a_row={"m": 1},
     )
 
 
 def plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device) -> Plan:
     problem = arguments.problem
     piece = Work.of(problem).piece(_tiling(problem, settings))
-    return stage.in_pieces(problem, piece, partial(_plan, arguments, gpu, settings, device), 0, device)
+    whole = stage.in_pieces(problem, piece, partial(_plan, arguments, gpu, settings, device), 0, device)
+    # Where a second result starts depends on M, and only the last piece hears of missing rows.
+    return replace(whole, takes_fewer_rows=piece >= problem.m or len(fusion_of(problem).results) == 1)
 
 
 def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.device, rows: range) -> Plan:
@@ -126,9 +130,9 @@ def _plan(arguments: Arguments, gpu: Card, settings: Settings, device: torch.dev
     tokens = round_up(len(rows), _tiling(problem, settings).tokens)
     gains = tokens * Work.of(problem).token_bytes
 
-    def launch(stream: int, workspace: int, out: int, *operands: int) -> None:
-        lay_out(stream, workspace, workspace + gains, *operands)
-        multiply(stream, workspace, workspace + gains, out, *operands)
+    def launch(stream: int, workspace: int, out: int, *operands: int, missing: int = 0) -> None:
+        lay_out(stream, workspace, workspace + gains, *operands, missing=missing)
+        multiply(stream, workspace, workspace + gains, out, *operands, missing=missing)
 
     product = Plan.of_launch(launch, device, summary_of(settings), gains + 4 * tokens)
     return gather.before(product, arguments.at(len(rows)), gpu, device)

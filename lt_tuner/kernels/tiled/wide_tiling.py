@@ -1,7 +1,8 @@
 """How quantised_wide.cu cuts a product up: which tilings fit a card, and which of them is the fastest."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import product, starmap
+from operator import itemgetter
 from typing import NamedTuple
 
 from lt_tuner.cuda.device import CLUSTER_SIZES, Card
@@ -10,7 +11,7 @@ from lt_tuner.formats.table import formats_of
 from lt_tuner.kernels.arguments import Arguments
 from lt_tuner.kernels.skinny import quantized as skinny
 from lt_tuner.kernels.tiled import stage
-from lt_tuner.problems.fusion import Fusion, fusion_of
+from lt_tuner.problems.fusion import TOKEN_MULTIPLE, Fusion, fusion_of
 from lt_tuner.problems.problem import Problem, ceil_div, round_up
 from lt_tuner.problems.scale_modes import BLOCKWISE
 
@@ -31,6 +32,10 @@ _NO_ROOM = 1120  # where fewer than `_SPARE_SMS` are left, on which the next lau
 _SPARE_SMS = 12
 
 
+def _shortened(tokens: int, m: int) -> int:
+    return round_up(ceil_div(m, ceil_div(m, tokens)), TOKEN_MULTIPLE)
+
+
 class Tiling(NamedTuple):
     """A block is `groups` of four warps. Each has `tiles` of 64 weight rows, and all share `tokens`."""
 
@@ -41,7 +46,7 @@ class Tiling(NamedTuple):
 
     def for_rows(self, m: int) -> "Tiling":
         """Shortens the tiles to what M needs, so that a config serves a whole range with the same bits."""
-        return Tiling(round_up(ceil_div(m, ceil_div(m, self.tokens)), 16), *self[1:])
+        return self._replace(tokens=_shortened(self.tokens, m))
 
     @property
     def rows(self) -> int:
@@ -109,22 +114,29 @@ class Work:
 
     def fastest(self, gpu: Card) -> Tiling:
         # Of those that are alike at this M, the one with the fewest tokens is kept.
-        every = reversed(list(map(Tiling._make, product(*CHOICES.values()))))
-        distinct = {each.for_rows(self.problem.m): each for each in every}
-        fitting = (each for each in distinct if not self.objection(each, gpu))
-        return distinct[min(fitting, key=lambda each: self._nanoseconds(each, gpu))]
+        widths = {_shortened(each, self.problem.m): each for each in CHOICES["tokens"][::-1]}
+        blocks = starmap(Tiling, product(widths, CHOICES["groups"][::-1], CHOICES["tiles"][::-1], [1]))
+        times = (self._fastest_split(each, gpu) for each in blocks if not self.objection(each, gpu))
+        _, best = min(times, key=itemgetter(0))
+        return best._replace(tokens=widths[best.tokens])
 
-    def _nanoseconds(self, tiling: Tiling, gpu: Card) -> float:
-        (tokens, groups, tiles, split), m = tiling, self.problem.m
+    def _fastest_split(self, tiling: Tiling, gpu: Card) -> tuple[float, Tiling]:
+        """Returns the nanoseconds of the block's fastest split, and its tiling."""
+        (tokens, groups, tiles, _), m = tiling, self.problem.m
         across, piece = self.across(tiling), self.piece(tiling)
-        waves = ceil_div(m, piece) * ceil_div(piece // tokens * across, gpu.clusters_at_once(split))
+        pieces, in_piece, in_all = ceil_div(m, piece), piece // tokens * across, ceil_div(m, tokens) * across
         latency = _TILE_LATENCY + _TOKEN_LATENCY * tokens
-        limits = (
-            _STEP_LATENCY + tiles * (latency + groups * (_DECODE + _TENSOR_A_TOKEN * tokens)),
-            across * split / waves * tiling.rows * self.step_bytes / 2**10 * _DRAM_A_KIB,
-            self.stage_bytes(tiling) / 2**10 * _L2_A_KIB,
-        )
-        step: float = sum(each**4 for each in limits) ** 0.25
-        ends = _WAVE + 4 * tiling.rows * tokens / 2**10 * _SUMS_A_KIB + _SPLIT * (split > 1)
-        is_full = ceil_div(m, tokens) * across * split / waves > gpu.sm_count - _SPARE_SMS
-        return waves * (ceil_div(self.steps, split) * step + ends) + _NO_ROOM * is_full
+        issue = _STEP_LATENCY + tiles * (latency + groups * (_DECODE + _TENSOR_A_TOKEN * tokens))
+        l2 = self.stage_bytes(tiling) / 2**10 * _L2_A_KIB
+        dram = across * tiling.rows * self.step_bytes / 2**10 * _DRAM_A_KIB
+        ends = _WAVE + 4 * tiling.rows * tokens / 2**10 * _SUMS_A_KIB
+
+        def nanoseconds(split: int) -> float:
+            waves = pieces * ceil_div(in_piece, gpu.clusters_at_once(split))
+            step: float = (issue**4 + (dram * split / waves) ** 4 + l2**4) ** 0.25
+            is_full = in_all * split / waves > gpu.sm_count - _SPARE_SMS
+            wave = ceil_div(self.steps, split) * step + ends + _SPLIT * (split > 1)
+            return waves * wave + _NO_ROOM * is_full
+
+        split = min(CHOICES["split"][: self.steps][::-1], key=nanoseconds)
+        return nanoseconds(split), tiling._replace(split=split)

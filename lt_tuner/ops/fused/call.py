@@ -182,6 +182,8 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
             for each, single in zip(bindings, singles, strict=True)
         ]
     )
+    if unfused.has_norm:
+        numbers |= {"eps": float(unfused.eps), "offset": float(unfused.offset)}
     if unfused.with_addends:
         numbers |= {f"addend{at}": 0.0 for at in range(len(singles)) if at not in unfused.addends(tensors)}
     extras = tensors[unfused.singles[-1][2].stop :]
@@ -196,10 +198,7 @@ def _describe(tensors: Tensors, *options: Any) -> Call:
         ready=extras_are_ready and all(call.ready for call in calls),
         # A copy of x is one launch, where the products apart are several.
         worth_copying=only_x_is_padded and suits_our_kernels(problem),
-        bindings=Bindings(
-            {**numbers, "eps": float(unfused.eps), "offset": float(unfused.offset)},
-            specs=joined([each.specs for each in bindings]),
-        ),
+        bindings=Bindings(numbers, specs=joined([each.specs for each in bindings])),
     )
 
 
@@ -308,4 +307,9 @@ def _fake(tensors: Tensors, *options: Any) -> torch.Tensor:
     return tensors[0].new_empty(_Unfused.of(options).shape(tensors))
 
 
-FUSED_LINEAR = Function("fused_linear", _describe, _OPTIONS, _fake)
+def _row_places(tensors: Tensors, *options: Any) -> tuple[int, ...]:
+    has_residual, with_addends = options[4:6]
+    return () if with_addends else (0, *[len(tensors) - 1] * has_residual)
+
+
+FUSED_LINEAR = Function("fused_linear", _describe, _OPTIONS, _fake, row_places=_row_places)

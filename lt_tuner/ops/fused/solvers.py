@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -19,6 +20,7 @@ from lt_tuner.ops.fused.operands import of_single, operand_specs, singles_of
 from lt_tuner.problems import Problem
 from lt_tuner.problems.formats import MIXED
 from lt_tuner.problems.fusion import MOST_SKINNY_TOKENS, fusion_of, most_fused_tokens, suits_our_kernels
+from lt_tuner.problems.problem import same_at_every_m
 from lt_tuner.solvers.base import Bindings, Plan
 from lt_tuner.solvers.kernel import Choices, KernelSolver, Settings, summary_of
 
@@ -38,7 +40,7 @@ def solvers_for(singles: Singles) -> list[KernelSolver]:
 class FusedArguments(Arguments):
     singles: Singles
 
-    @property
+    @cached_property
     def siblings(self) -> Sequence[Arguments]:
         numbers, _, specs = self.bindings
         return [
@@ -54,11 +56,13 @@ class FusedArguments(Arguments):
                 return by_operand[name]
             return (array := by_operand[name[:-1]]) and f"{array}[{name[-1]}]"
 
-        return [
-            field(name)
-            for name in operand_specs(self.singles, self.problem)
-            if name not in self.bindings.numbers
-        ]
+        names = _operands(self.problem, *self.singles.values())
+        return [field(name) for name in names if name not in self.bindings.numbers]
+
+
+@same_at_every_m
+def _operands(problem: Problem, *singles: Operation) -> tuple[str, ...]:
+    return tuple(operand_specs({each.name: each for each in singles}, problem))
 
 
 class FusedGemvSolver(GemvSolver):

@@ -126,7 +126,11 @@ def _gemm(op: str, options: str, *names: str) -> Function:
 # By the names of their operations.
 LINEARS = {
     op: Function(
-        op, partial(_describe_linear, op, each), NVFP4_OPTIONS * each.has_alpha, partial(_fake, None)
+        op,
+        partial(_describe_linear, op, each),
+        NVFP4_OPTIONS * each.has_alpha,
+        partial(_fake, None),
+        row_places=lambda *_: (0,),
     )
     for each in FORMATS.values()
     for op in each.spec.ops
